@@ -1,6 +1,18 @@
 """Options that several commands share."""
 
 from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib import import_module
+
+
+def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
+    """Each name is a module of `package`, with `add_arguments` and, unless it has commands of its own, `run`."""
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in names:
+        command = import_module(f"{package}.{name.replace('-', '_')}")
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(run=getattr(command, "run", None))
+        command.add_arguments(subparser)
 
 
 def add_model_options(parser: ArgumentParser, frames_help: str) -> None:

@@ -23,6 +23,7 @@ def generate(
         batch = [requests[index] for index in indices]
         videos = pipe(
             [request.timeline for request in batch],
+            [request.negative_prompt for request in batch],
             generator=[torch.Generator().manual_seed(request.seed) for request in batch],
             output_type="pt",
             **settings.model_dump(exclude={"fps"}),

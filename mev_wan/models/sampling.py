@@ -42,6 +42,7 @@ class Request(NamedTuple):
     timeline: Timeline
     settings: Sampling
     seed: int
+    negative_prompt: str = ""
 
 
 class SamplingFile(BaseModel):

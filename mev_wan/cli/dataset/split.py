@@ -1,4 +1,4 @@
-"""Work on a dataset's annotations."""
+"""Assign videos to the train, validation and test sets."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -9,24 +9,16 @@ from mev_wan.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-    split = actions.add_parser("split", help=_split.__doc__, description=_split.__doc__)
-    split.set_defaults(action=_split)
-    add_annotation_arguments(split)
-    split.add_argument("--out", required=True, type=Path, metavar="FILE", help="the manifest; one there is extended")
-    split.add_argument("--videos", type=Path, metavar="DIR", help="hash these files, to keep copies together")
-    split.add_argument("--exclude", type=Path, metavar="FILE", help="video ids or content hashes, one a line")
+    add_annotation_arguments(parser)
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="the manifest; one there is extended")
+    parser.add_argument("--videos", type=Path, metavar="DIR", help="hash these files, to keep copies together")
+    parser.add_argument("--exclude", type=Path, metavar="FILE", help="video ids or content hashes, one a line")
     shares = ("TRAIN", "VALIDATION", "TEST")
-    split.add_argument("--fractions", type=float, nargs=3, metavar=shares, help="default: the manifest's, or 78 2 20")
-    split.add_argument("--seed", type=int, help="default: the manifest's, or 0")
+    parser.add_argument("--fractions", type=float, nargs=3, metavar=shares, help="default: the manifest's, or 78 2 20")
+    parser.add_argument("--seed", type=int, help="default: the manifest's, or 0")
 
 
 def run(arguments: Namespace) -> None:
-    arguments.action(arguments)
-
-
-def _split(arguments: Namespace) -> None:
-    """Assign videos to the train, validation and test sets."""
     from mev_wan.data import Footage, read_exclusions, update_splits
     from mev_wan.data.splits import split_shares
     from mev_wan.progress import track
