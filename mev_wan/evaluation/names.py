@@ -1,0 +1,32 @@
+"""The official name of a generated video, and what it says."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+_NAME = re.compile(r"(.+?)_(e\d{1,9}-e\d{1,9})_v(\d{1,9})_(.*)_seed(\d{1,20})")
+
+
+class Identity(NamedTuple):
+    uuid: str
+    event_range: str
+    variant_id: int
+    variant_name: str
+    seed: int
+
+    @classmethod
+    def from_stem(cls, stem: str) -> "Identity | None":
+        if not (match := _NAME.fullmatch(stem)):
+            return None
+        return cls(unquote(match[1]), match[2], int(match[3]), unquote(match[4]), int(match[5]))
+
+    @property
+    def stem(self) -> str:
+        """Percent-encoded, so that no id makes a path or a hidden file. MEV's own ids are unchanged."""
+        name = f"{self.uuid}_{self.event_range}_v{self.variant_id:02d}_{self.variant_name}_seed{self.seed:04d}"
+        return re.sub(r"^\.", "%2E", quote(name, safe=""))
+
+
+def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
+    """Names a prompt across seeds and methods. It is the official record's id."""
+    return f"{uuid}_{event_range}_v{variant_id}"
