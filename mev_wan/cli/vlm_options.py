@@ -1,0 +1,47 @@
+"""The options of every command that asks a vision-language model."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mev_wan.vlm import VisionLanguageModel
+
+SPECS = "gemini:NAME, openai:NAME or local:REPO_OR_DIR"
+
+
+def add_vlm_options(parser: ArgumentParser, flag: str, required: bool = True, help: str = SPECS) -> None:
+    """The model's spec goes under `flag`, and is parsed to `arguments.vlm`."""
+    group = parser.add_argument_group("vision-language model")
+    group.add_argument(flag, dest="vlm", required=required, metavar="SPEC", help=help)
+    group.add_argument("--base-url", metavar="URL", help="another server; it gets only the key in MEV_WAN_SERVER_KEY")
+    group.add_argument("--max-frames", type=int, metavar="N", help="a call's frame budget (default: the model's)")
+    group.add_argument("--concurrency", type=int, default=8, metavar="N", help="calls in flight (default: 8)")
+    group.add_argument("--per-minute", type=float, metavar="N", help="calls started a minute (default: no limit)")
+    group.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="for a reply (default: 120)")
+    group.add_argument("--retries", type=int, default=4, metavar="N", help="for each call (default: 4)")
+    group.add_argument("--dry-run", action="store_true", help="count the calls, and make none")
+
+
+def model_from(arguments: Namespace) -> "VisionLanguageModel":
+    """Loads nothing. Unless this is a dry run, a missing key or extra is refused now."""
+    from mev_wan.vlm import open_model
+
+    model = open_model(
+        arguments.vlm,
+        base_url=arguments.base_url,
+        device=getattr(arguments, "device", None),
+        timeout=arguments.timeout,
+        max_frames=arguments.max_frames,
+    )
+    if not arguments.dry_run:
+        model.check()
+    return model
+
+
+def ask_options(arguments: Namespace) -> dict[str, Any]:
+    """The keywords for `ask_all`, checked."""
+    from mev_wan.vlm.runner import check_limits
+
+    options = {name: getattr(arguments, name) for name in ("concurrency", "per_minute", "retries")}
+    check_limits(**options)
+    return options
