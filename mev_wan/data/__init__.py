@@ -6,11 +6,12 @@ from mev_wan.data.exclusions import read_exclusions
 from mev_wan.data.footage import Footage
 from mev_wan.data.splits import Splits, update_splits
 from mev_wan.data.subsets import Subset
-from mev_wan.data.takes import EventRecord, Skipped, Take
+from mev_wan.data.takes import UNCAPTIONED, EventRecord, Skipped, Take
 from mev_wan.data.video_reader import read_video
 from mev_wan.data.video_writer import write_video
 
 __all__ = [
+    "UNCAPTIONED",
     "EventRecord",
     "Footage",
     "Skipped",

@@ -12,7 +12,7 @@ from mev_wan.data.formats.columns import EXTRA, Kind, Owner, column_named, name_
 from mev_wan.data.formats.entries import Fields, id_field
 from mev_wan.data.formats.sheets import FORMULA
 from mev_wan.data.labels import SCORES
-from mev_wan.data.takes import PROMPT_KEYS, EventRecord, Take, global_captions
+from mev_wan.data.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, global_captions
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event
 from mev_wan.timeline.fields import DURATION_TOLERANCE, located
@@ -54,6 +54,9 @@ def _event(event: Event, record: EventRecord) -> Fields:
                 fields["duration"] = event.duration
     if isinstance(stated := fields.get("duration"), int | float) and abs(stated - event.duration) > DURATION_TOLERANCE:
         fields["duration"] = event.duration
+    if event.caption == UNCAPTIONED:
+        return fields | {"caption": "", NEEDS_CAPTION: True}
+    fields.pop(NEEDS_CAPTION, None)
     if str(fields.get("caption", "")).strip() != event.caption:
         fields["caption"] = event.caption
     return fields

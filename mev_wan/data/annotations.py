@@ -34,12 +34,16 @@ logger = logging.getLogger(__name__)
 
 
 def read_annotations(
-    path: str | Path, on_skip: Callable[[Skipped], object] | None = None, *, time_unit: str | None = None
+    path: str | Path,
+    on_skip: Callable[[Skipped], object] | None = None,
+    *,
+    time_unit: str | None = None,
+    uncaptioned: bool = False,
 ) -> list[Take]:
     """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
 
     What is left out goes to `on_skip`, or to the log. `time_unit` ("s", "ms" or a rate such as "25fps") is the unit
-    of a table whose header states none.
+    of a table whose header states none. With `uncaptioned`, an event with no caption is kept, and has `UNCAPTIONED`.
     """
     path = Path(path)
     if time_unit is not None and per_second(time_unit) is None:
@@ -47,7 +51,8 @@ def read_annotations(
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
     with collector_paused():
         with located(path):
-            results = list(build_takes(_folder(path, time_unit) if path.is_dir() else _file(path, time_unit)))
+            entries = _folder(path, time_unit) if path.is_dir() else _file(path, time_unit)
+            results = list(build_takes(entries, uncaptioned))
             if not results:
                 raise InputError("holds no events")
         takes = [result for result in results if isinstance(result, Take)]

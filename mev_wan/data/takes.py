@@ -9,6 +9,8 @@ from mev_wan.timeline.events import event_order
 from mev_wan.timeline.fields import as_mapping, text_field
 
 PROMPT_KEYS = {"short": "short_caption", "middle": "middle_caption", "long": "long_caption"}
+UNCAPTIONED = "(no caption yet)"  # stands in on an Event, which cannot be empty; a file holds "" and NEEDS_CAPTION
+NEEDS_CAPTION = "needs_caption"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mev_wan.data.takes import EventRecord, Skipped, Take, global_captions
+from mev_wan.data.takes import NEEDS_CAPTION, UNCAPTIONED, EventRecord, Skipped, Take, global_captions
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event
 from mev_wan.timeline.fields import seconds_field, span_end, text_field
@@ -38,7 +38,7 @@ class EntryCollector:
         return entry
 
 
-def build_takes(entries: Iterable[Entry | Skipped]) -> Iterator[Take | Skipped]:
+def build_takes(entries: Iterable[Entry | Skipped], uncaptioned: bool = False) -> Iterator[Take | Skipped]:
     places: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry, Skipped):
@@ -51,7 +51,7 @@ def build_takes(entries: Iterable[Entry | Skipped]) -> Iterator[Take | Skipped]:
             place = f"{place} ({uuid})"
             if uuid in places:
                 raise InputError(f"has the same uuid as {places[uuid]}")
-            yield from _take(uuid, entry, place)
+            yield from _take(uuid, entry, place, uncaptioned)
             places[uuid] = entry.place
         except InputError as error:
             yield Skipped(place, str(error))
@@ -68,7 +68,7 @@ def id_field(fields: Fields, key: str) -> str | None:
     return text or None
 
 
-def _take(uuid: str, entry: Entry, place: str) -> Iterator[Take | Skipped]:
+def _take(uuid: str, entry: Entry, place: str, uncaptioned: bool) -> Iterator[Take | Skipped]:
     try:
         prompt = next(iter(global_captions(entry.fields.get("global_prompt")).values()), "")
     except InputError as error:
@@ -79,7 +79,7 @@ def _take(uuid: str, entry: Entry, place: str) -> Iterator[Take | Skipped]:
         try:
             if isinstance(fields, InputError):
                 raise fields
-            events.append(_event(fields, length))
+            events.append(_event(fields, length, uncaptioned))
         except InputError as error:
             where = f"{entry.line_name} {entry.lines[index]} ({uuid})" if entry.lines else f"{place}, event {index + 1}"
             yield Skipped(where, str(error))
@@ -97,7 +97,7 @@ def stated_length(fields: Mapping[str, Any]) -> float | None:
     return length if length is not None and 0 < length < math.inf else None
 
 
-def _event(fields: Fields, length: float) -> tuple[Event, EventRecord]:
+def _event(fields: Fields, length: float, uncaptioned: bool) -> tuple[Event, EventRecord]:
     if (start := seconds_field(fields, "start_time")) is None:
         raise InputError("has no start_time")
     end = span_end(start, seconds_field(fields, "end_time"), seconds_field(fields, "duration"))
@@ -105,5 +105,10 @@ def _event(fields: Fields, length: float) -> tuple[Event, EventRecord]:
         if length <= start < end:
             raise InputError(f"starts at {start:g} s, but the video ends at {length:g} s")
         end = end if end <= start else length
-    event = Event(text_field(fields, "caption"), start, end)
+    if not (caption := text_field(fields, "caption")):
+        if uncaptioned:
+            caption = UNCAPTIONED
+        elif fields.get(NEEDS_CAPTION):
+            raise InputError("has no caption yet; run `mev-wan dataset caption` first, or write one")
+    event = Event(caption, start, end)
     return event, EventRecord(id_field(fields, "event_id"), text_field(fields, "filename") or None, fields)

@@ -1,0 +1,141 @@
+"""What every stage shares: work on many items that resumes, shards over ranks, and stops for no bad item.
+
+stage = Stage(out, "score", {"fps": 8})
+stage.check(out)
+results = stage.run({take.id: take for take in takes}, measure, lambda take: stage.digests(footage.media(take)))
+if results:  # None on a rank that finished before the others
+    with stage.writing(out) as draft:
+        write_annotations(draft, ...)
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from mev_wan.annotation.outputs import Outputs
+from mev_wan.data import Skipped, Take, read_annotations
+from mev_wan.data.media import Media
+from mev_wan.errors import InputError
+from mev_wan.progress import track
+from mev_wan.stored import read_stored, write_stored
+
+Item = TypeVar("Item")
+
+
+class Kept(BaseModel):
+    """A file of the work folder. A fault is kept only for the other ranks to see: the next run tries again."""
+
+    format_version: Literal[1] = 1
+    name: str
+    result: Any = None
+    fault: str | None = None
+
+
+class Results(NamedTuple):
+    done: dict[str, Any]  # by name, in the items' order, as JSON gives them back
+    failed: list[Skipped]
+
+
+class Stage(Outputs):
+    """`settings` holds everything besides the item that a result depends on, as JSON values."""
+
+    def __init__(self, out: Path, name: str, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__(out)
+        self._name, self._settings = name, settings
+
+    def run(
+        self, items: Mapping[str, Item], work: Callable[[Item], Any], key: Callable[[Item], Any], threads: int = 1
+    ) -> Results | None:
+        """`work` on this rank's items, except those whose name and `key` have a result already.
+
+        An InputError costs only its item, so open models beforehand. Ranks share only the folder, and none waits:
+        the last to finish gets all results, and the others get None.
+        """
+
+        def outcome(name: str, mine: bool) -> Kept | None:
+            try:
+                path = self._path(self._name, self._settings, name, key(items[name]))
+            except InputError as error:
+                return Kept(name=name, fault=str(error))
+            kept = _read(path)
+            if mine and (kept is None or kept.fault is not None):
+                path.unlink(missing_ok=True)
+                try:
+                    kept = Kept(name=name, result=work(items[name]))
+                except InputError as error:
+                    kept = Kept(name=name, fault=str(error))
+                write_stored(path, kept)
+                return Kept.model_validate_json(kept.model_dump_json())
+            return kept
+
+        share = _share(list(items))
+        pool = ThreadPoolExecutor(threads)
+        try:
+            each = (pool.map if threads > 1 else map)(outcome, share, [True] * len(share))
+            own = dict(zip(share, track(each, self._name.capitalize(), total=len(share)), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        results = Results({}, [])
+        for name in items:
+            if (kept := own.get(name) or outcome(name, mine=False)) is None:
+                print("This rank's share is done. The last rank to finish writes the output.", file=sys.stderr)
+                return None
+            if kept.fault is None:
+                results.done[name] = kept.result
+            else:
+                results.failed.append(Skipped(name, kept.fault))
+        return results
+
+    def digests(self, files: Iterable[Media]) -> list[str]:
+        """Each file's SHA-256. A file is read again only once its size or dates have changed."""
+        found = []
+        for media in files:
+            path = self._path("digest", media.stamp())
+            if (kept := _read(path)) is None:
+                with media.open() as file:
+                    kept = Kept(name=media.path.name, result=hashlib.file_digest(file, "sha256").hexdigest())
+                write_stored(path, kept)
+            found.append(kept.result)
+        return found
+
+    def _path(self, kind: str, *key: Any) -> Path:
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
+        return self.folder / kind / digest[:2] / f"{digest[2:32]}.json"
+
+
+def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
+    """A stage's input, with the events that have no caption yet. What is left out is listed on standard error."""
+    skipped: list[Skipped] = []
+    takes = read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True)
+    list_failures(skipped, len(takes))
+    return takes
+
+
+def list_failures(failed: list[Skipped], done: int) -> None:
+    """Print them all on standard error, or fail with the first if nothing else is left."""
+    if failed and not done:
+        raise InputError(f"nothing is usable. The first of {len(failed):,} faults: {failed[0]}")
+    if failed:
+        print(f"Left out {len(failed):,}:", *failed, sep="\n  ", file=sys.stderr)
+
+
+def _read(path: Path) -> Kept | None:
+    try:
+        return read_stored(path, Kept)
+    except InputError:  # absent or damaged: the work is done again
+        return None
+
+
+def _share(names: list[str]) -> list[str]:
+    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
+        return names  # without importing torch
+    from mev_wan.training.caching.ranks import Ranks
+
+    return list(Ranks.from_environment().share(names))

@@ -1,0 +1,83 @@
+import pytest
+
+from mev_wan import InputError
+from mev_wan.annotation.stage import Stage
+from mev_wan.data.media import Media
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Gives the results for four files, and the names of those that were worked on."""
+    files = {name: tmp_path / name for name in "abcd"}
+    for name, path in files.items():
+        path.write_text(name * 2)
+
+    def run(settings=None, threads=1):
+        stage, worked = Stage(tmp_path / "out.json", "count", settings), []
+
+        def work(path):
+            worked.append(path.name)
+            if path.read_text() == "stop":
+                raise KeyboardInterrupt
+            if path.read_text() == "bad":
+                raise InputError("is bad")
+            return (path.read_text(),)
+
+        return stage.run(files, work, lambda path: stage.digests([Media(path)]), threads), sorted(worked)
+
+    return run
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_only_new_content_or_settings_are_worked_on(run, tmp_path, threads):
+    first, worked = run(threads=threads)
+    assert (list(first.done.items()), worked) == ([(name, [name * 2]) for name in "abcd"], list("abcd"))
+    (tmp_path / "a").write_text("aa")
+    assert run() == (first, [])
+    (tmp_path / "b").write_text("new")
+    assert run()[1] == ["b"]
+    assert run({"fps": 2})[1] == list("abcd")
+
+
+def test_an_interrupted_run_resumes_and_a_damaged_result_is_made_again(run, tmp_path):
+    (tmp_path / "c").write_text("stop")
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    (tmp_path / "c").write_text("cc")
+    assert run()[1] == ["c", "d"]
+    for path in (tmp_path / "out.json.work" / "count").rglob("*.json"):
+        path.write_text("{")
+    assert run()[1] == list("abcd")
+
+
+def test_bad_items_are_listed_and_tried_again(run, tmp_path):
+    (tmp_path / "a").write_text("bad")
+    (tmp_path / "b").unlink()
+    results, _ = run()
+    assert list(results.done) == ["c", "d"]
+    assert [skip.place for skip in results.failed] == ["a", "b"]
+    assert results.failed[0].reason == "is bad"
+    assert run() == (results, ["a"])
+
+
+@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")])
+def test_the_last_rank_to_finish_gets_everything(run, tmp_path, monkeypatch, names):
+    (tmp_path / "b").write_text("bad")
+    monkeypatch.setenv(names[1], "2")
+    monkeypatch.setenv(names[0], "1")
+    assert run() == (None, ["b", "d"])
+    monkeypatch.setenv(names[0], "0")
+    results, worked = run()
+    assert (list(results.done), results.failed, worked) == (["a", "c", "d"], [("b", "is bad")], ["a", "c"])
+
+
+def test_a_changed_or_foreign_file_is_never_replaced(tmp_path):
+    out = tmp_path / "out.json"
+    for text in ("first", "second"):
+        with Stage(out, "any").writing(out) as draft:
+            draft.write_text(text)
+    assert out.read_text() == "second"
+    out.write_text("corrected")
+    with pytest.raises(InputError, match="was changed"), Stage(out, "any").writing(out) as draft:
+        draft.write_text("third")
+    assert out.read_text() == "corrected"
