@@ -1,14 +1,18 @@
 """Between frames and the latents that Wan's transformer works on."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLWan
+from diffusers.utils.torch_utils import get_module_execution_device
 from einops import rearrange
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from diffusers import AutoencoderKLWan
+from mev_wan.errors import DivergenceError
+
+PIECE = 8  # latent frames decoded at a time
 
 
 def to_pixels(frames: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
@@ -17,23 +21,62 @@ def to_pixels(frames: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
 
 
 @torch.no_grad()
-def encode_frames(vae: "AutoencoderKLWan", frames: np.ndarray) -> Tensor:
+def encode_frames(vae: AutoencoderKLWan, frames: np.ndarray) -> Tensor:
     """The posterior's mode for uint8 [B,4n+1,H,W,3], normalised by the VAE's own statistics: float32 [B,C,n+1,h,w]."""
     stride = vae.config.scale_factor_temporal
     if frames.shape[1] % stride != 1:  # the VAE would drop the remainder in silence
         raise ValueError(f"the VAE takes {stride}n+1 frames, not {frames.shape[1]}")
     mode = vae.encode(to_pixels(frames, vae.device).to(vae.dtype)).latent_dist.mode().float()
-    mean, std = _statistics(vae)
+    mean, std = _statistics(vae, mode.device)
     return (mode - mean) / std
 
 
 @torch.no_grad()
-def decode_latents(vae: "AutoencoderKLWan", latents: Tensor) -> np.ndarray:
+def decode_latents(vae: AutoencoderKLWan, latents: Tensor) -> np.ndarray:
     """The inverse of `encode_frames`."""
-    mean, std = _statistics(vae)
-    pixels = vae.decode((latents.to(mean) * std + mean).to(vae.dtype)).sample
+    latents = latents.to(get_module_execution_device(vae))  # an offloaded VAE waits elsewhere
+    mean, std = _statistics(vae, latents.device)
+    pixels = vae.decode((latents * std + mean).to(vae.dtype)).sample
+    if not pixels.isfinite().all():
+        raise DivergenceError("sampling gave values that are not finite; try a lower guidance scale")
     return rearrange((pixels.float() + 1) * 127.5, "b c t h w -> b t h w c").round().byte().cpu().numpy()
 
 
-def _statistics(vae: "AutoencoderKLWan") -> Tensor:
-    return torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)[..., None, None, None]
+def decode_in_pieces(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
+    """`decode_latents`' frames, some at a time, in memory that does not grow with the length."""
+    history = _History()
+    for piece in latents.split(PIECE, 2):
+        with vae.decoder.register_forward_pre_hook(history.resume, with_kwargs=True):
+            frames = decode_latents(vae, piece)
+        history.next_piece()
+        yield frames
+
+
+class _History:
+    """The decoder's causal caches, one for each tile, which stock's `decode` would start afresh at each call."""
+
+    def __init__(self) -> None:
+        self.earlier: list[list[Any]] = []
+        self.current: list[list[Any]] = []
+
+    def resume(self, decoder: torch.nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+        if not kwargs.get("first_chunk"):
+            return None
+        if self.current:  # tiling is for small cards, so only the tile at work keeps its cache there
+            self.current[-1] = _moved(self.current[-1], torch.device("cpu"))
+        self.current.append(kwargs["feat_cache"])
+        if not self.earlier:
+            return None
+        kwargs["feat_cache"][:] = _moved(self.earlier.pop(0), args[0].device)
+        return args, kwargs | {"first_chunk": False}
+
+    def next_piece(self) -> None:
+        self.earlier, self.current = self.current, []
+
+
+def _moved(cache: list[Any], device: torch.device) -> list[Any]:
+    return [entry.to(device) if isinstance(entry, Tensor) else entry for entry in cache]
+
+
+def _statistics(vae: AutoencoderKLWan, device: torch.device) -> Tensor:
+    return torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device)[..., None, None, None]

@@ -76,6 +76,9 @@ class VideoGrid(NamedTuple):
             transformer.get("rope_max_seq_len", 1024),
         )
 
+    def latent_frames(self, num_frames: int) -> int:
+        return (num_frames - 1) // self.frame_stride + 1
+
     def check(self, settings: Sampling) -> None:
         for name, step, first in (
             ("height", self.height_step, self.height_step),

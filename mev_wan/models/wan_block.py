@@ -77,13 +77,14 @@ class MEVWanBlock(WanTransformerBlock):
         """temb is [B, 1 or N, 6, D]."""
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(2)
 
-        text, events, text_keys, event_keys, shard = context
-        sharing: dict[str, Any] = {} if shard is None else {"shard": shard}
+        text, events, text_keys, event_keys, shard, window = context
+        # Another processor, such as stock's, is given only what it knows unless more was asked for.
+        extras = {name: value for name, value in (("shard", shard), ("window", window)) if value is not None}
         place: dict[str, Any] = (
             {} if shard is None else {"tokens_per_frame": shard.tokens_per_frame, "token_offset": shard.offset}
         )
 
-        update = self.attn1(modulated_norm(x, 1 + scale, shift, self.norm1.eps), None, None, rotary_emb, **sharing)
+        update = self.attn1(modulated_norm(x, 1 + scale, shift, self.norm1.eps), None, None, rotary_emb, **extras)
         if isinstance(self.norm2, ResidualLayerNorm):
             x, normed = self.norm2(x, update, gate)
         else:

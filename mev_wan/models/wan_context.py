@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mev_kernels.window import WindowPlan
 from mev_wan.models.context_parallel import Shard
 from mev_wan.nn import BoundEvents, EventCondition
 from mev_wan.nn.attention import Keys
@@ -27,6 +28,7 @@ class BlockContext(NamedTuple):
     text_keys: Keys | None = None  # this block's projections of the two, where a generation has kept them
     event_keys: Keys | None = None
     shard: Shard | None = None
+    window: WindowPlan | None = None
 
 
 class Prompt(NamedTuple):
@@ -74,7 +76,7 @@ def with_captions(text: TextGroups, events: BoundEvents) -> TextGroups:
 
 def mark_varying_sizes(context: BlockContext) -> None:
     """Tell the compiler which sizes follow the prompt and the timeline, so that a new one compiles nothing."""
-    text, events, text_keys, event_keys, _ = context
+    text, events, text_keys, event_keys, *_ = context
     varying: list[tuple[Tensor, tuple[int, ...]]] = [(x, (1, 2)) for x in (*(text_keys or ()), *(event_keys or ()))]
     if isinstance(text, TextGroups):
         varying += [(text.tokens, (1,)), (text.rows, (0, 1)), (text.lengths, (1,)), (text.bias, (2,))]

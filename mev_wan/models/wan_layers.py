@@ -1,12 +1,15 @@
 """Wan's norms and self-attention on the fused ops. Each reads its weights in its own `forward`, where offload hooks
 have fetched them."""
 
+from functools import partial
+
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor, nn
 
 from mev_kernels.block import residual_norm
+from mev_kernels.window import WindowPlan, window_attention
 from mev_wan.models.context_parallel import Shard
 
 
@@ -27,6 +30,7 @@ class FusedSelfAttnProcessor(WanAttnProcessor):
         attention_mask: Tensor | None,
         rotary_emb: tuple[Tensor, Tensor],
         shard: Shard | None = None,
+        window: WindowPlan | None = None,
     ) -> Tensor:
         projections = attn.to_q, attn.to_k, attn.to_v
         if attn.fused_projections and all(type(p) is nn.Linear for p in projections):  # the copy has no LoRA
@@ -37,7 +41,8 @@ class FusedSelfAttnProcessor(WanAttnProcessor):
         heads = [x.unflatten(-1, (attn.heads, -1)) for x in (q, k, v)]
         if shard is not None:
             heads = [shard.to_heads(x) for x in heads]
-        attended = dispatch_attention_fn(*heads, attn_mask=attention_mask, backend=self._attention_backend)
+        attend = partial(dispatch_attention_fn, attn_mask=attention_mask, backend=self._attention_backend)
+        attended = attend(*heads) if window is None else window_attention(heads[0], heads[1], heads[2], window, attend)
         if shard is not None:
             attended = shard.to_tokens(attended)
         return attn.to_out[0](attended.flatten(2).type_as(q))

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
+from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
@@ -20,9 +22,11 @@ from mev_wan.models.adapter_config import find_adapter
 from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder, shift_key
 from mev_wan.models.lora import merged_lora
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, frames_for, read_sampling
+from mev_wan.models.shortcuts import Shortcuts
 from mev_wan.models.text import check_vocabulary
 from mev_wan.models.wan_context import Prompt
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.window import TimeWindow
 from mev_wan.nn import EventCondition
 from mev_wan.stored import write_stored
 from mev_wan.timeline import Timeline, latent_frame_times
@@ -30,6 +34,11 @@ from mev_wan.timeline import Timeline, latent_frame_times
 TEXTS_AT_ONCE = 32
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class MEVWanPipelineOutput(WanPipelineOutput):
+    method: dict[str, Any] | None = None  # which self-attention, preset and binding made the frames
 
 
 class MEVWanPipeline(WanPipeline):
@@ -57,6 +66,7 @@ class MEVWanPipeline(WanPipeline):
         )
         super().__init__(tokenizer, text_encoder, vae, scheduler, first, second, boundary_ratio, expand_timesteps)
         self.sampling = Sampling()
+        self.trained_frames = self.sampling.num_frames  # up to this length, self-attention is exact by default
         self.base_name = "this model"
         self.flat = False  # the baseline: a timeline becomes one prompt that lists its events
 
@@ -75,6 +85,7 @@ class MEVWanPipeline(WanPipeline):
                 kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
         pipe = super().from_pretrained(str(path), **kwargs)
         pipe.sampling, pipe.flat, pipe.base_name = stored.sampling, stored.flat, folder.name
+        pipe.trained_frames = stored.sampling.num_frames
         return pipe
 
     @classmethod
@@ -84,6 +95,7 @@ class MEVWanPipeline(WanPipeline):
         pipe = super().from_pipe(pipeline, **transformers | kwargs)
         if isinstance(pipeline, MEVWanPipeline):
             pipe.sampling, pipe.flat, pipe.base_name = pipeline.sampling, pipeline.flat, pipeline.base_name
+            pipe.trained_frames = pipeline.trained_frames
         return pipe
 
     def load_lora_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -164,11 +176,16 @@ class MEVWanPipeline(WanPipeline):
         *,
         num_videos_per_prompt: int = 1,
         max_sequence_length: int | None = None,
+        self_attention: str = "auto",
+        preset: str = "exact",
+        return_dict: bool = True,
         **kwargs: Any,
     ) -> Any:
         """`WanPipeline`'s arguments, with `self.sampling` as their defaults. A timeline sets the video's length.
 
-        Guidance's unconditional pass sees the negative prompt and no events.
+        Guidance's unconditional pass sees the negative prompt and no events. `self_attention` is "dense", "windowed",
+        or "auto": windowed for a timeline past the trained length. The "fast" `preset` narrows the window and reuses
+        steps.
         """
         prompts: list[Any] = [] if prompt is None else [prompt] if isinstance(prompt, str | Timeline) else list(prompt)
         timelines = [item for item in prompts if isinstance(item, Timeline)]
@@ -189,6 +206,10 @@ class MEVWanPipeline(WanPipeline):
             max_sequence_length=max_sequence_length,
         )
         grid.check(settings)
+        # A plain prompt is stock's call at any length, unless a window is asked for.
+        as_stock = not timelines and (self_attention, preset) == ("auto", "exact")
+        frames = grid.latent_frames(settings.num_frames), grid.latent_frames(self._exact_frames)
+        shortcuts = Shortcuts.choose("dense" if as_stock else self_attention, preset, *frames)
         if timelines and self.flat:
             prompts, timelines = [timeline.flat_prompt() for timeline in timelines], []
 
@@ -196,6 +217,11 @@ class MEVWanPipeline(WanPipeline):
         if prompts:
             embeddings = self._encode(prompts, negative_prompt, embeddings[1], num_videos_per_prompt, settings)
             negative_prompt, num_videos_per_prompt = None, 1  # both are in the embeddings now
+
+        if shortcuts.window is not None:
+            timed = embeddings[0][1:3] if isinstance(embeddings[0], Prompt) else None
+            window = TimeWindow.anchored(shortcuts.window, *timed) if timed else TimeWindow(shortcuts.window)
+            kwargs["attention_kwargs"] = {"window": window} | (kwargs.get("attention_kwargs") or {})
 
         # A callback may change the text or a LoRA between steps, so with one, nothing is kept or merged.
         callback = kwargs.get("callback_on_step_end")
@@ -208,13 +234,27 @@ class MEVWanPipeline(WanPipeline):
             kwargs["callback_on_step_end"] = _showing_plain_text(callback)
             kwargs["callback_on_step_end_tensor_inputs"] = [*asked, "prompt_embeds"]
         merge = callback is None and "scale" not in (kwargs.get("attention_kwargs") or {})
-        with merged_lora(transformer, self._execution_device) if merge else nullcontext():
-            return super().__call__(
-                negative_prompt=negative_prompt,
-                num_videos_per_prompt=num_videos_per_prompt,
-                **settings.model_dump(exclude={"fps"}),
-                **kwargs,
+        with ExitStack() as stack:
+            if merge:
+                stack.enter_context(merged_lora(transformer, self._execution_device))
+            stack.enter_context(shortcuts.reusing_steps(transformer, settings.num_inference_steps))
+            video = (
+                super()
+                .__call__(
+                    negative_prompt=negative_prompt,
+                    num_videos_per_prompt=num_videos_per_prompt,
+                    **settings.model_dump(exclude={"fps"}),
+                    **kwargs,
+                )
+                .frames
             )
+        branch = "adapter" if transformer.config.event_preset else "training-free"
+        method = shortcuts.describe() | {"binding": branch if timelines else "flat"}
+        return MEVWanPipelineOutput(video, method) if return_dict else (video,)
+
+    @property
+    def _exact_frames(self) -> int:
+        return max(self.trained_frames, self.sampling.num_frames)
 
     def _encode(
         self,

@@ -151,7 +151,10 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         events: EventCondition | None = None,
         frame_times: Tensor | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
-        """Stock's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F]."""
+        """Stock's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
+
+        A `TimeWindow` under "window" in `attention_kwargs` limits self-attention.
+        """
         prompt = encoder_hidden_states
         if not isinstance(prompt, Prompt):
             prompt = Prompt(prompt, events, frame_times, memo=None)
@@ -173,8 +176,10 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         shard = None if self.context_group is None else Shard.of(self.context_group, x.shape[1], frames)
         if shard is not None:
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
+        window = (attention_kwargs or {}).get("window")
+        plan = None if window is None else window.plan(self.rope, patches)
         for block, context in zip(self.blocks, self._contexts(prompt, image), strict=True):
-            x = block(x, context._replace(shard=shard), modulation, rotary_emb)
+            x = block(x, context._replace(shard=shard, window=plan), modulation, rotary_emb)
 
         shift, scale = (self.scale_shift_table.to(x.device) + temb.to(x.device)[:, :, None]).unbind(2)
         x = self.proj_out(modulated_norm(x, 1 + scale, shift, self.norm_out.eps))

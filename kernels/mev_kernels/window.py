@@ -1,0 +1,88 @@
+"""Self-attention in which each run of frames reads a fixed number of frames, so that cost follows the length.
+
+A run's keys are gathered into a short clip of their own, and dense attention does the rest at its full speed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+ANCHORS = 2
+MIN_WINDOW = ANCHORS + 3  # a frame and its two neighbours
+_QUERIES_AT_ONCE = 2**15  # enough to fill a GPU, while the gathered keys stay small
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [B,N,H,d]
+
+
+class WindowPlan(NamedTuple):
+    """What each of R runs of queries reads: W frames at consecutive positions, of which the first two are anchors."""
+
+    frames: Tensor  # [B,R,W]
+    cos: Tensor  # [B,R,2,r]: turns the first r pairs of an anchor's keys from its own position to its place here
+    sin: Tensor
+    num_frames: int
+
+
+def run_length(window: int) -> int:
+    """Frames that share their keys. Longer runs copy less, and leave their outer frames less to see."""
+    return (window + 1) // 4
+
+
+def plan_window(event_starts: Tensor, window: int, frequencies: Tensor) -> WindowPlan:
+    """Give each run the `window` frames around it, with the earliest two replaced by the opening frame and by the
+    start of its event. No query is then further from a key than in a clip of `window` frames.
+
+    Args:
+        event_starts: integer [B,F], the first frame of the event that plays in each frame.
+        frequencies: [r], the radians for each frame of the rotary pairs that carry time, which come first in a head.
+    """
+    (batch, count), run = event_starts.shape, run_length(window)
+    if not MIN_WINDOW <= window <= count:
+        raise ValueError(f"A window takes from {MIN_WINDOW} frames to the video's {count}, not {window}.")
+    firsts = torch.arange(0, count, run, device=event_starts.device)
+    lowest = (firsts - (window - run + ANCHORS) // 2).clamp(0, count - window)
+    places = (lowest[:, None] + torch.arange(window, device=firsts.device)).expand(batch, -1, -1)
+    start, second = event_starts[:, firsts], places[..., 1]
+    anchors = torch.stack([torch.zeros_like(start), torch.where((start > 0) & (start < second), start, second)], -1)
+    angles = (places[..., :ANCHORS] - anchors)[..., None] * frequencies.to(anchors.device, torch.float64)
+    return WindowPlan(
+        torch.cat([anchors, places[..., ANCHORS:]], -1), angles.cos().float(), angles.sin().float(), count
+    )
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+
+def window_attention(q: Tensor, k: Tensor, v: Tensor, plan: WindowPlan, attend: Attention = _sdpa) -> Tensor:
+    """q, k and v are [B, F·P, H, d], frame-major, with RoPE already applied at each frame's own position."""
+    (batch, runs, window), size = plan.frames.shape, q.shape[1] // plan.num_frames
+    queries = run_length(window) * size
+    # Each gather's gradient is as large as k, so under autograd many small ones would take quadratic time.
+    training = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+    at_once = runs if training else max(1, _QUERIES_AT_ONCE // queries)
+    whole = q.shape[1] // queries
+    edges = sorted({*range(0, whole, at_once), whole, runs})
+    rows = plan.frames + plan.num_frames * torch.arange(batch, device=q.device)[:, None, None]
+    k, v = (x.reshape(batch * plan.num_frames, size, *x.shape[2:]) for x in (k, v))
+
+    results = []
+    for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007 (the compiler cannot trace pairwise)
+        index, clips = rows[:, first:stop].flatten(), batch * (stop - first)
+        keys, values = (x.index_select(0, index).unflatten(0, (clips, window)) for x in (k, v))
+        _move_anchors(keys, plan.cos[:, first:stop], plan.sin[:, first:stop])
+        part = q[:, first * queries : stop * queries]
+        attended = attend(part.reshape(clips, -1, *q.shape[2:]), keys.flatten(1, 2), values.flatten(1, 2))
+        results.append(attended.reshape(part.shape))
+    return torch.cat(results, 1)
+
+
+def _move_anchors(keys: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """In place, on keys [clips,W,P,H,d]."""
+    cos, sin = (x.flatten(0, 1)[:, :, None, None] for x in (cos, sin))
+    timed = keys[:, :ANCHORS, ..., : 2 * cos.shape[-1]]
+    even, odd = timed.unflatten(-1, (-1, 2)).unbind(-1)
+    timed.copy_(torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2))

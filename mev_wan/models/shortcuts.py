@@ -1,0 +1,55 @@
+"""Where sampling departs from the exact computation: a window on self-attention, and steps that are reused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import MagCacheConfig
+
+from mev_kernels.window import MIN_WINDOW
+from mev_wan.errors import InputError
+
+SELF_ATTENTIONS = ("auto", "dense", "windowed")
+PRESETS = ("exact", "fast")
+MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
+EXACT_SHARE = 0.2  # of the steps: the first ones settle the layout, so `fast` computes them all
+REUSED_STEPS = 2  # after each computed one
+
+
+class Shortcuts(NamedTuple):
+    window: int | None  # latent frames for each query, or None for dense attention
+    preset: str
+
+    @classmethod
+    def choose(cls, self_attention: str, preset: str, frames: int, trained_frames: int) -> "Shortcuts":
+        """For a video of `frames` latent frames. A window that would hold them all is no window."""
+        for name, value, known in (("self_attention", self_attention, SELF_ATTENTIONS), ("preset", preset, PRESETS)):
+            if value not in known:
+                raise InputError(f"{name} must be one of {', '.join(known)}, not {value!r}")
+        window = min(trained_frames, MAX_WINDOW)
+        window = max(MIN_WINDOW, (window + 1) // 2 if preset == "fast" else window)
+        exact = self_attention == "auto" and preset == "exact" and frames <= trained_frames
+        return cls(None if exact or self_attention == "dense" or frames <= window else window, preset)
+
+    def describe(self) -> dict[str, Any]:
+        attention = "dense" if self.window is None else "windowed"
+        return {"self_attention": attention, "window": self.window, "preset": self.preset}
+
+    @contextmanager
+    def reusing_steps(self, transformer: Any, steps: int) -> Iterator[None]:
+        """`fast` is diffusers' MagCache on a fixed schedule, which needs no calibration. A user's own cache stays."""
+        if self.preset != "fast" or transformer.is_cache_enabled:
+            yield
+            return
+        ratios = torch.ones(steps)
+        ratios[-1] = 0  # far from 1, so the last step, which gives the fine detail, is computed
+        transformer.enable_cache(
+            MagCacheConfig(
+                mag_ratios=ratios, num_inference_steps=steps, retention_ratio=EXACT_SHARE, max_skip_steps=REUSED_STEPS
+            )
+        )
+        try:
+            yield
+        finally:
+            transformer.disable_cache()

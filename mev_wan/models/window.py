@@ -1,0 +1,36 @@
+"""A limit on how many latent frames self-attention reads, for takes longer than a model was trained on."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
+from torch import Tensor
+
+from mev_kernels.window import WindowPlan, plan_window
+from mev_wan.nn import EventCondition
+
+
+class TimeWindow(NamedTuple):
+    """Pass it as `attention_kwargs={"window": …}`, and give both of guidance's passes the same one."""
+
+    frames: int  # latent frames for each query, the two anchors included
+    event_starts: Tensor | None = None  # [B,F]; without it the opening frame is the only anchor
+
+    @classmethod
+    def anchored(cls, frames: int, events: EventCondition, frame_times: Tensor) -> "TimeWindow":
+        """Anchor each frame at the start of its event: the latest starter in an overlap, and none in a gap."""
+        start, end = events.spans.to(frame_times)[:, None].unbind(-1)
+        now, valid = frame_times[..., None], events.token_mask.any(-1).to(frame_times.device)
+        playing = valid[:, None] & (start <= now) & (now < end)
+        latest_start = torch.where(playing, start, -math.inf).amax(-1)
+        return cls(frames, torch.searchsorted(frame_times.contiguous(), latest_start))
+
+    def plan(self, rope: WanRotaryPosEmbed, patches: Tensor) -> WindowPlan | None:
+        """None if the whole of patches [B,C,F,h,w] fits in the window, where attention is exact."""
+        batch, _, count = patches.shape[:3]
+        if count <= self.frames:
+            return None
+        starts = torch.zeros(batch, count, dtype=torch.long) if self.event_starts is None else self.event_starts
+        frequencies = 10000.0 ** -(torch.arange(0, rope.t_dim, 2, dtype=torch.float64) / rope.t_dim)  # as Wan's
+        return plan_window(starts.to(patches.device).expand(batch, count), self.frames, frequencies)
