@@ -1,96 +1,132 @@
-"""Make a video from each timeline file."""
+"""Make a video from each timeline, with its record and subtitles beside it."""
 
-from argparse import ArgumentParser, Namespace
+import os
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from mev_wan.cli.options import add_model_options
+from mev_wan.cli.options import add_device_option
 from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.models.jobs import Job
+    from mev_wan.models.setup import Setup
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".gif", ".mkv", ".mov", ".webm")  # any other name is a folder's
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("timelines", nargs="+", type=Path, metavar="TIMELINE", help="YAML or JSON")
+    add_timeline_arguments(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="FILE|DIR", help="an .mp4 file, or a folder")
-    add_model_options(parser, "4n+1; the timeline is scaled to fill them (default: the timeline's length)")
-    parser.add_argument("--adapter", metavar="DIR|none", help="default: the one that ships with the model, if any")
-    parser.add_argument("--allow-other-base", action="store_true", help="use the adapter on a fine-tune of its base")
-    parser.add_argument("--flat", action="store_true", help="the baseline: all events in one prompt, with no adapter")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    parser.add_argument("--steps", type=int, help="denoising steps (default: the model's)")
-    parser.add_argument("--guidance", type=float, help="guidance scale (default: the model's)")
-    parser.add_argument("--compile", action="store_true", help="compile the transformer's block first")
-    parser.add_argument("--attention-backend", metavar="NAME", help="one of diffusers' (default: torch's choice)")
-    parser.add_argument("--overwrite", action="store_true", help="replace videos that exist")
+    parser.add_argument("--seed", type=int, help="default: 0")
+    add_generation_options(parser)
+
+
+def add_timeline_arguments(parser: ArgumentParser) -> None:
+    kinds = "YAML or JSON, a Prompt Relay or LongLive file, or the .json beside a video"
+    parser.add_argument("timelines", nargs="+", type=Path, metavar="TIMELINE", help=kinds)
+    parser.add_argument("--switch-frames", metavar="40,80", help="a LongLive file's switch_frame_indices")
+
+
+def add_generation_options(parser: ArgumentParser) -> None:
+    """What `setup_from`, `request_options` and `run_jobs` read."""
+    add = parser.add_argument
+    add("--model", metavar="nano|REPO|DIR", help="a Wan pipeline in diffusers' layout")
+    add("--adapter", metavar="DIR|none", help="default: the one that ships with the model, if any")
+    add("--allow-other-base", action="store_true", default=None, help="use the adapter on a fine-tune of its base")
+    add("--flat", action="store_true", default=None, help="the baseline: all events in one prompt, with no adapter")
+    add("--lora", action="append", metavar="FILE[:SCALE]", help="a style LoRA in safetensors; may be repeated")
+    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from (default: nothing)")
+    add("--height", type=int, help="in pixels (default: the model's)")
+    add("--width", type=int, help="in pixels (default: the model's)")
+    add("--num-frames", type=int, help="4n+1; the timeline is scaled to fill them (default: the timeline's length)")
+    add("--steps", type=int, help="denoising steps (default: the model's)")
+    add("--guidance", type=float, help="guidance scale (default: the model's)")
+    add("--self-attention", choices=("auto", "dense", "windowed"), help="default: auto, by the take's length")
+    add("--preset", choices=("exact", "fast"), help="fast: sparse attention and a step cache (default: exact)")
+    add_device_option(parser)
+    add("--offload", choices=("model", "group", "sequential"), help="for small GPUs; each saves more, and is slower")
+    add("--vae-tiling", action=BooleanOptionalAction, help="decode in tiles, in less memory")
+    add("--no-memory-check", action="store_true", help="start even if the request seems not to fit")
+    add("--compile", action="store_true", help="compile the transformer's block first")
+    add("--attention-backend", metavar="NAME", help="one of diffusers' (default: torch's choice)")
+    add("--resume", action="store_true", help="keep the videos that are already made as asked")
+    add("--overwrite", action="store_true", help="replace videos that exist")
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.models.adapter_config import find_adapter
-    from mev_wan.models.folder import ModelFolder
-    from mev_wan.models.sampling import Request, frames_for
-    from mev_wan.models.text import check_vocabulary
-    from mev_wan.timeline import read_timeline
-    from mev_wan.timeline.fields import located
+    from mev_wan.models.jobs import Planner
+    from mev_wan.models.sidecar import read_sidecar
+    from mev_wan.timeline import read_timelines
 
-    timelines = [read_timeline(path) for path in arguments.timelines]
-    targets = _targets(arguments.timelines, arguments.out, arguments.overwrite)
-    if not 0 <= arguments.seed < 2**64:
-        raise InputError(f"--seed must be between 0 and 2⁶⁴ − 1, not {arguments.seed}")
-    if arguments.flat and arguments.adapter not in (None, "none"):
-        raise InputError("--flat is the baseline without an adapter: leave out --adapter")
-
-    model = ModelFolder.find(arguments.model)
-    settings, grid = model.sampling, model.grid
-    adapter = None if arguments.flat or arguments.adapter == "none" else arguments.adapter or model.adapter
-    if adapter is not None:
-        adapter, config = find_adapter(adapter)
-        config.check_shape(adapter, model.name, model.config("transformer"))
-        settings = config.sampling
-    settings = settings.replace(
-        height=arguments.height,
-        width=arguments.width,
-        num_frames=arguments.num_frames,
-        num_inference_steps=arguments.steps,
-        guidance_scale=arguments.guidance,
-    )
-    grid.check(settings)
-    requests, tokenizer = [], model.small_tokenizer()
-    for path, timeline in zip(arguments.timelines, timelines, strict=True):
-        with located(path):
-            fitted = settings.replace(num_frames=frames_for([timeline], settings.fps, grid, arguments.num_frames))
-            grid.check(fitted)
-            check_vocabulary(tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
-        requests.append(Request(timeline, fitted, arguments.seed))
-    targets[0].parent.mkdir(parents=True, exist_ok=True)
-
-    from mev_wan.data import write_video
-    from mev_wan.models.generation import generate
-    from mev_wan.models.loading import accelerate, load_pipeline
-
-    pipe = load_pipeline(model, arguments.device)
-    pipe.flat |= arguments.flat
-    if adapter is not None:
-        pipe.load_event_adapter(adapter, arguments.allow_other_base)
-    accelerate(pipe.transformer, arguments.compile, arguments.attention_backend, pipe.device)
-    for index, frames in generate(pipe, requests):
-        write_video(targets[index], frames, settings.fps)
-        print(targets[index])
+    files = [(read_sidecar(path), read_timelines(path, arguments.switch_frames)) for path in arguments.timelines]
+    single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".mp4", VIDEO_SUFFIXES)
+    planner, jobs = cache(Planner), []
+    for sidecar, timelines in files:
+        setup = setup_from(arguments, sidecar.setup if sidecar else None)
+        options = (sidecar.options if sidecar else {}) | request_options(arguments, seed=arguments.seed)
+        for name, place, timeline in timelines:
+            target = arguments.out if single else arguments.out / f"{name}.mp4"
+            jobs.append(planner(setup).job(timeline, target, place, **options))
+    run_jobs(jobs, arguments)
 
 
-def _targets(timelines: list[Path], out: Path, overwrite: bool) -> list[Path]:
-    if out.is_dir() or out.suffix.lower() not in VIDEO_SUFFIXES:
-        targets = [out / f"{path.stem}.mp4" for path in timelines]
-    elif len(timelines) > 1:
+def is_one_file(out: Path, count: int, suffix: str, file_suffixes: Sequence[str]) -> bool:
+    """Whether `--out` names the file itself, and not a folder for the results of `count` timelines."""
+    if out.is_dir() or out.suffix.lower() not in file_suffixes:
+        return False
+    if count > 1:
         raise InputError(f"--out {out}: with several timelines it must be a folder")
-    elif out.suffix.lower() != ".mp4":
-        raise InputError(f"--out {out}: a video's name must end in .mp4")
-    else:
-        targets = [out]
-    sources: dict[Path, Path] = {}
-    for path, target in zip(timelines, targets, strict=True):
-        if target in sources:
-            raise InputError(f"{sources[target]} and {path} would both be written to {target}")
-        if target.exists() and not overwrite:
-            raise InputError(f"{target}: it exists; pass --overwrite to replace it")
-        sources[target] = path
-    return targets
+    if out.suffix.lower() != suffix:
+        raise InputError(f"--out {out}: the file's name must end in {suffix}")
+    return True
+
+
+def setup_from(arguments: Namespace, recorded: "Setup | None" = None) -> "Setup":
+    """The options that were given, over a sidecar's setup or else the defaults."""
+    from mev_wan.models.setup import Setup, StyleLora
+
+    if recorded is None and arguments.model is None:
+        raise InputError("give --model: nano, a Hub repo or a folder")
+    changes = {key: getattr(arguments, key, None) for key in Setup.model_fields}
+    changes["loras"] = tuple(map(StyleLora.parse, arguments.lora)) if getattr(arguments, "lora", None) else None
+    if changes["flat"] or changes["adapter"]:  # either one replaces the binding that was recorded
+        changes |= {"flat": bool(changes["flat"]), "adapter": changes["adapter"] or "none"}
+    return (recorded or Setup(model=arguments.model)).replace(**changes)
+
+
+def request_options(arguments: Namespace, **more: Any) -> dict[str, Any]:
+    """Keywords for `Planner.job`: those that were given."""
+    options = {key: getattr(arguments, key) for key in ("height", "width", "num_frames", "negative_prompt")}
+    options |= {"num_inference_steps": arguments.steps, "guidance_scale": arguments.guidance} | more
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def run_jobs(jobs: Sequence["Job"], arguments: Namespace) -> None:
+    """Make this process's share of the videos. It looks only at its own files, so no rank can race another."""
+    from mev_wan.models.jobs import check_targets, share
+    from mev_wan.models.setup import Runtime
+    from mev_wan.models.sidecar import still_to_make
+
+    check_targets(jobs)
+    device = arguments.device
+    if {"RANK", "SLURM_PROCID"} & os.environ.keys():  # asking costs the import of torch
+        from mev_wan.training.caching.ranks import Ranks
+
+        ranks = Ranks.from_environment()
+        if not 0 <= ranks.rank < ranks.count:
+            raise InputError(f"the environment makes this rank {ranks.rank} of {ranks.count}, and ranks count from 0")
+        jobs, device = share(jobs, ranks.rank, ranks.count), ranks.device(device)
+    left = still_to_make(jobs, arguments.overwrite, arguments.resume)
+    if len(left) < len(jobs):
+        print(f"{len(jobs) - len(left)} of {len(jobs)} videos are already made", file=sys.stderr)
+    if left:
+        from mev_wan.models.production import produce
+
+        check_memory = not arguments.no_memory_check
+        runtime = Runtime(device, arguments.offload, arguments.compile, arguments.attention_backend, check_memory)
+        for path in produce(left, runtime):
+            print(path, flush=True)

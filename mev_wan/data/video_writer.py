@@ -1,49 +1,88 @@
 """Writing frames as an mp4 that browsers play."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
+from av.container import OutputContainer
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from numpy.typing import ArrayLike, NDArray
 
 from mev_wan.atomic import atomic_path
 from mev_wan.data.picture import SCALER
+from mev_wan.data.subtitles import timed_text
 from mev_wan.errors import InputError
+from mev_wan.timeline import Event
 from mev_wan.timeline.fields import located
 
+Frames = ArrayLike | Iterable[ArrayLike]
+
 _BT709_MATRIX = 1  # FFmpeg's AVCOL_SPC_BT709, for which PyAV has no name
+_MILLISECOND = Fraction(1, 1000)
 
 
-def write_video(path: str | Path, frames_uint8: ArrayLike, fps: float, crf: int = 18) -> None:
-    """Write RGB frames [T,H,W,3] as H.264 in yuv420p, tagged BT.709. A failure leaves `path` as it was."""
-    frames = np.asarray(frames_uint8)
+def write_video(
+    path: str | Path, frames_uint8: Frames, fps: float, crf: int = 18, subtitles: Sequence[Event] = ()
+) -> None:
+    """Write RGB frames as H.264 in yuv420p, tagged BT.709. A failure leaves `path` as it was.
+
+    The frames are one array [T,H,W,3], or an iterable of pieces [t,H,W,3] or of frames, which is read as it is written.
+    """
     with located(path):
-        if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or frames.size == 0:
-            raise InputError(f"frames must be uint8 [T,H,W,3], not {frames.dtype} {list(frames.shape)}")
-        if frames.shape[1] % 2 or frames.shape[2] % 2:
-            raise InputError(f"yuv420p needs an even height and width, not {frames.shape[1]}×{frames.shape[2]}")
-        if not 0.01 <= fps <= 1000:
-            raise InputError(f"fps must be between 0.01 and 1000, not {fps}")
-        if not 1 <= crf <= 51:  # 0 switches x264 to a lossless profile that browsers refuse
-            raise InputError(f"crf must be between 1 and 51, not {crf}")
         try:
             with atomic_path(Path(path)) as draft:
-                _encode(draft.absolute(), frames, Fraction(float(fps)).limit_denominator(1001), crf)
-        except (OSError, av.FFmpegError) as error:
+                encode_video(draft, frames_uint8, fps, crf, subtitles)
+        except OSError as error:
             raise InputError(f"cannot be written: {error.strerror}") from None
 
 
-def _encode(path: Path, frames: NDArray[np.uint8], rate: Fraction, crf: int) -> None:
+def encode_video(path: Path, frames_uint8: Frames, fps: float, crf: int = 18, subtitles: Sequence[Event] = ()) -> None:
+    """`write_video` in place, so do it under `atomic_path`."""
+    if not 0.01 <= fps <= 1000:
+        raise InputError(f"fps must be between 0.01 and 1000, not {fps}")
+    if not 1 <= crf <= 51:  # 0 switches x264 to a lossless profile that browsers refuse
+        raise InputError(f"crf must be between 1 and 51, not {crf}")
+    try:
+        _encode(
+            path.absolute(), _each_frame(frames_uint8), Fraction(float(fps)).limit_denominator(1001), crf, subtitles
+        )
+    except av.FFmpegError as error:
+        raise InputError(f"cannot be written: {error.strerror}") from None
+
+
+def _each_frame(frames: Any) -> Iterator[NDArray[np.uint8]]:
+    whole, size = hasattr(frames, "__array__") or not isinstance(frames, Iterable), None
+    for piece in map(np.asarray, [frames] if whole else frames):
+        piece = piece[None] if piece.ndim == 3 and not whole else piece
+        if piece.dtype != np.uint8 or piece.ndim != 4 or piece.shape[3] != 3 or 0 in piece.shape[1:]:
+            raise InputError(f"frames must be uint8 [T,H,W,3], not {piece.dtype} {list(piece.shape)}")
+        height, width = piece.shape[1:3]
+        if height % 2 or width % 2:
+            raise InputError(f"yuv420p needs an even height and width, not {height}×{width}")
+        if (size := size or (height, width)) != (height, width):
+            raise InputError(f"the frames change size, from {size[0]}×{size[1]} to {height}×{width}")
+        yield from piece
+
+
+def _encode(
+    path: Path, frames: Iterator[NDArray[np.uint8]], rate: Fraction, crf: int, subtitles: Sequence[Event]
+) -> None:
+    if (first := next(frames, None)) is None:
+        raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
     with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", rate, options={"crf": str(crf)})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.height, stream.width = first.shape[:2]
         stream.pix_fmt = "yuv420p"
         stream.colorspace, stream.color_range = _BT709_MATRIX, ColorRange.MPEG
         stream.color_primaries, stream.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        if subtitles:
+            _add_text_track(container, subtitles)
         reformatter = VideoReformatter()
-        for index, pixels in enumerate(frames):
+        for index, pixels in enumerate(chain([first], frames)):
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
                 format="yuv420p",
@@ -55,3 +94,14 @@ def _encode(path: Path, frames: NDArray[np.uint8], rate: Fraction, crf: int) -> 
             frame.pts, frame.time_base = index, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+
+
+def _add_text_track(container: OutputContainer, events: Sequence[Event]) -> None:
+    track: Any = container.add_stream("mov_text")
+    track.codec_context.subtitle_header = b"[Script Info]\n"  # with no styles, FFmpeg describes its default one
+    track.time_base = _MILLISECOND
+    for start, end, sample in timed_text(events):
+        packet = av.Packet(sample)
+        packet.stream, packet.time_base = track, _MILLISECOND
+        packet.pts, packet.dts, packet.duration = start, start, end - start
+        container.mux(packet)

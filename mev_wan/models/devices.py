@@ -15,6 +15,10 @@ def pick_device(name: str | None = None) -> torch.device:
         raise InputError(f"device {name}: {str(error).splitlines()[0].partition('. ')[0]}") from None
 
 
+def working_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -6,8 +6,11 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from mev_wan.errors import InputError
-from mev_wan.models.devices import pick_device
+from mev_wan.models.devices import pick_device, working_dtype
 from mev_wan.models.folder import ModelFolder
+from mev_wan.models.offload import enable_offload
+from mev_wan.models.setup import Runtime, Setup
+from mev_wan.models.style_loras import load_style_loras
 from mev_wan.models.wan_pipeline import MEVWanPipeline
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 
@@ -15,8 +18,30 @@ from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 def load_pipeline(model: ModelFolder, device: str | None = None, **components: Any) -> MEVWanPipeline:
     """bfloat16 on a GPU and float32 on the CPU. The VAE is float32 on both, as Wan asks."""
     target = pick_device(device)
-    dtype = {"default": torch.bfloat16 if target.type == "cuda" else torch.float32, "vae": torch.float32}
-    return MEVWanPipeline.from_pretrained(model.name, dtype=dtype, **components).to(target)
+    return _load_for(model, target, **components).to(target)
+
+
+def load_setup(setup: Setup, runtime: Runtime) -> MEVWanPipeline:
+    """The pipeline for a setup that a `Planner` has checked. Offload comes last, as its hooks need."""
+    device = pick_device(runtime.device)
+    pipe = _load_for(ModelFolder.find(setup.model), device)
+    pipe.flat |= setup.flat
+    if setup.adapter is not None and setup.adapter != "none":
+        pipe.load_event_adapter(setup.adapter, setup.allow_other_base)
+    load_style_loras(pipe, setup.loras)
+    if setup.vae_tiling:
+        pipe.vae.enable_tiling()
+    for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
+        accelerate(transformer, runtime.compile, runtime.attention_backend, device)
+    if runtime.offload is None:
+        return pipe.to(device)
+    enable_offload(pipe, runtime.offload, device)
+    return pipe
+
+
+def _load_for(model: ModelFolder, device: torch.device, **components: Any) -> MEVWanPipeline:
+    dtype = {"default": working_dtype(device), "vae": torch.float32}
+    return MEVWanPipeline.from_pretrained(model.name, dtype=dtype, **components)
 
 
 def accelerate(

@@ -1,6 +1,31 @@
 """Offloaded and layerwise-cast weights are real only inside their own module's forward pass."""
 
+from typing import TYPE_CHECKING
+
+import torch
 from torch import nn
+
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from diffusers import WanPipeline
+
+
+def enable_offload(pipe: "WanPipeline", mode: str, device: torch.device) -> None:
+    """Keep the weights in RAM, and bring to `device` one model, one group (a block) or one layer at a time."""
+    if mode == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif mode == "sequential":
+        pipe.enable_sequential_cpu_offload(device=device)
+    elif mode == "group":
+        from diffusers.hooks import apply_group_offloading
+
+        apply_group_offloading(pipe.text_encoder, device, offload_type="leaf_level")
+        for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
+            transformer.enable_group_offload(device, num_blocks_per_group=1)
+        pipe.vae.to(device)  # it is small, and would be fetched again for every latent frame
+    else:
+        raise InputError(f"unknown offload {mode!r}: choose from model, group, sequential")
 
 
 def is_offloaded(model: nn.Module) -> bool:

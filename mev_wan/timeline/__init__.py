@@ -1,7 +1,7 @@
 """Timelines, their files, and the groups of events that become training samples. Imports no torch."""
 
 from mev_wan.timeline.events import Event, Timeline
-from mev_wan.timeline.files import read_timeline
+from mev_wan.timeline.files import NamedTimeline, read_timeline, read_timelines
 from mev_wan.timeline.frames import (
     allocate_frames,
     frame_event_indices,
@@ -15,6 +15,7 @@ __all__ = [
     "Event",
     "EventGroup",
     "GroupLayout",
+    "NamedTimeline",
     "Timeline",
     "allocate_frames",
     "event_groups",
@@ -23,4 +24,5 @@ __all__ = [
     "nearest_frame_count",
     "pixel_frame_times",
     "read_timeline",
+    "read_timelines",
 ]

@@ -23,18 +23,28 @@ class RepeatedKey(dict[str, Any]):
 
 
 def load_json(path: Path, max_bytes: int) -> Any:
-    data = _read(path, max_bytes)
-    with json_errors():
+    return parse_json(read_bytes(path, max_bytes))
+
+
+def parse_json(data: bytes | str, first_line: int = 1) -> Any:
+    with json_errors(first_line):
         return json.loads(data, object_pairs_hook=marked_mapping)
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-8 or UTF-16, told apart as the JSON parser does."""
+    with json_errors():
+        return data.decode(json.detect_encoding(data))
+
+
 @contextmanager
-def json_errors() -> Iterator[None]:
+def json_errors(first_line: int = 1) -> Iterator[None]:
     """Whatever the JSON parser raises, as an InputError."""
     try:
         yield
     except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        line = first_line + error.lineno - 1
+        raise InputError(f"line {line}, column {error.colno}: not valid JSON: {error.msg}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"byte {error.start}: not UTF-8 text; save the file as UTF-8") from None
     except RecursionError:
@@ -44,9 +54,13 @@ def json_errors() -> Iterator[None]:
 
 
 def load_yaml(path: Path, max_bytes: int) -> Any:
+    return parse_yaml(read_bytes(path, max_bytes))
+
+
+def parse_yaml(data: bytes) -> Any:
     """Scalars stay text (or None), so YAML 1.1 never turns `010` into 8 or the caption `no` into False."""
     try:
-        return yaml.load(_read(path, max_bytes), _TextLoader)
+        return yaml.load(data, _TextLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
@@ -60,7 +74,7 @@ def load_yaml(path: Path, max_bytes: int) -> Any:
         raise InputError("not valid YAML: an escape or a number is out of range") from None
 
 
-def _read(path: Path, max_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes)

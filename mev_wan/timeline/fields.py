@@ -46,6 +46,17 @@ def _folded(keys: tuple[str, ...]) -> tuple[str, ...] | None:
     return None if tuple(folded) == keys else tuple(folded)
 
 
+def known_fields(value: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    """As `as_mapping`, where any other key is an error."""
+    fields = as_mapping(value, ", ".join(keys))
+    for key, item in fields.items():
+        if key not in keys:
+            # Inside {…}, YAML reads whatever follows a comma as another key with no value.
+            hint = "; quote text that holds a comma, and write decimals with a point" if item is None else ""
+            raise InputError(f"unknown key {reprlib.repr(key)} (the keys are {', '.join(keys)}){hint}")
+    return fields
+
+
 def list_field(fields: dict[str, Any], key: str) -> list[Any]:
     value = fields.get(key)
     if not isinstance(value, list):

@@ -1,0 +1,39 @@
+"""Events as subtitles: a WebVTT file for browsers, and the samples of an mp4's own text track."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from itertools import pairwise
+
+from mev_wan.timeline import Event
+
+HEADER = "WEBVTT - events, written by mev-wan\n"
+MAX_SAMPLE_BYTES = 2**16 - 1  # a sample states its length in two bytes
+
+
+def webvtt(events: Sequence[Event]) -> str:
+    """A cue for each event. Escaping leaves no markup, and no `-->`, in a caption."""
+    cues = [
+        f"\n{number}\n{_stamp(start)} --> {_stamp(end)}\n{escape(text, quote=False)}\n"
+        for number, (start, end, text) in enumerate(map(_cue, events), 1)
+    ]
+    return HEADER + "".join(cues)
+
+
+def timed_text(events: Sequence[Event]) -> Iterator[tuple[int, int, bytes]]:
+    """The start and end in milliseconds, and the sample. Samples cannot overlap, so each lists all that is playing."""
+    cues = [_cue(event) for event in events]
+    for left, right in pairwise(sorted({edge for cue in cues for edge in cue[:2]})):
+        if playing := [text for start, end, text in cues if start <= left < end]:
+            data = "\n".join(playing).encode()[:MAX_SAMPLE_BYTES].decode(errors="ignore").encode()
+            yield left, right, len(data).to_bytes(2, "big") + data
+
+
+def _cue(event: Event) -> tuple[int, int, str]:
+    """On one line, since an empty line would end the cue."""
+    start = round(1000 * event.start)
+    return start, max(start + 1, round(1000 * event.end)), " ".join(event.caption.split())
+
+
+def _stamp(milliseconds: int) -> str:
+    minutes, rest = divmod(milliseconds, 60_000)
+    return f"{minutes // 60:02d}:{minutes % 60:02d}:{rest / 1000:06.3f}"

@@ -1,0 +1,110 @@
+"""Videos to make, checked before any weights load, and shared among processes."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from mev_wan.errors import InputError
+from mev_wan.models.adapter_config import find_adapter
+from mev_wan.models.folder import NANO, ModelFolder
+from mev_wan.models.sampling import Request, Sampling, frames_for
+from mev_wan.models.setup import Setup
+from mev_wan.models.text import check_vocabulary
+from mev_wan.timeline import Timeline
+from mev_wan.timeline.fields import located
+
+WINDOW_FRAMES = 81
+# Attention over this many keys costs as much as the rest of a token's pass through Wan 1.3B.
+BREAK_EVEN_PIXELS = 81 * 480 * 832 * 0.4
+
+
+class Job(NamedTuple):
+    setup: Setup
+    request: Request
+    target: Path  # the mp4
+    place: str  # where the timeline came from, for messages
+    extra: Mapping[str, Any]  # more top-level keys for the sidecar
+
+
+class Planner:
+    """Checks a setup, and then each request for it. `setup` afterwards names the model and its files in full."""
+
+    def __init__(self, setup: Setup) -> None:
+        if setup.flat and setup.adapter not in (None, "none"):
+            raise InputError("--flat is the baseline without an adapter: leave out --adapter")
+        self.model = ModelFolder.find(setup.model)
+        self.grid, self.defaults = self.model.grid, self.model.sampling
+        self.event_preset: str | None = None  # the adapter's
+        adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
+        if adapter != "none":
+            folder, config = find_adapter(adapter)
+            config.check_shape(folder, self.model.name, self.model.config("transformer"))
+            self.defaults, self.event_preset = config.sampling, config.design.event_preset
+            adapter = "nano" if folder == NANO / "adapter" else folder.resolve()
+        loras = tuple(lora.found() for lora in setup.loras)
+        self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
+
+    def settings(self, timeline: Timeline, place: str, **changes: Any) -> Sampling:
+        """The defaults with each change that is not None. Unless one sets it, the length is the timeline's."""
+        settings = self.defaults.replace(**changes)
+        self.grid.check(settings)
+        with located(place):
+            count = frames_for([timeline], settings.fps, self.grid, changes.get("num_frames"))
+            self.grid.check(settings := settings.replace(num_frames=count))
+        return settings
+
+    def job(
+        self,
+        timeline: Timeline,
+        target: Path,
+        place: str,
+        seed: int = 0,
+        negative_prompt: str = "",
+        extra: Mapping[str, Any] | None = None,
+        **changes: Any,
+    ) -> Job:
+        """`changes` are to the fields of `Sampling`."""
+        if not 0 <= seed < 2**64:
+            raise InputError(f"--seed must be between 0 and 2⁶⁴ − 1, not {seed}")
+        settings = self.settings(timeline, place, **changes)
+        with located(place):
+            check_vocabulary(self._tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
+        with located("the negative prompt"):
+            if negative_prompt.encode(errors="replace").decode() != negative_prompt:
+                raise InputError("it is not UTF-8 text")
+            check_vocabulary(self._tokenizer, [negative_prompt])
+        return Job(self.setup, Request(timeline, settings, seed, negative_prompt), target, place, extra or {})
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        return self.model.small_tokenizer()
+
+
+def check_targets(jobs: Sequence[Job]) -> None:
+    """Names that differ only in case are one file on macOS and Windows, so they clash everywhere."""
+    owners: dict[str, Job] = {}
+    for job in jobs:
+        if (other := owners.get(name := str(job.target).casefold())) is not None:
+            raise InputError(f"{other.place} and {job.place} would both be written to {job.target}")
+        owners[name] = job
+
+
+def share(jobs: Sequence[Job], rank: int, count: int) -> list[Job]:
+    """One process's jobs: the dearest first, each to whoever has least. Every process works out the same shares."""
+    loads, mine = [0.0] * count, []
+    for index in sorted(range(len(jobs)), key=lambda index: -_cost(jobs[index])):
+        owner = loads.index(min(loads))
+        loads[owner] += _cost(jobs[index])
+        if owner == rank:
+            mine.append(index)
+    return [jobs[index] for index in sorted(mine)]
+
+
+def _cost(job: Job) -> float:
+    settings = job.request.settings
+    seen = settings.num_frames if job.setup.self_attention == "dense" else min(settings.num_frames, WINDOW_FRAMES)
+    passes = settings.num_inference_steps * (2 if settings.guidance_scale > 1 else 1)
+    return passes * settings.pixels * (1 + seen * settings.height * settings.width / BREAK_EVEN_PIXELS)

@@ -1,0 +1,54 @@
+"""From checked jobs to videos on disk, each with its record and subtitles."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+from mev_wan.models.generation import stream
+from mev_wan.models.jobs import Job
+from mev_wan.models.loading import load_setup
+from mev_wan.models.setup import Runtime, Setup
+from mev_wan.models.sidecar import CutShort, Sidecar, write_outputs
+from mev_wan.models.wan_pipeline import MEVWanPipeline
+
+logger = logging.getLogger(__name__)
+
+
+def produce(jobs: Sequence[Job], runtime: Runtime | None = None) -> Iterator[Path]:
+    """Yield each video once it is written. The model loads once for each setup."""
+    runtime = runtime or Runtime()
+    groups: dict[Setup, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.setup, []).append(job)
+    for setup, group in groups.items():
+        yield from _produce(setup, group, runtime)
+
+
+def _produce(setup: Setup, jobs: Sequence[Job], runtime: Runtime) -> Iterator[Path]:
+    for folder in {job.target.parent for job in jobs}:
+        folder.mkdir(parents=True, exist_ok=True)
+    pipe = load_setup(setup, runtime)
+    cut_short = [_report_cut_short(pipe, job) for job in jobs]
+    requests = [job.request for job in jobs]
+    for index, video in stream(pipe, requests, self_attention=setup.self_attention, preset=setup.preset):
+        write_outputs(jobs[index], video.pieces, Sidecar.of(jobs[index], video.method, cut_short[index]))
+        yield jobs[index].target
+
+
+def _report_cut_short(pipe: MEVWanPipeline, job: Job) -> list[CutShort]:
+    timeline, settings = job.request.timeline, job.request.settings
+    texts = {"the prompt": timeline.prompt} | {f"event {n}": e.caption for n, e in enumerate(timeline.events, 1)}
+    if pipe.flat:
+        texts = {"the flat prompt": timeline.flat_prompt()}
+    if settings.guidance_scale > 1:
+        texts["the negative prompt"] = job.request.negative_prompt
+    token_ids = pipe.tokenizer([prompt_clean(text) for text in texts.values()], verbose=False).input_ids
+    found, limit = [], settings.max_sequence_length
+    for (what, text), ids in zip(texts.items(), token_ids, strict=True):
+        if len(ids) > limit:
+            found.append(CutShort(what=what, tokens=len(ids), read=limit))
+            message = "%s: %s (%r…) is cut short: only %d of its %d tokens are read"
+            logger.warning(message, job.place, what, text[:40], limit, len(ids))
+    return found
