@@ -18,7 +18,7 @@ from mev_wan.vlm.questions import Answer, Failure, Question
 from mev_wan.vlm.specs import open_model
 from mev_wan.vlm.store import AnswerStore
 
-MAX_CONCURRENCY = 256
+MAX_CONCURRENCY = 100  # the size of httpx's pool of connections
 Outcome = Answer | Failure
 
 
@@ -121,6 +121,7 @@ def _settled(settle: Callable[[str], None], keys: list[str], threads: int, pacer
                 raise error
             yield
     except KeyboardInterrupt:
+        pacer.stop()
         print("\nSaving the calls in flight. Press Ctrl-C again to abandon them.", file=sys.stderr)
         raise
     finally:

@@ -1,0 +1,66 @@
+"""Frames and a prompt as a model's input tensors. Training and answering both come through here."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, ProcessorMixin
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from mev_wan.errors import InputError
+from mev_wan.vlm.frames import Frames
+
+
+class Chat:
+    """Frames go in as images after their times, which every image-text model can take."""
+
+    def __init__(self, folder: Path, max_side: int) -> None:
+        self._processor, self._max_side = _image_processor(folder), max_side
+        self.tokenizer = self._processor.tokenizer
+
+    def inputs(self, frames: Frames, prompt: str) -> dict[str, Any]:
+        """A batch of one, up to where the answer begins."""
+        content: list[dict[str, Any]] = []
+        for label, picture in zip(frames.labels(), frames.pictures(self._max_side), strict=True):
+            content += [
+                {"type": "text", "text": f"\n{label}" if content else label},
+                {"type": "image", "image": picture},
+            ]
+        content.append({"type": "text", "text": f"\n\n{prompt}"})
+        inputs = ProcessorMixin.apply_chat_template(  # SmolVLM's override reads the video processor
+            self._processor,
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            sanitize_control_tokens=True,  # a caption that spells `<image>` stays text
+        )
+        return dict(inputs)
+
+    def answer_tokens(self, value: BaseModel) -> list[int]:
+        """`value` as the constrained decoder spells it, with the token that ends a turn."""
+        text = json.dumps(value.model_dump(mode="json", by_alias=True), ensure_ascii=False)
+        tokens = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
+        return [*tokens, self.tokenizer.eos_token_id]
+
+
+def _image_processor(folder: Path) -> Any:
+    """The model's stock processor without its video half, which would need torchvision."""
+    stock = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(folder, trust_remote_code=False))]
+
+    class ImagesOnly(stock):  # type: ignore[misc,valid-type]
+        def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> Any:
+            return argument and super().check_argument_for_proper_class(argument_name, argument)
+
+    images = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    if getattr(images, "do_image_splitting", False):  # SmolVLM would enlarge each frame and cut it into 17 tiles
+        images.do_image_splitting = images.do_resize = False
+    parts = {"image_processor": images, "tokenizer": AutoTokenizer.from_pretrained(folder, trust_remote_code=False)}
+    settings, _ = stock.get_processor_dict(folder)
+    processor = ImagesOnly.from_dict(settings, **{name: parts.get(name) for name in stock.get_attributes()})
+    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    if not processor.chat_template:
+        raise InputError("it has no chat template; use the model's instruction-tuned version")
+    return processor

@@ -1,0 +1,80 @@
+"""A transformers model that answers in this process."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mev_wan.errors import InputError
+from mev_wan.extras import require
+from mev_wan.vlm.frames import Frames
+from mev_wan.vlm.local.folder import check_source, fetch, read_budget
+from mev_wan.vlm.model import VisionLanguageModel
+from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
+
+MAX_ANSWER_TOKENS = 4096
+
+
+class LocalModel(VisionLanguageModel):
+    concurrent = reads_context = False
+
+    def __init__(self, source: str, device: str | None = None, max_frames: int | None = None) -> None:
+        check_source(source)
+        self.name, self._source, self._device = f"local:{source}", source, device
+        budget = read_budget(source)
+        self._max_frames, self._max_side = max_frames or budget.max_frames, budget.max_side
+
+    def settings(self) -> dict[str, Any]:
+        return {"max_frames": self._max_frames, "max_side": self._max_side, "files": self._stamp}
+
+    def check(self) -> None:
+        require("llguidance", "vlm")
+        require("num2words", "vlm")  # SmolVLM's processor refuses to start without it
+
+    def ask(self, question: Question) -> Answer | Failure:
+        network, chat, vocabulary, version = self._loaded
+        from transformers import GenerationConfig
+
+        from mev_wan.vlm.local.grammar import SchemaConstraint
+
+        try:
+            frames = Frames.of(question, self._max_frames)
+            inputs = chat.inputs(frames, question.prompt)
+        except InputError as error:
+            return Failure("unreadable", str(error))
+        used, context = inputs["input_ids"].shape[1], network.config.get_text_config().max_position_embeddings
+        if used >= context:
+            return Failure("truncated", f"the question takes {used:,} of {context:,} tokens; lower --max-frames")
+        constraint, end = SchemaConstraint(question.schema, vocabulary), vocabulary.eos_token
+        room = min(MAX_ANSWER_TOKENS, context - used)
+        network.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end, max_new_tokens=room)
+        inputs = {name: tensor.to(network.device) for name, tensor in inputs.items()}
+        network.generate(**inputs, logits_processor=[constraint])
+        if not constraint.finished:
+            return Failure("truncated", f"the answer did not end within {room:,} tokens")
+        sampling = frames.sampling() | {"max_side": self._max_side, "dtype": str(network.dtype).removeprefix("torch.")}
+        outcome = parse_answer(question, constraint.text, version, sampling)
+        # Greedy decoding would only repeat itself.
+        return outcome if isinstance(outcome, Answer) else Failure(outcome.reason, outcome.detail)
+
+    @cached_property
+    def _stamp(self) -> str | None:
+        """Changes when a folder is trained again, and costs no reading of its weights."""
+        if not (folder := Path(self._source).expanduser()).is_dir():
+            return None
+        files = [path for path in sorted(folder.iterdir()) if path.suffix in (".safetensors", ".json", ".jinja")]
+        facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any, Any, str]:
+        self.check()
+        from llguidance.hf import from_tokenizer
+
+        from mev_wan.models.devices import pick_device
+        from mev_wan.vlm.local.loading import fastest_dtype, load
+
+        device, folder = pick_device(self._device), fetch(self._source)
+        network, chat = load(folder, self._max_side, fastest_dtype(device))
+        version = f"{self._source}@{self._stamp or folder.name}"  # a snapshot's folder is named by its commit
+        return network.to(device), chat, from_tokenizer(chat.tokenizer), version

@@ -1,0 +1,42 @@
+"""An answer's JSON schema, in the form that constrained decoders take."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+MAX_CHARACTERS, MAX_ITEMS = 400, 32
+
+
+def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
+    """Every field is required and no other is allowed. Defaults still let a lenient reader accept less."""
+    schema = model.model_json_schema()
+    for node in subschemas(schema):
+        node.pop("default", None)
+        if "$ref" in node and node is not schema:  # services refuse a reference with anything beside it
+            for name in set(node) - {"$ref"}:
+                del node[name]
+        if "properties" in node:
+            node |= {"required": list(node["properties"]), "additionalProperties": False}
+    return schema
+
+
+def bounded_schema(model: type[BaseModel]) -> dict[str, Any]:
+    """Strings and lists with no bound of their own get one, because a small model may never close them."""
+    schema = closed_schema(model)
+    for node in subschemas(schema):
+        if node.get("type") == "string" and not {"enum", "const"} & set(node):
+            node.setdefault("maxLength", max(MAX_CHARACTERS, node.get("minLength", 0)))
+        elif node.get("type") == "array":
+            node.setdefault("maxItems", max(MAX_ITEMS, node.get("minItems", 0)))
+    return schema
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    named = [child for key in ("properties", "$defs") for child in schema.get(key, {}).values()]
+    listed = [child for key in ("anyOf", "oneOf", "allOf", "prefixItems") for child in schema.get(key, [])]
+    for child in [*named, *listed, schema.get("items"), schema.get("additionalProperties")]:
+        yield from subschemas(child)

@@ -1,0 +1,1 @@
+"""Models behind an HTTP service, each through its own SDK."""

@@ -1,0 +1,103 @@
+"""Gemini, through google-genai."""
+
+import io
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from mev_wan.vlm.frames import Frames
+from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.schemas import closed_schema
+from mev_wan.vlm.services.clip import encode_clip, plain_mp4
+from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
+
+MAX_FPS = 24
+INLINE_BYTES = 14_000_000  # base64 adds a third, and so a request stays under 20 MB
+POLL_SECONDS = 2.0
+_MP4 = "video/mp4"
+_PASSING_FINISHES = ("OTHER", "MALFORMED_RESPONSE", "FINISH_REASON_UNSPECIFIED")
+
+
+class GeminiModel(Service):
+    kind, sdk = "gemini", "google.genai"
+    key_variables = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
+    default_max_frames = 1024
+
+    def _connect(self, key: str) -> Any:
+        from google.genai import Client, types
+
+        options = types.HttpOptions(
+            base_url=self._base_url,
+            timeout=math.ceil(self._timeout * 1000),
+            client_args={"follow_redirects": False},  # the key's header would follow to any host
+        )
+        return Client(vertexai=False, api_key=key, http_options=options)
+
+    def _call(self, question: Question, frames: Frames) -> Answer | Failure:
+        from google.genai import types
+
+        frames = replace(frames, count=min(frames.count, max(1, math.floor(MAX_FPS * frames.seconds))))
+        config = types.GenerateContentConfig(
+            temperature=0,
+            response_mime_type="application/json",
+            response_json_schema=closed_schema(question.schema),
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+        )
+        whole = plain_mp4(frames.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
+        with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
+            video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
+            reply = self._client.models.generate_content(
+                model=self._model, contents=[video, question.prompt], config=config
+            )
+
+        # None of these raises: the SDK only gives None for the text.
+        if reply.prompt_feedback and reply.prompt_feedback.block_reason:
+            return Failure("blocked", reply.prompt_feedback.block_reason.value)
+        finish = reply.candidates[0].finish_reason if reply.candidates else None
+        if finish == "MAX_TOKENS":
+            return Failure("truncated", "the answer reached the model's limit of tokens")
+        if finish and finish not in ("STOP", *_PASSING_FINISHES):
+            return Failure("blocked", finish.value)
+        sampling = frames.sampling() | {"max_side": None if whole else MAX_SIDE}
+        return parse_answer(question, reply.text or "", reply.model_version or self._model, sampling)
+
+    @contextmanager
+    def _video_part(self, clip: bytes) -> Iterator[Any]:
+        """Inline, or else an upload that is deleted after the call."""
+        from google.genai import types
+
+        if len(clip) <= INLINE_BYTES:
+            yield types.Part.from_bytes(data=clip, mime_type=_MP4)
+            return
+        files = self._client.files
+        file = files.upload(file=io.BytesIO(clip), config={"mime_type": _MP4})
+        try:
+            deadline = time.monotonic() + self._timeout
+            while file.state == "PROCESSING":
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(POLL_SECONDS)
+                file = files.get(name=file.name)
+            if file.state == "FAILED":
+                raise RuntimeError("the service could not process the uploaded video")
+            yield types.Part.from_uri(file_uri=file.uri, mime_type=_MP4)
+        finally:
+            with suppress(Exception):  # an answer that is paid for matters more, and uploads expire
+                files.delete(name=file.name)
+
+    def _refusal(self, error: Exception) -> Failure | str | None:
+        from google.genai.errors import APIError
+
+        if not isinstance(error, APIError):
+            return None
+        details = str(error.details)
+        wait = retry_after(getattr(error.response, "headers", {}))
+        if delay := re.search(r"'retryDelay': '(\d+(?:\.\d+)?)s'", details):  # Gemini names its wait in the body
+            wait = float(delay[1])
+        if error.status == "FAILED_PRECONDITION":
+            return f"the account cannot use this model ({error.message})"
+        return self._by_status(401 if "API_KEY_INVALID" in details else error.code, str(error.message), wait)
