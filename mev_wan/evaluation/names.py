@@ -1,10 +1,16 @@
 """The official name of a generated video, and what it says."""
 
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from urllib.parse import quote, unquote
 
-_NAME = re.compile(r"(.+?)_(e\d{1,9}-e\d{1,9})_v(\d{1,9})_(.*)_seed(\d{1,20})")
+from pydantic import Field
+
+EVENT_RANGE = r"e\d{1,9}-e\d{1,9}"
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+VariantId = Annotated[int, Field(ge=0, lt=10**9)]
+
+_NAME = re.compile(rf"(.+?)_({EVENT_RANGE})_v(\d{{1,9}})_(.*)_seed(\d{{1,20}})")
 
 
 class Identity(NamedTuple):

@@ -21,6 +21,17 @@ class Scores(NamedTuple):
     btc: float  # boundary transition coherence
 
 
+class Counts(NamedTuple):
+    """What the scores are worked out from, under the official names."""
+
+    executed_events: int
+    grounded_events: int
+    correct_order_pairs: int
+    num_order_pairs: int
+    boundary_score_sum: float
+    num_boundaries: int
+
+
 METRICS = Scores._fields
 
 
@@ -73,21 +84,20 @@ class Judgement:
         )
 
     @property
-    def counts(self) -> dict[str, float]:
-        """Under the official names."""
-        return {
-            "executed_events": sum(verdict.ok for verdict in self.executed),
-            "grounded_events": sum(verdict.ok for verdict in self.grounded),
-            "correct_order_pairs": sum(verdict.ok for verdict in self.pairs.values()),
-            "num_order_pairs": len(self.pairs),
-            "boundary_score_sum": sum(rating.score for rating in self.boundaries),
-            "num_boundaries": len(self.boundaries),
-        }
+    def counts(self) -> Counts:
+        return Counts(
+            sum(verdict.ok for verdict in self.executed),
+            sum(verdict.ok for verdict in self.grounded),
+            sum(verdict.ok for verdict in self.pairs.values()),
+            len(self.pairs),
+            sum(rating.score for rating in self.boundaries),
+            len(self.boundaries),
+        )
 
     @property
     def scores(self) -> Scores:
         """One event has no pair and no boundary, and the official rule then gives 0."""
-        executed, grounded, in_order, pairs, rated, boundaries = self.counts.values()
+        executed, grounded, in_order, pairs, rated, boundaries = self.counts
         events = len(self.executed)
         return Scores(executed / events, in_order / max(pairs, 1), grounded / events, rated / (BEST * boundaries or 1))
 

@@ -15,6 +15,15 @@ MIN_SPEED = world.SPEED / 4
 
 
 @dataclass(frozen=True)
+class Track:
+    """The ball, frame by frame."""
+
+    centres: np.ndarray  # [T,2] as x and y in pixels, running on past the edges
+    visible: np.ndarray  # bool [T]: is there exactly one ball?
+    captions: list[str | None]  # None where no one ball moves
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What each frame of one video shows, against its timeline."""
 
@@ -31,6 +40,10 @@ class Score:
 
 def read_captions(frames: np.ndarray) -> list[str | None]:
     """The caption that each of the uint8 [T,H,W,3] frames shows."""
+    return track_ball(frames).captions
+
+
+def track_ball(frames: np.ndarray) -> Track:
     palette = np.array(list(world.COLOURS.values())) - world.BACKGROUND
     light = (frames.astype(np.float32) - world.BACKGROUND) / palette.max()
     glow = np.clip(light.max(-1) - GLOW_FLOOR, 0, None)
@@ -43,13 +56,15 @@ def read_captions(frames: np.ndarray) -> list[str | None]:
     sizes = np.array([frames.shape[2], frames.shape[1]])
     profiles = glow.sum(1), glow.sum(2)
     resultants = np.stack([p @ np.exp(2j * np.pi * np.arange(n) / n) for p, n in zip(profiles, sizes, strict=True)], 1)
-    velocity = np.gradient(np.unwrap(np.angle(resultants), axis=0), axis=0) * sizes / (2 * np.pi)
+    angles = np.unwrap(np.angle(resultants), axis=0)
+    velocity = np.gradient(angles, axis=0) * sizes / (2 * np.pi)
     speeds = velocity @ np.array(list(world.DIRECTIONS.values())).T
 
     one_ball = (mass > world.RADIUS**2 / 2) & (np.abs(resultants).min(1) > MIN_FOCUS * mass)
     readable = one_ball & (speeds.max(1) > MIN_SPEED)
     captions = np.reshape(list(world.CAPTIONS), (len(world.COLOURS), len(world.DIRECTIONS)))
-    return [str(c) if ok else None for c, ok in zip(captions[colours, speeds.argmax(1)], readable, strict=True)]
+    seen = [str(c) if ok else None for c, ok in zip(captions[colours, speeds.argmax(1)], readable, strict=True)]
+    return Track(angles * sizes / (2 * np.pi), one_ball, seen)
 
 
 def judge(frames: np.ndarray, timeline: Timeline) -> Verdict:

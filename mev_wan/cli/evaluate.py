@@ -1,0 +1,62 @@
+"""Judge a folder of generated videos with MEV-Eval."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mev_wan.cli.options import add_device_option
+from mev_wan.cli.records import add_prompt_options, read_prompts
+from mev_wan.cli.score import show_list, show_summary
+from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.vlm import VisionLanguageModel
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("videos", type=Path, metavar="VIDEOS", help="one method's folder, searched at any depth")
+    parser.add_argument("--records", required=True, type=Path, metavar="FILE", help="the prompts of the videos")
+    add_prompt_options(parser)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a rerun reuses the answers there")
+    parser.add_argument("--overwrite", action="store_true", help="replace results of other videos or another judge")
+    add_vlm_options(parser, "--judge", help=f"pixel (for the toy world), {SPECS}")
+    add_device_option(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from mev_wan.evaluation.judging import Job, count_calls, judge_videos
+    from mev_wan.evaluation.matching import UNMATCHED, match_videos
+    from mev_wan.evaluation.records import read_records
+    from mev_wan.evaluation.summary import summarise
+    from mev_wan.stored import write_stored
+
+    limits = ask_options(arguments)
+    matches, unmatched = match_videos(arguments.videos, read_records(arguments.records))
+    if not matches:
+        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
+    prompts = read_prompts([match.record for match in matches], arguments)
+    jobs = [Job(match.video, prompt, match.seed) for match, prompt in zip(matches, prompts, strict=True)]
+    judge = _judge(arguments)
+
+    listing = None if arguments.dry_run else arguments.out / UNMATCHED
+    show_list("Videos with no record", unmatched.videos_with_no_record, listing)
+    show_list("Records with no video", unmatched.records_with_no_video, listing)
+    if listing is None:
+        calls, unreadable = count_calls(jobs, judge, arguments.out)
+        show_list("Videos that cannot be read", [failure.detail for failure in unreadable])
+        print(f"{calls:,} call{'s' * (calls != 1)} to {judge.name} would be made, for {len(jobs):,} matched videos")
+        return 0
+    results = judge_videos(jobs, judge, arguments.out, overwrite=arguments.overwrite, **limits)
+    write_stored(listing, unmatched)
+    return show_summary(summarise(results), arguments.out)
+
+
+def _judge(arguments: Namespace) -> "VisionLanguageModel":
+    from mev_wan.toy.pixel_judge import PixelJudge
+
+    if arguments.vlm.strip().lower() == PixelJudge.name:
+        return PixelJudge()
+    if ":" not in arguments.vlm:
+        raise InputError(f"--judge is {PixelJudge.name}, {SPECS}, not {arguments.vlm!r}")
+    return model_from(arguments)

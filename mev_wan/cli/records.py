@@ -1,0 +1,127 @@
+"""Draw MEV-Eval's prompt records, and make their videos here or with LongLive."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mev_wan.cli.generate import add_generation_options, request_options, run_jobs, setup_from
+from mev_wan.cli.inspect import add_annotation_arguments, read_takes
+from mev_wan.cli.options import add_time_unit_option
+from mev_wan.cli.score import show_list
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.evaluation.records import Prompt, Record
+
+MAX_DRAWS = 1_000
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Namespace], int | None]) -> ArgumentParser:
+        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    draw = command("draw", _draw)
+    add_annotation_arguments(draw)
+    draw.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest of `dataset split`")
+    draw.add_argument("--out", required=True, type=Path, metavar="FILE", help="the records, as JSON")
+    draw.add_argument("--draws", type=int, default=5, metavar="N", help="default: 5")
+    draw.add_argument("--prompts", type=int, default=128, metavar="N", help="in each draw (default: 128)")
+    draw.add_argument("--events", type=int, nargs=2, default=(2, 5), metavar=("MIN", "MAX"), help="default: 2 5")
+    draw.add_argument("--seed", type=int, default=0, help="the first draw's; the others count on (default: 0)")
+    draw.add_argument("--overwrite", action="store_true", help="replace other records at --out")
+
+    generate, export = command("generate", _generate), command("export", _export)
+    for subparser in (generate, export):
+        subparser.add_argument("records", type=Path, metavar="RECORDS")
+        add_prompt_options(subparser)
+        subparser.add_argument("--out", required=True, type=Path, metavar="DIR")
+        subparser.add_argument("--seeds", type=int, nargs="+", metavar="N", help="default: each record's draws, or 0")
+    add_generation_options(generate)
+    generate.set_defaults(resume=True)
+    export.add_argument("--num-frames", type=int, default=81, help="12n − 3 (default: 81)")
+    export.add_argument("--config", type=Path, metavar="FILE", help="LongLive's own YAML, to complete each run's")
+
+    collect = command("collect", _collect)
+    collect.add_argument("export", type=Path, metavar="EXPORT", help="the folder that `records export` wrote")
+    collect.add_argument("--out", required=True, type=Path, metavar="DIR")
+
+
+def add_prompt_options(parser: ArgumentParser) -> None:
+    shares = parser.add_mutually_exclusive_group(required=True)
+    shares.add_argument("--annotations", type=Path, metavar="FILE", help="whose durations share out each video")
+    shares.add_argument("--equal-shares", action="store_true", help="give events equal times, unlike the protocol")
+    add_time_unit_option(parser)
+
+
+def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
+    from mev_wan.evaluation.records import place_events
+    from mev_wan.timeline.fields import located
+
+    takes = None if arguments.equal_shares else read_takes(arguments)[0]
+    with located(arguments.records):
+        return place_events(records, takes)
+
+
+def _draw(arguments: Namespace) -> None:
+    """Draw prompts from the test split."""
+    from mev_wan.data import Splits
+    from mev_wan.evaluation.draws import draw_records
+    from mev_wan.evaluation.records import records_text, write_records
+    from mev_wan.stored import read_stored
+
+    if not 1 <= arguments.draws <= MAX_DRAWS:
+        raise InputError(f"--draws must be between 1 and {MAX_DRAWS:,}, not {arguments.draws}")
+    splits = read_stored(arguments.split, Splits)
+    takes = [take for take in read_takes(arguments)[0] if splits.videos.get(take.id) == "test"]
+    if not takes:
+        raise InputError(f"{arguments.split}: none of the videos of {arguments.annotations} is in its test split")
+    seeds = range(arguments.seed, arguments.seed + arguments.draws)
+    records = draw_records(takes, seeds, arguments.prompts, *arguments.events)
+    if (
+        arguments.out.exists()
+        and not arguments.overwrite
+        and arguments.out.read_bytes() != records_text(records).encode()
+    ):
+        raise InputError(f"{arguments.out}: it exists; pass --overwrite to replace it")
+    write_records(arguments.out, records)
+    print(f"{arguments.out}: {len(records):,} records, for {len(seeds):,} × {arguments.prompts:,} videos")
+
+
+def _generate(arguments: Namespace) -> None:
+    """Make each record's videos under their official names. Those already made are kept."""
+    from mev_wan.evaluation.generating import plan_videos
+    from mev_wan.models.jobs import Planner
+
+    prompts, planner = _seeded_prompts(arguments), Planner(setup_from(arguments))
+    run_jobs(plan_videos(planner, prompts, arguments.out, **request_options(arguments)), arguments)
+
+
+def _export(arguments: Namespace) -> None:
+    """Write the prompts as LongLive's JSON Lines, with a config for each run."""
+    from mev_wan.evaluation.longlive import export_prompts, read_config
+
+    config = read_config(arguments.config) if arguments.config else None
+    prompts = _seeded_prompts(arguments)
+    runs = export_prompts(prompts, arguments.out, arguments.num_frames, config).runs
+    print(f"{arguments.out}: {len(prompts):,} videos in {len(runs):,} runs of LongLive, one for each .yaml file")
+
+
+def _collect(arguments: Namespace) -> int:
+    """Copy LongLive's videos under their official names."""
+    from mev_wan.evaluation.longlive import collect_videos
+
+    videos, absent = collect_videos(arguments.export, arguments.out)
+    print(f"{arguments.out}: {len(videos):,} videos")
+    show_list("Prompts for which LongLive made no video", absent)
+    return 1 if absent else 0
+
+
+def _seeded_prompts(arguments: Namespace) -> list[tuple["Prompt", int]]:
+    from mev_wan.evaluation.records import read_records, with_seeds
+
+    return with_seeds(read_prompts(read_records(arguments.records), arguments), arguments.seeds)

@@ -1,0 +1,98 @@
+"""Which record each video of a folder was made from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from mev_wan.errors import InputError
+from mev_wan.evaluation.documents import read_document, validated
+from mev_wan.evaluation.names import Identity, Seed, VariantId
+from mev_wan.evaluation.records import Record
+from mev_wan.evaluation.results import hidden
+from mev_wan.timeline.fields import as_mapping, located
+
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+UNMATCHED = "unmatched.json"
+
+
+class Sidecar(BaseModel):
+    """The official keys of the `.json` beside a video."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    uuid: str
+    event_range: str | None = None
+    prompt_variant_id: VariantId
+    prompt_variant_name: str | None = None
+    seed: Seed
+
+    @classmethod
+    def of(cls, identity: Identity) -> "Sidecar":
+        return cls.model_construct(**dict(zip(cls.model_fields, identity, strict=True)))
+
+
+class Match(NamedTuple):
+    video: Path
+    record: Record
+    seed: int
+
+
+class Unmatched(BaseModel):
+    format_version: Literal[1] = 1
+    videos_with_no_record: list[str] = []  # each with the cause
+    records_with_no_video: list[str] = []  # a record that names its seeds needs a video for each
+
+
+def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
+    """Looks at any depth. A sidecar wins over the video's name."""
+    by_prompt = defaultdict(dict[str, Record])
+    for record in records:
+        by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
+    matches: dict[tuple[str, int], Match] = {}
+    unmatched = Unmatched()
+    for video in find_videos(folder):
+        try:
+            said = _identify(video)
+            record = _record(said, by_prompt[said.uuid, said.prompt_variant_id])
+        except InputError as error:
+            unmatched.videos_with_no_record.append(f"{video}: {error}")
+            continue
+        if (other := matches.setdefault((record.key, said.seed), Match(video, record, said.seed)).video) != video:
+            raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
+    covered = {key for key, _ in matches}
+    for record in records:
+        absent = [f"{record.id}, seed {seed}" for seed in record.seeds if (record.key, seed) not in matches]
+        unmatched.records_with_no_video += absent if record.seeds or record.key in covered else [record.id]
+    return list(matches.values()), unmatched
+
+
+def find_videos(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    files = (file for file in folder.rglob("*") if file.suffix.lower() in VIDEO_SUFFIXES and not file.is_dir())
+    if not (videos := sorted(file for file in files if not hidden(file, folder))):
+        raise InputError(f"{folder}: holds no video ({', '.join(VIDEO_SUFFIXES)})")
+    return videos
+
+
+def _identify(video: Path) -> Sidecar:
+    if (sidecar := video.with_suffix(".json")).is_file():
+        with located(sidecar.name):
+            content = read_document(sidecar)
+            if isinstance(content, dict) and as_mapping(content, "uuid").get("uuid") is not None:  # else another tool's
+                return validated(Sidecar, content)
+    if named := Identity.from_stem(video.stem):
+        return Sidecar.of(named)
+    raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
+
+
+def _record(said: Sidecar, by_range: dict[str, Record]) -> Record:
+    if not said.event_range and len(by_range) == 1:
+        return next(iter(by_range.values()))
+    if said.event_range not in by_range:
+        wanted = f"uuid {said.uuid}, event_range {said.event_range or '(not given)'}, variant {said.prompt_variant_id}"
+        raise InputError(f"no one record has {wanted}")
+    return by_range[said.event_range]

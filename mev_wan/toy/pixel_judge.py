@@ -1,0 +1,143 @@
+"""The pixel judge as a vision-language model: MEV-Eval's four questions, answered from the ball's track."""
+
+import json
+from collections.abc import Sequence
+from itertools import combinations, groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mev_wan.data import read_video
+from mev_wan.errors import InputError
+from mev_wan.timeline import Event, Timeline
+from mev_wan.toy import world
+from mev_wan.toy.judge import Track, judge, track_ball
+from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel
+from mev_wan.vlm.questions import parse_answer
+
+VERSION = "pixel-1"  # saved answers count only while it stays, so change it with any rule here or in `judge`
+MIN_RUN = 3  # frames; anything shorter is a blip, such as a turn leaves
+EDGE = 2  # frames at each end of a run that belong to the transition
+JUMP = 2.5 * world.SPEED  # pixels from one frame to the next
+
+
+class Run(NamedTuple):
+    """Frames that show one caption, from `first` up to `end`."""
+
+    caption: str
+    first: int
+    end: int
+
+    def __str__(self) -> str:
+        return f"{self.first / world.FPS:.2f}–{self.end / world.FPS:.2f} s"
+
+
+class PixelJudge(VisionLanguageModel):
+    """Reads `Question.context`, and no prose."""
+
+    name = "pixel"
+    concurrent = False
+
+    def settings(self) -> dict[str, Any]:
+        return {"version": VERSION}
+
+    def ask(self, question: Question) -> Answer | Failure:
+        if "events" not in question.context:
+            raise InputError("the pixel judge answers only MEV-Eval's questions")
+        timeline = Timeline(world.PROMPT, [Event(*event) for event in question.context["events"]])
+        if foreign := [event.caption for event in timeline.events if event.caption not in world.CAPTIONS]:
+            example = next(iter(world.CAPTIONS))
+            raise InputError(f"the pixel judge knows only captions like {example!r}, not {foreign[0]!r}")
+        try:
+            frames = read_video(str(question.video), world.FPS)
+        except InputError as error:
+            return Failure("unreadable", str(error))
+        if len(frames) < 2:
+            return Failure("unreadable", f"{question.video}: one frame shows no movement")
+        sampling = {"fps": world.FPS, "frames": len(frames)}
+        return parse_answer(question, json.dumps(answer(frames, timeline)), VERSION, sampling)
+
+
+def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:
+    """In the official layout."""
+    track, timeline = track_ball(frames), timeline.scaled_to(len(frames))
+    runs = _runs(track.captions)
+    found = dict(enumerate(_assign(timeline.events, runs), 1))
+    grounded = judge(frames, timeline).grounded
+    return {
+        "event_execution": [
+            {"event_id": number, "executed": run is not None, "evidence": f"Seen at {run}." if run else "Never seen."}
+            for number, run in found.items()
+        ],
+        "event_order": {
+            "pairwise_order": [
+                {"before_event_id": i, "after_event_id": j} | _order(found[i], found[j])
+                for i, j in combinations(found, 2)
+            ]
+        },
+        "temporal_grounding": [
+            {"event_id": number, "grounded": ok, "evidence": _coverage(event, track)}
+            for number, event, ok in zip(found, timeline.events, grounded, strict=True)
+        ],
+        "boundary_transition": [
+            {"boundary_id": f"{i}-{j}"}
+            | dict(zip(("score", "evidence"), _rate(found[i], found[j], track), strict=True))
+            for i, j in pairwise(found)
+        ],
+        "overall_notes": "; ".join(f"{run.caption} at {run}" for run in runs) or "No one ball moves.",
+    }
+
+
+def _runs(captions: Sequence[str | None]) -> list[Run]:
+    """A run goes on across blips and unreadable frames."""
+    runs: list[Run] = []
+    for caption, group in groupby(range(len(captions)), captions.__getitem__):
+        frames = list(group)
+        if caption and len(frames) >= MIN_RUN:
+            first = runs.pop().first if runs and runs[-1].caption == caption else frames[0]
+            runs.append(Run(caption, first, frames[-1] + 1))
+    return runs
+
+
+def _assign(events: Sequence[Event], runs: Sequence[Run]) -> list[Run | None]:
+    """The run that shows each event, whose times are in frames. Only neighbours with one caption share a run."""
+    from scipy.optimize import linear_sum_assignment
+
+    episodes = [list(group) for _, group in groupby(events, lambda event: event.caption)]
+    closeness = np.zeros((len(episodes), len(runs)))
+    for row, episode in enumerate(episodes):
+        for column, run in enumerate(runs):
+            if run.caption == episode[0].caption:  # overlap, which is negative by their distance where there is none
+                closeness[row, column] = (
+                    events[-1].end + min(run.end, episode[-1].end) - max(run.first, episode[0].start)
+                )
+    rows, columns = linear_sum_assignment(closeness, maximize=True)
+    chosen = {row: runs[column] for row, column in zip(rows, columns, strict=True) if closeness[row, column]}
+    return [chosen.get(row) for row, episode in enumerate(episodes) for _ in episode]
+
+
+def _order(before: Run | None, after: Run | None) -> dict[str, Any]:
+    if before is None or after is None:
+        return {"correct": False, "evidence": "One of the two is never seen."}
+    return {"correct": before.first <= after.first, "evidence": f"Seen at {before} and at {after}."}
+
+
+def _coverage(event: Event, track: Track) -> str:
+    shown = [caption for frame, caption in enumerate(track.captions) if event.start <= frame + 0.5 < event.end]
+    return f"{shown.count(event.caption)} of its {len(shown)} frames show it."
+
+
+def _rate(before: Run | None, after: Run | None, track: Track) -> tuple[int, str]:
+    if before is None or after is None or after.first < before.first:
+        return 1, "The video never goes from the first event to the second."
+    frames = slice(before.first, before.end) if before == after else slice(before.end - EDGE, after.first + EDGE)
+    visible = track.visible[frames]
+    steps = np.linalg.norm(np.diff(track.centres[frames], axis=0), axis=1)[visible[1:] & visible[:-1]]
+    between = max(0, after.first - before.end)
+    if steps.max(initial=0) > JUMP:
+        return 2, f"The ball jumps {steps.max():.0f} pixels."
+    if (lost := np.count_nonzero(~visible)) > 1:
+        return 2, f"For {lost} frames there is no one ball."
+    if between >= MIN_RUN:
+        return 3 if between >= world.MIN_EVENT_FRAMES else 4, f"{between} frames between them show neither event."
+    return 5, "The ball carries straight on."
