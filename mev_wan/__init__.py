@@ -5,11 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mev_wan.errors import InputError
+    from mev_wan.models.hosts import add_event_branch, load_event_adapter, run_timeline, save_event_adapter
     from mev_wan.models.wan_pipeline import MEVWanPipeline
     from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
     from mev_wan.timeline import Event, Timeline, read_timeline
 
-__all__ = ["Event", "InputError", "MEVWanPipeline", "MEVWanTransformer3DModel", "Timeline", "read_timeline"]
+__all__ = [
+    "Event",
+    "InputError",
+    "MEVWanPipeline",
+    "MEVWanTransformer3DModel",
+    "Timeline",
+    "add_event_branch",
+    "load_event_adapter",
+    "read_timeline",
+    "run_timeline",
+    "save_event_adapter",
+]
 
 _HOMES = {
     "Event": "timeline",
@@ -17,7 +29,11 @@ _HOMES = {
     "MEVWanPipeline": "models.wan_pipeline",
     "MEVWanTransformer3DModel": "models.wan_transformer",
     "Timeline": "timeline",
+    "add_event_branch": "models.hosts",
+    "load_event_adapter": "models.hosts",
     "read_timeline": "timeline",
+    "run_timeline": "models.hosts",
+    "save_event_adapter": "models.hosts",
 }
 
 

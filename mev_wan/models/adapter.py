@@ -1,6 +1,8 @@
-"""An adapter's weights: a LoRA on Wan's projections, and the whole event branch."""
+"""An adapter's weights: a LoRA on its host's projections, and the whole event branch."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from mev_wan.atomic import atomic_path
 from mev_wan.errors import DivergenceError, InputError
-from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterConfig, AdapterDesign
+from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterDesign, AdapterHeader
 from mev_wan.models.lora import AccumulatingLoraLinear, LoraLinear
 from mev_wan.models.offload import is_offloaded
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
@@ -21,18 +23,24 @@ PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 
 
 def add_adapter(model: MEVWanTransformer3DModel, design: AdapterDesign) -> None:
-    """Give the model an untrained adapter in the place of any that it has, and make that alone trainable."""
+    """Give Wan an untrained adapter in the place of any that it has, and make that alone trainable."""
+    model.unfuse_qkv_projections()  # a fused copy would miss the LoRA, even once that is merged
+    model.add_event_branch(None if design.event_preset == "flat" else design.event_preset)
+    complete_adapter(model, design, LORA_TARGETS)
+
+
+def complete_adapter(model: Any, design: AdapterDesign, lora_targets: Sequence[str]) -> None:
+    """Put a new LoRA beside the model's event branch, and freeze all but those two."""
     if LORA_NAME in getattr(model, "peft_config", {}):
         model.delete_adapters(LORA_NAME)
-    model.unfuse_qkv_projections()  # a fused copy would miss the LoRA, even once that is merged
-    others = model.active_adapters() if getattr(model, "peft_config", None) else []
-    model.add_event_branch(None if design.event_preset == "flat" else design.event_preset)
-    lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(LORA_TARGETS))
-    model.add_adapter(lora, LORA_NAME)
-    for layer in model.modules():
-        if type(layer) is LoraLinear:
-            layer.__class__ = AccumulatingLoraLinear
-    model.set_adapter([*others, LORA_NAME])
+    if design.lora_rank:
+        others = model.active_adapters() if getattr(model, "peft_config", None) else []
+        lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(lora_targets))
+        model.add_adapter(lora, LORA_NAME)
+        for layer in model.modules():
+            if type(layer) is LoraLinear:
+                layer.__class__ = AccumulatingLoraLinear
+        model.set_adapter([*others, LORA_NAME])
     model.requires_grad_(False)
     for parameter in adapter_parameters(model).values():
         parameter.requires_grad_()
@@ -57,13 +65,13 @@ def base_probe(model: nn.Module) -> Tensor:
     return torch.stack([w[torch.arange(16) * len(w) // 16].float().cpu() for _, w in sorted(matrices.items())])
 
 
-def save_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor]) -> None:
+def save_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]) -> None:
     """Write a new folder, all or nothing."""
     with atomic_path(folder, durable=True) as draft:
         write_adapter(draft, config, tensors)
 
 
-def write_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor]) -> None:
+def write_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]) -> None:
     if broken := _first_not_finite(tensors):
         raise DivergenceError(f"{broken} is not finite, so the adapter was not saved")
     write_stored(folder / CONFIG, config)
@@ -71,7 +79,12 @@ def write_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor
 
 
 def load_adapter(
-    model: MEVWanTransformer3DModel, folder: Path, config: AdapterConfig, base: str, allow_other_base: bool = False
+    model: Any,
+    folder: Path,
+    config: AdapterHeader,
+    base: str,
+    allow_other_base: bool = False,
+    add: Callable[[Any, AdapterDesign], None] = add_adapter,
 ) -> None:
     """Check the adapter against `model`, known to the user as `base`, and only then change the model."""
     if is_offloaded(model):
@@ -88,24 +101,20 @@ def load_adapter(
             f"{folder}: made for {config.base}, and {base} has other weights; "
             "to try it on a fine-tune of that base, pass allow_other_base=True (--allow-other-base)"
         )
-    shapes = _adapter_shapes(model, config.design)
+    with torch.device("meta"):
+        twin = type(model).from_config(model.config)
+        add(twin, config.design)
+    shapes = {name: parameter.shape for name, parameter in adapter_parameters(twin).items()}
     for name in sorted(shapes.keys() | weights.keys()):
         if name not in weights or shapes.get(name) != weights[name].shape:
             raise InputError(f"{folder / WEIGHTS}: {name} is missing, or does not fit the settings in {CONFIG}")
     if broken := _first_not_finite(weights):
         raise InputError(f"{folder / WEIGHTS}: {broken} is not finite")
 
-    add_adapter(model, config.design)
+    add(model, config.design)
     with torch.no_grad():
         for name, parameter in adapter_parameters(model).items():
             parameter.copy_(weights[name])
-
-
-def _adapter_shapes(model: MEVWanTransformer3DModel, design: AdapterDesign) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        twin = MEVWanTransformer3DModel.from_config(model.config, event_preset=None)
-        add_adapter(twin, design)
-    return {name: parameter.shape for name, parameter in adapter_parameters(twin).items()}
 
 
 def _first_not_finite(weights: dict[str, Tensor]) -> str | None:

@@ -1,9 +1,9 @@
 """An adapter folder's settings, which can be read and checked without loading torch."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from mev_wan.errors import InputError
 from mev_wan.models.folder import NANO
@@ -12,6 +12,7 @@ from mev_wan.stored import open_tensors, read_stored
 
 CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
+WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
 
 
@@ -20,20 +21,27 @@ class AdapterDesign(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    lora_rank: int = Field(default=32, gt=0, le=4096)
+    lora_rank: int = Field(default=32, ge=0, le=4096)  # 0: the branch alone
     lora_alpha: PositiveFloat = 32
     event_preset: Literal["default", "paper", "hard-mask", "plain-rope", "flat"] = "default"  # flat: the LoRA alone
 
+    @model_validator(mode="after")
+    def _adds_something(self) -> Self:
+        if self.event_preset == "flat" and not self.lora_rank:
+            raise ValueError("the flat preset is a LoRA alone, so lora_rank cannot be 0")
+        return self
 
-class AdapterConfig(BaseModel):
+
+class AdapterHeader(BaseModel):
+    """What an adapter's settings hold on any host."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     format_version: Literal[1] = 1
+    host: str = WAN  # diffusers' class for the base's transformer
     base: str
     base_shape: dict[str, int]
     design: AdapterDesign
-    flow_shift: PositiveFloat
-    sampling: Sampling
 
     def check_shape(self, folder: Path, base: str, transformer_config: dict[str, Any]) -> None:
         for key, value in self.base_shape.items():
@@ -41,12 +49,27 @@ class AdapterConfig(BaseModel):
                 raise InputError(f"{folder}: made for {self.base} ({key} {value}), not for {base} ({key} {found})")
 
 
+class AdapterConfig(AdapterHeader):
+    """A Wan adapter also says how to sample with it."""
+
+    flow_shift: PositiveFloat
+    sampling: Sampling
+
+
 def find_adapter(name: str | Path) -> tuple[Path, AdapterConfig]:
+    """A Wan adapter's folder and settings."""
+    folder, _ = find_adapter_for(WAN, name)
+    return folder, read_stored(folder / CONFIG, AdapterConfig)
+
+
+def find_adapter_for(host: str, name: str | Path) -> tuple[Path, AdapterHeader]:
     """The folder ("nano" is the shipped one) and its settings, once its weights' file is seen to be whole."""
     folder = NANO / "adapter" if name == "nano" else Path(name).expanduser()
     if not (folder / CONFIG).is_file():
         hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter" / CONFIG).is_file() else ""
         raise InputError(f"{folder}: not an adapter folder, which holds {CONFIG} and {WEIGHTS}{hint}")
-    config = read_stored(folder / CONFIG, AdapterConfig)
+    header = read_stored(folder / CONFIG, AdapterHeader)
+    if header.host != host:
+        raise InputError(f"{folder}: made for {header.base}, a {header.host}, and not for a {host}")
     with open_tensors(folder / WEIGHTS, "numpy"):
-        return folder, config
+        return folder, header

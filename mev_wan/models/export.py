@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader
 from torch import Tensor
 
 from mev_wan.atomic import atomic_path, write_text
+from mev_wan.errors import InputError
 from mev_wan.models.adapter import write_adapter
 from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig
 from mev_wan.models.wan_pipeline import MEVWanPipeline
@@ -38,6 +39,8 @@ def export(
     allow_other_base: bool = False,
 ) -> None:
     """`model` is the base to merge into, by default the adapter's own."""
+    if form in ("diffusers", "comfyui") and not config.design.lora_rank:
+        raise InputError(f"{adapter}: it has no LoRA, which is all that the {form} format holds")
     with open_tensors(adapter / WEIGHTS) as file:
         tensors = file.get_tensors()
     local = PurePath(config.base).is_absolute()

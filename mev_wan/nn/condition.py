@@ -72,3 +72,8 @@ class BoundEvents(NamedTuple):
     offset: Tensor  # [B,F,E]
     bias: Tensor  # [B,F,E]
     presence: Tensor  # [B,F]: 1 inside an event, fading to 0 in a gap
+
+    def mark_varying_sizes(self) -> None:
+        """Tell the compiler which sizes follow the timeline, so that a new one compiles nothing."""
+        for tensor, dimensions in ((self.tokens, [1, 2]), (self.lengths, [1]), (self.offset, [2]), (self.bias, [2])):
+            torch._dynamo.maybe_mark_dynamic(tensor, dimensions)

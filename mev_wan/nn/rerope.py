@@ -34,7 +34,7 @@ class ReRoPE(nn.Module):
         if spans.shape != (*valid.shape, 2) or frame_times.ndim != 2 or len(frame_times) != len(spans):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in (spans, frame_times, valid))
             raise ValueError(f"spans, frame_times and valid must be [B,E,2], [B,F] and [B,E], not {shapes}")
-        dtype = torch.promote_types(torch.result_type(spans, frame_times), torch.float32)
+        dtype = torch.promote_types(torch.promote_types(spans.dtype, frame_times.dtype), torch.float32)
         start, end = spans.to(dtype).masked_fill(~valid[..., None], 0).unbind(-1)
         frame_times = frame_times.to(dtype)
 

@@ -74,3 +74,15 @@ def test_an_exported_adapter_loads_and_is_never_written_over(export, trained, st
     status, printed = cli("export", tmp_path / "adapter", "--out", tmp_path / "out")
     assert status == 1
     assert "not empty" in printed.err
+
+
+def test_an_adapter_with_no_lora_merges_and_has_nothing_for_other_tools(stock_folder, cli, tmp_path):
+    pipe, design = MEVWanPipeline.from_pretrained(stock_folder), AdapterDesign(lora_rank=0)
+    add_adapter(pipe.transformer, design)
+    config = AdapterConfig(base=str(stock_folder), base_shape={}, design=design, flow_shift=3, sampling=SAMPLING)
+    save_adapter(tmp_path / "adapter", config, adapter_tensors(disturb_adapter(pipe.transformer)))
+    status, printed = cli("export", tmp_path / "adapter", "--format", "diffusers", "--out", tmp_path / "out")
+    assert (status, "it has no LoRA" in printed.err) == (1, True)
+    assert cli("export", tmp_path / "adapter", "--format", "merged", "--out", tmp_path / "out")[0] == 0
+    merged = MEVWanPipeline.from_pretrained(tmp_path / "out")
+    assert relative_error(sample(merged, TIMELINE), sample(pipe, TIMELINE)) < 1e-5

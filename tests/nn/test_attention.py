@@ -114,3 +114,11 @@ def test_bad_shapes_are_named(layer, inputs):
 def test_importing_the_layers_loads_no_host_library():
     script = "import sys, mev_wan.nn; print(*{'diffusers', 'lightning', 'transformers', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_the_layer_compiles_whole_with_its_binding():
+    layer, (events, times) = TemporalCrossAttention(16, 2, TEXT_DIM, gate_init=1.0), random_events()
+    x = torch.randn(2, 12, 16)
+    with torch.no_grad():
+        compiled = torch.compile(layer, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(x, events, times), layer(x, events, times))

@@ -1,0 +1,94 @@
+"""Adding, saving and loading a host's adapter: the same two files as Wan's."""
+
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from diffusers.models.attention import AttentionMixin
+from diffusers.utils.torch_utils import unwrap_module
+from pydantic import ValidationError
+from torch import nn
+
+from mev_wan.errors import InputError, describe
+from mev_wan.models.adapter import (
+    LORA_NAME,
+    PROBE,
+    adapter_parameters,
+    base_probe,
+    complete_adapter,
+    load_adapter,
+    save_adapter,
+)
+from mev_wan.models.adapter_config import AdapterDesign, AdapterHeader, find_adapter_for
+from mev_wan.models.hosts.branch import attach_branch
+from mev_wan.models.hosts.descriptions import host_of
+from mev_wan.models.offload import is_offloaded
+from mev_wan.models.wan_transformer import PRESETS
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def add_event_branch(
+    transformer: Model, preset: str = "default", *, lora_rank: int = 0, lora_alpha: float | None = None
+) -> Model:
+    """Add an untrained branch in place, with a LoRA if it has a rank, and freeze all else. Alpha defaults to the rank.
+
+    The transformer then also takes `events` and `frame_times`. Without them it gives stock's result.
+    """
+    alpha = (lora_rank or 1) if lora_alpha is None else lora_alpha
+    try:
+        design = AdapterDesign.model_validate({"event_preset": preset, "lora_rank": lora_rank, "lora_alpha": alpha})
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+    _add_adapter(unwrap_module(transformer), design)
+    return transformer
+
+
+def save_event_adapter(transformer: nn.Module, folder: str | Path, base: str | None = None) -> None:
+    """Write a new folder. `base` names the model in messages; by default it is where the model was loaded from."""
+    model, folder = unwrap_module(transformer), Path(folder).expanduser()
+    host, design = host_of(model), design_of(model)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: it already holds something; choose another folder")
+    if is_offloaded(model):
+        raise InputError("save the event adapter before enabling offload or layerwise casting")
+    lora = [layer for layer in model.modules() if hasattr(layer, "merged_adapters")]
+    if any(layer.merged for layer in lora) or (design.lora_rank and LORA_NAME not in getattr(model, "peft_config", {})):
+        raise InputError("a LoRA has been fused or unloaded, so this adapter would not load on its base")
+    shape = {key: model.config[key] for key in host.shape_keys}
+    header = AdapterHeader(host=host.name, base=base or _base_name(model), base_shape=shape, design=design)
+    weights = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
+    save_adapter(folder, header, weights | {PROBE: base_probe(model)})
+
+
+def load_event_adapter(transformer: Model, adapter: str | Path, allow_other_base: bool = False) -> Model:
+    """Load an adapter's folder in place, instead of any other. One that is refused changes nothing."""
+    model = unwrap_module(transformer)
+    folder, header = find_adapter_for(host_of(model).name, adapter)
+    load_adapter(model, folder, header, f"this {type(model).__name__}", allow_other_base, _add_adapter)
+    return transformer
+
+
+def design_of(transformer: nn.Module) -> AdapterDesign:
+    if (design := getattr(transformer, "event_design", None)) is None:
+        raise InputError("this transformer has no event branch: call add_event_branch or load_event_adapter first")
+    return design
+
+
+def _add_adapter(model: Any, design: AdapterDesign) -> None:
+    host = host_of(model)
+    attach_branch(model, host, None if design.event_preset == "flat" else PRESETS[design.event_preset]())
+    # Fused projections would miss the LoRA. CogVideoX's own way to undo them fails unless there are some.
+    if getattr(model, "original_attn_processors", None):
+        model.unfuse_qkv_projections()
+    AttentionMixin.unfuse_qkv_projections(model)
+    complete_adapter(model, design, host.lora_targets)
+    model.event_design = design
+
+
+def _base_name(model: Any) -> str:
+    """A Hub repo's name, or a local model's folder without the private path to it."""
+    source = PurePath(model.config.get("_name_or_path") or "an unnamed model")
+    source = source.parent if source.name == "transformer" else source
+    if source.parent.name == "snapshots":  # the Hub's cache: models--owner--name/snapshots/commit
+        return source.parents[1].name.removeprefix("models--").replace("--", "/")
+    return source.name if source.is_absolute() else source.as_posix()
