@@ -1,26 +1,37 @@
 """The frames that a model is shown for a question."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from mev_wan.data.decoding import video_seconds
-from mev_wan.data.media import Media
 from mev_wan.data.video_reader import frames_at
 from mev_wan.errors import InputError
 from mev_wan.vlm.questions import Question
+
+Reader = Callable[[list[float]], Iterator[NDArray[np.uint8]]]  # the pictures at these seconds of the source
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Frames:
     """`count` frames, one from the middle of each equal part of a stretch."""
 
-    media: Media
+    read: Reader
     start: float
     seconds: float
     count: int
+
+    @classmethod
+    def spread(cls, read: Reader, start: float, seconds: float, fps: float, max_frames: int) -> "Frames":
+        return cls(read, start, seconds, max(1, round(min(seconds * fps, max_frames))))
 
     @classmethod
     def of(cls, question: Question, max_frames: int) -> "Frames":
@@ -30,7 +41,11 @@ class Frames:
         seconds = min(length, question.end or math.inf) - question.start
         if seconds <= 0:
             raise InputError(f"{media}: lasts {length:.2f} s, so it shows nothing from {question.start:.2f} s on")
-        return cls(media, question.start, seconds, max(1, round(min(seconds * question.fps, max_frames))))
+        if seconds * question.fps > max_frames + 1:
+            _warn_once(max_frames)
+        return cls.spread(
+            lambda times: frames_at(media, times, length=times[-1]), question.start, seconds, question.fps, max_frames
+        )
 
     @property
     def fps(self) -> float:
@@ -47,11 +62,15 @@ class Frames:
 
     def pictures(self, max_side: int) -> Iterator[Image.Image]:
         """One at a time, shrunk to fit `max_side`. Raises `InputError` at any damage."""
-        times = [self.start + time for time in self.times]
-        for pixels in frames_at(self.media, times, length=times[-1]):
+        for pixels in self.read([self.start + time for time in self.times]):
             picture = Image.fromarray(pixels)
             picture.thumbnail((max_side, max_side))
             yield picture
 
     def sampling(self) -> dict[str, float]:
         return {"temperature": 0, "fps": round(self.fps, 3), "frames": self.count}
+
+
+@cache
+def _warn_once(max_frames: int) -> None:
+    logger.warning("The model sees only %d frames a call, fewer than asked for. --max-frames raises that.", max_frames)

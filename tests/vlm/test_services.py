@@ -197,9 +197,8 @@ def test_a_kill_repeats_only_the_calls_in_flight_and_ctrl_c_none(kind, stop, vid
                 job.wait()
             server.closing.set()
             job.communicate()
-        assert count_unanswered(f"{kind}:m", questions := [ask_for(str(n), video) for n in range(20)], tmp_path) == (
-            11 if stop == "SIGKILL" else 7
-        )
+        questions = [ask_for(str(n), video) for n in range(20)]
+        assert count_unanswered(f"{kind}:m", questions, tmp_path) == (11 if stop == "SIGKILL" else 7)
         answers = ask_all(model_at(server, kind), questions, tmp_path)
     assert [answer.value.said for answer in answers] == [str(n) for n in range(20)]
     repeated = Counter(call.prompt for call in server.calls) - Counter(map(str, range(20)))

@@ -1,5 +1,6 @@
 """Finding a local model's files. Imports no torch."""
 
+import hashlib
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from mev_wan.stored import read_stored
 
 BUDGET_FILE = "frame_budget.json"
 TEXT_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # configuration, tokenizer and chat template
+_BLOCK, _BLOCKS = 4096, 4096
 
 
 class FrameBudget(BaseModel):
@@ -47,6 +49,19 @@ def fetch(source: str) -> Path:
     except Exception as error:  # the hub's errors and those of its HTTP library share no base
         raise InputError(f"{source}: no such folder, and it cannot be downloaded: {first_line(error)}") from None
     return Path(folder)
+
+
+def folder_version(folder: Path) -> str:
+    """A hash of the text files and of samples from all over the weights: training changes it, and copying does not."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in (*TEXT_FILES, "*.safetensors") for path in folder.glob(pattern)):
+        size = path.stat().st_size
+        digest.update(f"{path.name}:{size}:".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_BLOCK, size // _BLOCKS) if path.suffix == ".safetensors" else _BLOCK):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK))
+    return digest.hexdigest()[:12]
 
 
 def first_line(error: Exception) -> str:

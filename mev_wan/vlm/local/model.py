@@ -1,6 +1,5 @@
 """A transformers model that answers in this process."""
 
-import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.local.folder import check_source, fetch, read_budget
+from mev_wan.vlm.local.folder import check_source, fetch, folder_version, read_budget
 from mev_wan.vlm.model import VisionLanguageModel
 from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
 
@@ -59,12 +58,7 @@ class LocalModel(VisionLanguageModel):
 
     @cached_property
     def _stamp(self) -> str | None:
-        """Changes when a folder is trained again, and costs no reading of its weights."""
-        if not (folder := Path(self._source).expanduser()).is_dir():
-            return None
-        files = [path for path in sorted(folder.iterdir()) if path.suffix in (".safetensors", ".json", ".jinja")]
-        facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        return folder_version(folder) if (folder := Path(self._source).expanduser()).is_dir() else None
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any, Any, str]:

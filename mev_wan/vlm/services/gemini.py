@@ -47,7 +47,7 @@ class GeminiModel(Service):
             response_json_schema=closed_schema(question.schema),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
         )
-        whole = plain_mp4(frames.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
+        whole = plain_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
         with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
             video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
             reply = self._client.models.generate_content(
