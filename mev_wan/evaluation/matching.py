@@ -79,14 +79,19 @@ def find_videos(folder: Path) -> list[Path]:
 
 
 def _identify(video: Path) -> Sidecar:
+    """The name fills in what a sidecar leaves out, unless they differ on the uuid."""
+    identity = Identity.from_stem(video.stem)
+    named = Sidecar.of(identity).model_dump() if identity else {}
     if (sidecar := video.with_suffix(".json")).is_file():
         with located(sidecar.name):
             content = read_document(sidecar)
-            if isinstance(content, dict) and as_mapping(content, "uuid").get("uuid") is not None:  # else another tool's
-                return validated(Sidecar, content)
-    if named := Identity.from_stem(video.stem):
-        return Sidecar.of(named)
-    raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
+            given = as_mapping(content, "uuid") if isinstance(content, dict) else {}
+            if (uuid := given.get("uuid")) is not None:  # else it is another tool's
+                stated = {key: given[key] for key in Sidecar.model_fields if given.get(key) is not None}
+                return validated(Sidecar, named | stated if uuid == named.get("uuid") else stated)
+    if not identity:
+        raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
+    return Sidecar.of(identity)
 
 
 def _record(said: Sidecar, by_range: dict[str, Record]) -> Record:

@@ -2,7 +2,7 @@
 
 import re
 from typing import Annotated, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**64)]
 VariantId = Annotated[int, Field(ge=0, lt=10**9)]
 
 _NAME = re.compile(rf"(.+?)_({EVENT_RANGE})_v(\d{{1,9}})_(.*)_seed(\d{{1,20}})")
+_UNSAFE = re.compile(r"^\.|[^\w.-]")
 
 
 class Identity(NamedTuple):
@@ -30,7 +31,7 @@ class Identity(NamedTuple):
     def stem(self) -> str:
         """Percent-encoded, so that no id makes a path or a hidden file. MEV's own ids are unchanged."""
         name = f"{self.uuid}_{self.event_range}_v{self.variant_id:02d}_{self.variant_name}_seed{self.seed:04d}"
-        return re.sub(r"^\.", "%2E", quote(name, safe=""))
+        return _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), name)
 
 
 def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
