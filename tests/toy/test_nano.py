@@ -60,6 +60,11 @@ def test_the_demo_trains_scores_and_leaves_a_page_whose_videos_exist(tmp_path, m
     assert scores["trained"]["right_frames"] > scores["flat"]["right_frames"] + 0.05
     page = Path("demo/index.html").read_text(encoding="utf-8")
     videos = re.findall(r'<video src="(.*?)"', page)
-    assert [read_video(Path("demo", video)).shape for video in videos] == [(49, 32, 32, 3)] * 36
+    assert [read_video(Path("demo", video)).shape for video in videos] == [(49, 32, 32, 3)] * 48
+    assert not Path("demo/media").exists()  # the videos are in the page's folder already
+    table = json.loads(Path("demo/statistics.json").read_text())["methods"]
+    for name, row in zip(("flat", "trained", "shipped"), table.values(), strict=True):
+        assert {key: row["scores"][key]["value"] for key in scores[name]} == pytest.approx(scores[name])
+    assert Path("demo/filmstrip.png").exists()
     assert f"{scores['flat']['right_frames']:.1%}" in page
     assert world.held_out_timelines(1)[0].events[0].caption in page

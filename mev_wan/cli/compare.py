@@ -1,0 +1,83 @@
+"""Compare judged methods: scores with intervals, and a page with their videos side by side."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mev_wan.cli.options import add_time_unit_option
+from mev_wan.cli.records import read_prompts
+from mev_wan.cli.score import show_list
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.evaluation.methods import Method
+    from mev_wan.evaluation.records import Record
+    from mev_wan.evaluation.statistics.comparison import Comparison
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_method_options(parser)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="an earlier report there is replaced")
+    parser.add_argument("--title", default="MEV-Eval", help="of the page")
+    parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: 0)")
+
+
+def run(arguments: Namespace) -> int:
+    from mev_wan.evaluation.report.page import PAGE, write_report
+    from mev_wan.evaluation.statistics.intervals import Bootstrap
+
+    bootstrap, methods = Bootstrap(arguments.seed), methods_from(arguments)
+    comparison, sources = write_report(arguments.out, methods, arguments.title, bootstrap=bootstrap)
+    _show(comparison)
+    page = arguments.out / PAGE
+    missing = [f"{m.name}: {r.video_path}: {r.failure}" for m in methods for r in m.results if r.failure]
+    show_list("Videos missing from the scores, as the judge gave no answer", missing, page)
+    show_list("Videos that the page cannot play", [source.fault for source in sources.values() if source.fault], page)
+    if len({judge for summary in comparison.methods.values() for judge in summary.judges}) > 1:
+        judges = [f"{name}: {'; '.join(summary.judges)}" for name, summary in comparison.methods.items()]
+        show_list("Methods that were not all judged alike", judges)
+    print(f"Open {page.resolve().as_uri()}")
+    return 1 if missing else 0
+
+
+def add_method_options(parser: ArgumentParser) -> None:
+    parser.add_argument("methods", nargs="+", metavar="NAME=RESULTS", help="a folder of judged results for each method")
+    add_record_options(parser, "for the captions, which the official evaluator's results lack")
+
+
+def methods_from(arguments: Namespace) -> list["Method"]:
+    from mev_wan.evaluation.methods import named_sources, read_methods
+
+    records = records_from(arguments)
+    return read_methods(named_sources(arguments.methods), read_prompts(records, arguments) if records else ())
+
+
+def add_record_options(parser: ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--records", type=Path, metavar="FILE", help=purpose)
+    shares = parser.add_mutually_exclusive_group()
+    shares.add_argument("--annotations", type=Path, metavar="FILE", help="with --records: durations and attributes")
+    shares.add_argument("--equal-shares", action="store_true", help="with --records: give events equal times")
+    add_time_unit_option(parser)
+
+
+def records_from(arguments: Namespace) -> list["Record"]:
+    from mev_wan.evaluation.records import read_records
+
+    if bool(arguments.records) != bool(arguments.annotations or arguments.equal_shares):
+        raise InputError("--records goes with one of --annotations and --equal-shares")
+    return read_records(arguments.records) if arguments.records else []
+
+
+def _show(comparison: "Comparison") -> None:
+    from mev_wan.evaluation.report.wording import in_words, label
+
+    blocks = [(f"{name}: {own.judged:,} videos", own.scores, "") for name, own in comparison.methods.items()]
+    for one in comparison.differences:
+        left_out = [f"; left out {len(keys):,} that only {name} has" for name, keys in one.left_out.items() if keys]
+        title = f"{one.method} minus {one.baseline}: {one.scores['eea'].prompts:,} prompts{''.join(left_out)}"
+        blocks.append((title, one.scores, "+"))
+    width = max(len(label(column)) for column in comparison.columns)
+    for title, scores, sign in blocks:
+        print(
+            title, *(f"  {label(name):<{width}}  {in_words(value, sign)}" for name, value in scores.items()), sep="\n"
+        )

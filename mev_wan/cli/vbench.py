@@ -1,0 +1,38 @@
+"""Lay out clips for the official VBench tool, and read its results back."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from mev_wan.cli.quality import add_video_options, save_and_show, videos_from
+from mev_wan.cli.score import show_list
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    layout = commands.add_parser("layout", help=_layout.__doc__, description=_layout.__doc__)
+    add_video_options(layout)
+    layout.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
+    layout.set_defaults(run=_layout)
+    read = commands.add_parser("read", help=_read.__doc__, description=_read.__doc__)
+    read.add_argument("folder", type=Path, metavar="DIR", help="that layout wrote, and VBench then ran in")
+    read.set_defaults(run=_read)
+
+
+def _layout(arguments: Namespace) -> int:
+    """Write each video and each event as a clip, and print VBench's command."""
+    from mev_wan.evaluation.vbench import LAYOUT, command, lay_out
+
+    layout = lay_out(videos_from(arguments), arguments.out)
+    print(f"Wrote {len(layout.settings['clips']):,} clips. In VBench's own environment, with a CUDA GPU, run:")
+    print(f"  {command(layout, arguments.out)}")
+    print("Then give that folder to: mev-wan vbench read")
+    show_list("Videos left out", layout.failed, arguments.out / LAYOUT)
+    return 1 if layout.failed else 0
+
+
+def _read(arguments: Namespace) -> int:
+    """Turn VBench's results into vbench.json and vbench.csv, by video and event."""
+    from mev_wan.evaluation.measurements import VBENCH
+    from mev_wan.evaluation.vbench import read_back
+
+    return save_and_show(read_back(arguments.folder), arguments.folder / VBENCH)

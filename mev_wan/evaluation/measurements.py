@@ -1,0 +1,80 @@
+"""Scores of general quality for videos and their events: what `quality.json` and `vbench.json` hold."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import BaseModel, FiniteFloat
+
+from mev_wan.data.spreadsheet import write_table
+from mev_wan.stored import read_stored, write_stored
+
+QUALITY, VBENCH = "quality.json", "vbench.json"
+
+logger = logging.getLogger(__name__)
+
+
+class MeasuredEvent(BaseModel):
+    caption: str
+    start: float  # seconds
+    end: float
+    scores: dict[str, FiniteFloat] = {}  # none where it has too few frames
+
+
+class MeasuredVideo(BaseModel):
+    video: str  # relative to the folder of the file that holds this
+    fps: float
+    scores: dict[str, FiniteFloat] = {}
+    events: list[MeasuredEvent] = []
+
+
+class Measurements(BaseModel):
+    format_version: Literal[1] = 1
+    settings: dict[str, Any]
+    videos: list[MeasuredVideo] = []
+    failed: list[str] = []  # each names a video and the cause
+
+    def means(self) -> dict[str, tuple[float | None, float | None]]:
+        """For each score, the mean over videos and the mean over events."""
+        levels = [video.scores for video in self.videos], [e.scores for video in self.videos for e in video.events]
+        names = dict.fromkeys(name for level in levels for scores in level for name in scores)
+        return {name: (_mean(levels[0], name), _mean(levels[1], name)) for name in names}
+
+    def save(self, file: Path) -> None:
+        """With a `.csv` beside it, in which a row with no `event` is the whole video's."""
+        names = list(self.means())
+
+        def rows() -> Iterator[Sequence[object]]:
+            for video in self.videos:
+                yield video.video, None, None, None, None, *map(video.scores.get, names)
+                for number, event in enumerate(video.events, 1):
+                    yield video.video, number, event.caption, event.start, event.end, *map(event.scores.get, names)
+
+        write_table(file.with_suffix(".csv"), ("video", "event", "caption", "start", "end", *names), rows())
+        write_stored(file, self)
+
+
+def relative_name(video: Path, folder: Path) -> str:
+    return Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix().encode(errors="replace").decode()
+
+
+def saved_scores(results: Path, videos: Sequence[Path]) -> dict[Path, dict[str, float]]:
+    """The scores of `videos` in any such file in the folder `results`, or one level below it."""
+    wanted = {video.resolve(): video for video in videos}
+    found: dict[Path, dict[str, float]] = {}
+    for name in (QUALITY, VBENCH):
+        for file in sorted([*results.glob(name), *results.glob(f"[!.]*/{name}")]):
+            saved = {(file.parent / one.video).resolve(): one.scores for one in read_stored(file, Measurements).videos}
+            if not (shared := saved.keys() & wanted.keys()):
+                logger.warning("%s is left out, as it is for none of the judged videos", file)
+            for video in shared:
+                found.setdefault(wanted[video], {}).update(saved[video])
+    return found
+
+
+def _mean(level: list[dict[str, float]], name: str) -> float | None:
+    values = [scores[name] for scores in level if name in scores]
+    return fmean(values) if values else None

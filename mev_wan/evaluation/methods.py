@@ -1,0 +1,75 @@
+"""The methods to compare: each a name and its judged videos."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from mev_wan.errors import InputError
+from mev_wan.evaluation.measurements import saved_scores
+from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.results import VideoResult, read_results
+
+MAX_METHODS = 12
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    results: Sequence[VideoResult]
+    more_scores: Mapping[Path, Mapping[str, float]] = field(default_factory=dict)  # by video; each from 0 to 1
+
+    def scores(self, result: VideoResult) -> dict[str, float]:
+        """Lacks the judge's four where its call failed."""
+        judged = result.scores
+        return {**(judged._asdict() if judged else {}), **self.more_scores.get(result.video, {})}
+
+
+def story(result: VideoResult) -> str:
+    """Names a prompt across seeds and wordings."""
+    return f"{result.uuid}_{result.event_range}"
+
+
+def named_sources(words: Sequence[str]) -> dict[str, Path]:
+    """Each word is `NAME=RESULTS`, or a bare path, which is named by its last part, or whole where those repeat."""
+    if len(words) > MAX_METHODS:
+        raise InputError(f"at most {MAX_METHODS} can be compared, not {len(words)}")
+    sources: dict[str, Path] = {}
+    ends = [Path(word).resolve().name for word in words]
+    for word, end in zip(words, ends, strict=True):
+        name, separator, path = word.partition("=")
+        if not separator or Path(word).exists():
+            name, path = end if ends.count(end) == 1 else word, word
+        if not (name := name.encode(errors="replace").decode().strip()) or not path:
+            raise InputError(f"{word}: write it as NAME=PATH")
+        if name in sources:
+            raise InputError(f"the name {name} is given twice; name each, as in NAME=PATH")
+        sources[name] = Path(path).expanduser()  # a shell leaves the ~ in name=~/runs alone
+    return sources
+
+
+def read_methods(sources: Mapping[str, Path], prompts: Iterable[Prompt] = ()) -> list[Method]:
+    """The official evaluator saves no captions. They come from `prompts`, or from another method's results."""
+    results = {name: read_results(source) for name, source in sources.items()}
+    known = {r.prompt_key: (r.prompt, r.events) for found in results.values() for r in found if has_captions(r)}
+    known |= {prompt.record.key: (prompt.record.global_caption, prompt.targets) for prompt in prompts}
+
+    def completed(result: VideoResult) -> VideoResult:
+        if has_captions(result) or result.prompt_key not in known:
+            return result
+        prompt, events = known[result.prompt_key]
+        if not result.events:
+            return replace(result, prompt=prompt, events=events)
+        if len(events) != len(result.events):
+            counts = f"{len(result.events)} events, but its record has {len(events)}"
+            raise InputError(f"{result.video_path}: was judged on {counts}")
+        pairs = zip(events, result.events, strict=True)  # the judge's spans stand
+        return replace(result, prompt=prompt, events=tuple(replace(e, start=j.start, end=j.end) for e, j in pairs))
+
+    return [
+        Method(name, list(map(completed, found)), saved_scores(sources[name], [result.video for result in found]))
+        for name, found in results.items()
+    ]
+
+
+def has_captions(result: VideoResult) -> bool:
+    return any(event.caption for event in result.events)

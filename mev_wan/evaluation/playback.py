@@ -1,0 +1,53 @@
+"""A video file at its own frame rate: streamed, cut, or written again as an mp4 that browsers play."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mev_wan.data.decoding import open_video, video_seconds
+from mev_wan.data.media import Media
+from mev_wan.data.video_reader import frames_at
+from mev_wan.data.video_writer import write_video
+
+FINE_CRF = 12  # people and quality models must judge the video, and not our encoder
+MAX_FPS = 240
+
+
+@dataclass(frozen=True)
+class Playback:
+    path: Path
+    fps: float
+    num_frames: int
+    is_h264_mp4: bool  # in yuv420p, which every browser plays
+
+    @classmethod
+    def open(cls, path: Path, fps: float | None = None) -> "Playback":
+        """Decodes nothing. Raises InputError for what is no video."""
+        media = Media(path)
+        with open_video(media) as (container, stream):
+            fps = fps or min(float(stream.average_rate or stream.guessed_rate or 25), MAX_FPS)
+            codec = stream.codec_context
+            usual = "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+        return cls(path, fps, max(1, round(video_seconds(media) * fps)), usual)
+
+    @property
+    def seconds(self) -> float:
+        return self.num_frames / self.fps
+
+    def stretch(self, start: float, end: float) -> tuple[int, int]:
+        """`first, stop` of the frames whose centres lie between these fractions of the video."""
+        first, stop = (math.ceil(round(share * self.num_frames - 0.5, 6)) for share in (start, end))
+        return first, stop
+
+    def frames(self, first: int = 0, stop: int | None = None) -> Iterator[NDArray[np.uint8]]:
+        indices = range(first, self.num_frames if stop is None else stop)
+        return frames_at(Media(self.path), ((index + 0.5) / self.fps for index in indices), length=0.0)
+
+    def write(self, target: Path, first: int = 0, stop: int | None = None) -> None:
+        """The pictures alone, with none of the file's metadata. An odd last row or column is cut off."""
+        frames = (frame[: frame.shape[0] // 2 * 2, : frame.shape[1] // 2 * 2] for frame in self.frames(first, stop))
+        write_video(target, frames, self.fps, FINE_CRF)

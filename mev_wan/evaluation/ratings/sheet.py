@@ -1,0 +1,75 @@
+"""Writing the blind sheet: a folder to send to raters, and a key to keep."""
+
+import hashlib
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from mev_wan.atomic import atomic_path
+from mev_wan.data.spreadsheet import write_table
+from mev_wan.errors import InputError
+from mev_wan.evaluation.methods import Method, has_captions, story
+from mev_wan.evaluation.playback import Playback
+from mev_wan.evaluation.ratings.questions import Key, RatedVideo, answers_of, questions
+from mev_wan.evaluation.results import VideoResult
+from mev_wan.progress import track
+from mev_wan.stored import write_stored
+
+SHEET, VIDEOS = "sheet.csv", "videos"
+HEADER = ("item", "video", "answer", "question")  # the long text last, where a spreadsheet lets it run on
+
+
+def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: int = 128, seed: int = 0) -> Key:
+    """One video of each method for each of up to `prompts` prompts that all of them have an answer for."""
+    if key_file.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{key_file}: the key must not be in the folder that raters get")
+    for path in (out, key_file):
+        if path.exists() and (path == key_file or not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path}: it exists, and a sheet or a key is never replaced; choose another name")
+    chosen = _draw(methods, prompts, random.Random(seed))
+    for _, result in chosen:
+        if not has_captions(result):
+            raise InputError(f"{result.video_path}: its result holds no captions; give the prompts with --records")
+    # Names depend on the whole draw, so that a sheet read with another draw's key is refused.
+    draw = repr([(method, result.prompt_key, result.seed) for method, result in chosen])
+
+    key, rows = Key(videos={}), []
+    with atomic_path(key_file, durable=True) as key_draft, atomic_path(out.resolve()) as draft:
+        for number, (method, result) in enumerate(track(chosen, "Copying videos"), 1):
+            name = f"v{number:04d}-{hashlib.sha256(f'{draw}{number}'.encode()).hexdigest()[:5]}"
+            playback = Playback.open(result.video)
+            playback.write(draft / VIDEOS / f"{name}.mp4")  # a plain copy's tags and subtitles could name the method
+            rows += [(f"{name}-{unit}", f"{name}.mp4", "", text) for unit, text in questions(result, playback.seconds)]
+            assert result.judgement is not None
+            key.videos[name] = RatedVideo(
+                method=method,
+                prompt_key=result.prompt_key,
+                story=story(result),
+                seed=result.seed,
+                judge=answers_of(result.judgement),
+            )
+        write_table(draft / SHEET, HEADER, rows)
+        write_stored(key_draft, key)
+    return key
+
+
+def _draw(methods: Sequence[Method], count: int, rng: random.Random) -> list[tuple[str, VideoResult]]:
+    if count < 1:
+        raise InputError(f"a sheet needs at least one prompt, not {count}")
+    judged: dict[str, dict[str, dict[int, VideoResult]]] = defaultdict(lambda: defaultdict(dict))
+    for method in methods:
+        for result in method.results:
+            if result.judgement:
+                judged[result.prompt_key][method.name][result.seed] = result
+    if not (shared := sorted(prompt for prompt, own in judged.items() if len(own) == len(methods))):
+        raise InputError("no prompt has an answer from the judge for every method")
+    chosen = []
+    for prompt in rng.sample(shared, min(count, len(shared))):
+        common = set.intersection(*map(set, judged[prompt].values()))
+        pick = rng.random()  # once, so that the methods take the same seed where they share one
+        for name, by_seed in judged[prompt].items():
+            seeds = sorted(common or by_seed)
+            chosen.append((name, by_seed[seeds[int(pick * len(seeds))]]))
+    rng.shuffle(chosen)
+    return chosen

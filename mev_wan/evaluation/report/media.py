@@ -1,0 +1,59 @@
+"""The videos that the page plays, kept inside its folder so that the folder can be moved or sent."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from mev_wan.atomic import atomic_path
+from mev_wan.errors import InputError
+from mev_wan.evaluation.playback import Playback
+from mev_wan.progress import track
+
+MEDIA = "media"
+_COPY = re.compile(r"[0-9a-f]{24}\.mp4")
+
+
+class Source(NamedTuple):
+    """One of the two is set."""
+
+    url: str | None = None
+    fault: str | None = None
+
+
+def gather_videos(videos: Iterable[Path], out: Path) -> dict[Path, Source]:
+    """One that is under `out` already stays where it is. Only what opens as a video is copied."""
+    sources = {}
+    for video in track(list(dict.fromkeys(videos)), "Gathering videos", delay=2):
+        try:
+            sources[video] = Source(url=quote(bytes(_gather(video, out.resolve()))))
+        except InputError as error:
+            sources[video] = Source(fault=str(error).replace(str(video), video.name))
+    return sources
+
+
+def drop_unused_copies(sources: Iterable[Source], out: Path) -> None:
+    used = {source.url for source in sources}
+    for file in (out / MEDIA).glob("*.mp4"):
+        if _COPY.fullmatch(file.name) and f"{MEDIA}/{file.name}" not in used:
+            file.unlink()
+
+
+def _gather(video: Path, out: Path) -> Path:
+    if not video.is_file():
+        raise InputError(f"{video}: not found")
+    playback, real = Playback.open(video), video.resolve()
+    if playback.is_h264_mp4 and real.is_relative_to(out):
+        return real.relative_to(out)
+    with video.open("rb") as file:  # named by content, so an earlier page works until the new one replaces it
+        copy = out / MEDIA / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.mp4"
+    if not copy.exists():
+        if playback.is_h264_mp4:
+            with atomic_path(copy) as draft:
+                shutil.copyfile(video, draft)
+        else:
+            playback.write(copy)
+    return copy.relative_to(out)

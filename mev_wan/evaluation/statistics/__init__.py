@@ -1,0 +1,1 @@
+"""Error bars, comparisons of methods, and agreement between raters."""
