@@ -14,6 +14,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -42,6 +43,12 @@ class Results(NamedTuple):
     done: dict[str, Any]  # by name, in the items' order, as JSON gives them back
     failed: list[Skipped]
 
+    def add(self, kept: Kept) -> None:
+        if kept.fault is None:
+            self.done[kept.name] = kept.result
+        else:
+            self.failed.append(Skipped(kept.name, kept.fault))
+
 
 class Stage(Outputs):
     """`settings` holds everything besides the item that a result depends on, as JSON values."""
@@ -58,39 +65,44 @@ class Stage(Outputs):
         An InputError costs only its item, so open models beforehand. Ranks share only the folder, and none waits:
         the last to finish gets all results, and the others get None.
         """
+        return self._with_others(items, self.run_alone(share(items), work, key, threads), key)
 
-        def outcome(name: str, mine: bool) -> Kept | None:
-            try:
-                path = self._path(self._name, self._settings, name, key(items[name]))
-            except InputError as error:
-                return Kept(name=name, fault=str(error))
-            kept = _read(path)
-            if mine and (kept is None or kept.fault is not None):
-                path.unlink(missing_ok=True)
-                try:
-                    kept = Kept(name=name, result=work(items[name]))
-                except InputError as error:
-                    kept = Kept(name=name, fault=str(error))
-                write_stored(path, kept)
-                return Kept.model_validate_json(kept.model_dump_json())
-            return kept
-
-        share = _share(list(items))
-        pool = ThreadPoolExecutor(threads)
-        try:
-            each = (pool.map if threads > 1 else map)(outcome, share, [True] * len(share))
-            own = dict(zip(share, track(each, self._name.capitalize(), total=len(share)), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def gather(self, items: Mapping[str, Item], own: Mapping[str, Any], key: Callable[[Item], Any]) -> Results | None:
+        """`run`, where this rank has the results for its `share` already. An InputError stands for a fault."""
         results = Results({}, [])
-        for name in items:
-            if (kept := own.get(name) or outcome(name, mine=False)) is None:
+        for name, result in own.items():
+            fault = printable(result) if isinstance(result, InputError) else None
+            results.add(kept := Kept(name=name, result=None if fault else result, fault=fault))
+            if len(own) < len(items):
+                with suppress(InputError):  # the other ranks meet the same fault in `key`
+                    write_stored(self._path(self._name, self._settings, name, key(items[name])), kept)
+        return self._with_others(items, results, key)
+
+    def _with_others(self, items: Mapping[str, Item], own: Results, key: Callable[[Item], Any]) -> Results | None:
+        faults, results = dict(own.failed), Results({}, [])
+        for name, item in items.items():
+            if name in own.done or name in faults:
+                kept: Kept | None = Kept(name=name, result=own.done.get(name), fault=faults.get(name))
+            else:
+                kept = self._outcome(name, item, key, None)
+            if kept is None:
                 print("This rank's share is done. The last rank to finish writes the output.", file=sys.stderr)
                 return None
-            if kept.fault is None:
-                results.done[name] = kept.result
-            else:
-                results.failed.append(Skipped(name, kept.fault))
+            results.add(kept)
+        return results
+
+    def run_alone(
+        self, items: Mapping[str, Item], work: Callable[[Item], Any], key: Callable[[Item], Any], threads: int = 1
+    ) -> Results:
+        """`run` without ranks, for an earlier step on a `share`."""
+        results, pool = Results({}, []), ThreadPoolExecutor(threads)
+        try:
+            each = (pool.map if threads > 1 else map)(lambda name: self._outcome(name, items[name], key, work), items)
+            for kept in track(each, self._name.capitalize(), total=len(items)):
+                assert kept is not None
+                results.add(kept)
+        finally:
+            pool.shutdown(cancel_futures=True)
         return results
 
     def digests(self, files: Iterable[Media]) -> list[str]:
@@ -100,10 +112,29 @@ class Stage(Outputs):
             path = self._path("digest", media.stamp())
             if (kept := _read(path)) is None:
                 with media.open() as file:
-                    kept = Kept(name=media.path.name, result=hashlib.file_digest(file, "sha256").hexdigest())
+                    kept = Kept(name=printable(media.path.name), result=hashlib.file_digest(file, "sha256").hexdigest())
                 write_stored(path, kept)
             found.append(kept.result)
         return found
+
+    def _outcome(
+        self, name: str, item: Item, key: Callable[[Item], Any], work: Callable[[Item], Any] | None
+    ) -> Kept | None:
+        """With no `work`, only what another rank has left."""
+        try:
+            path = self._path(self._name, self._settings, name, key(item))
+        except InputError as error:
+            return Kept(name=name, fault=printable(error))
+        kept = _read(path)
+        if work is None or (kept is not None and kept.fault is None):
+            return kept
+        path.unlink(missing_ok=True)
+        try:
+            kept = Kept(name=name, result=work(item))
+        except InputError as error:
+            kept = Kept(name=name, fault=printable(error))
+        write_stored(path, kept)
+        return Kept.model_validate_json(kept.model_dump_json())
 
     def _path(self, kind: str, *key: Any) -> Path:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
@@ -126,16 +157,22 @@ def list_failures(failed: list[Skipped], done: int) -> None:
         print(f"Left out {len(failed):,}:", *failed, sep="\n  ", file=sys.stderr)
 
 
+def share(items: Mapping[str, Item]) -> dict[str, Item]:
+    """This rank's items, under torchrun or srun."""
+    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
+        return dict(items)  # without importing torch
+    from mev_wan.training.caching.ranks import Ranks
+
+    return dict(Ranks.from_environment().share(list(items.items())))
+
+
+def printable(text: object) -> str:
+    """A file's name need not be UTF-8, but JSON must."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
 def _read(path: Path) -> Kept | None:
     try:
         return read_stored(path, Kept)
     except InputError:  # absent or damaged: the work is done again
         return None
-
-
-def _share(names: list[str]) -> list[str]:
-    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
-        return names  # without importing torch
-    from mev_wan.training.caching.ranks import Ranks
-
-    return list(Ranks.from_environment().share(names))

@@ -51,7 +51,7 @@ def read_annotations(
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
     with collector_paused():
         with located(path):
-            entries = _folder(path, time_unit) if path.is_dir() else _file(path, time_unit)
+            entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned)
             results = list(build_takes(entries, uncaptioned))
             if not results:
                 raise InputError("holds no events")
@@ -63,12 +63,12 @@ def read_annotations(
     return takes
 
 
-def _file(path: Path, time_unit: str | None) -> Iterable[Entry | Skipped]:
+def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entry | Skipped]:
     suffix = path.suffix.lower()
     if suffix in WORKBOOKS:
         raise InputError("is a workbook; save its sheet as CSV (UTF-8)")
     if is_parquet(path):
-        return table_entries(path, time_unit)
+        return table_entries(path, time_unit, uncaptioned)
     with open_text(path, newline=None) as file:
         head = file.read(1 << 16)
     if not head.strip():
@@ -79,10 +79,10 @@ def _file(path: Path, time_unit: str | None) -> Iterable[Entry | Skipped]:
         return timed_records(json_entries(path), path)
     if suffix not in (".csv", ".tsv") and charades.SIGNATURE.search(head):
         return charades.charades_entries(path)
-    return table_entries(path, time_unit)
+    return table_entries(path, time_unit, uncaptioned)
 
 
-def _folder(folder: Path, time_unit: str | None) -> Iterator[Entry | Skipped]:
+def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
     """LosslessCut's projects or, with none there, CSV files. An unreadable file costs only its own video."""
     found = sorted(file for file in folder.rglob("*") if not file.name.startswith(".") and file.is_file())
     kinds = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
@@ -92,7 +92,7 @@ def _folder(folder: Path, time_unit: str | None) -> Iterator[Entry | Skipped]:
     for file in files:
         name = file.relative_to(folder)
         try:
-            for entry in list(_file(file, time_unit)):
+            for entry in list(_file(file, time_unit, uncaptioned)):
                 if isinstance(entry, Skipped):
                     yield Skipped(f"{name}: {entry.place}", entry.reason)
                 else:

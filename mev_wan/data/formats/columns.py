@@ -82,10 +82,10 @@ def check_distinct(names: Sequence[str], columns: Sequence[Column | None]) -> No
                 raise InputError(f"the columns {names[first]!r} and {name!r} mean the same; remove or rename one")
 
 
-def lacking(columns: Sequence[Column | None]) -> list[str]:
+def lacking(columns: Sequence[Column | None], uncaptioned: bool = False) -> list[str]:
     """Which of an event's start, end and caption have no column."""
     keys = {column.key for column in columns if column and column.owner == "event"}
-    needs = {"start": {START.key}, "end": {END.key, DURATION.key}, "caption": {CAPTION.key}}
+    needs = {"start": {START.key}, "end": {END.key, DURATION.key}} | ({} if uncaptioned else {"caption": {CAPTION.key}})
     return [name for name, choices in needs.items() if keys.isdisjoint(choices)]
 
 

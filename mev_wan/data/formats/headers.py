@@ -29,7 +29,7 @@ def find_header(head: list[str], lacks: Lacks) -> tuple[int, str, list[str]]:
     ]
     missing, start, delimiter, names = min(headers, key=lambda header: header[0], default=(0, 0, ",", []))
     if missing == len(lacks([])) or not names:  # no line is anything like a header
-        if found := _headerless(lines):
+        if found := _headerless(lines) or _unnamed(lines, lacks):
             return found
         raise InputError(f"not annotations in a known format; a table needs a header with {', '.join(lacks([]))}")
     if with_units := _with_units(names, _split("".join(head[start : start + 1]), delimiter)):
@@ -60,6 +60,17 @@ def _headerless(lines: list[tuple[int, str, list[str]]]) -> tuple[int, str, list
                     return index, delimiter, ["video", "start", "end", "caption"][-width:]
                 if len(row) >= width:  # a header in other words, whose columns may mean anything
                     return None
+    return None
+
+
+def _unnamed(lines: list[tuple[int, str, list[str]]], lacks: Lacks) -> tuple[int, str, list[str]] | None:
+    """`start,end,` throughout: LosslessCut's segments before anyone has named them."""
+    if lacks(read_header(["start", "end"])):
+        return None
+    for delimiter in reversed(DELIMITERS):  # the comma last, as it may be decimal
+        rows = [(index, cells) for index, used, cells in lines if used == delimiter and cells]
+        if rows and all(len(cells) == 2 and all(map(_TIME.fullmatch, cells)) for _, cells in rows):
+            return rows[0][0], delimiter, ["start", "end", "caption"]
     return None
 
 

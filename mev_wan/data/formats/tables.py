@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from statistics import median
 from typing import Any
@@ -19,9 +20,9 @@ LEAST_FRAMES = 12  # half a second of film: whole numbers that step by less are 
 Table = dict[Column, Sequence[Any]]
 
 
-def table_entries(path: Path, time_unit: str | None) -> Iterator[Entry | Skipped]:
+def table_entries(path: Path, time_unit: str | None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
     """A table with no column for the video describes the one that the file is named after."""
-    with open_sheet(path, lacking) as sheet:
+    with open_sheet(path, partial(lacking, uncaptioned=uncaptioned)) as sheet:
         videos = EntryCollector(sheet.line_name)
         columns = [column for column in sheet.columns if column]
         shared = [column for column in columns if column.owner in ("video", "prompt") and column != UUID]

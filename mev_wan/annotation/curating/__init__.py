@@ -1,0 +1,1 @@
+"""Choosing the raw videos that are fit to annotate."""

@@ -1,0 +1,81 @@
+"""A video's statistics and cuts, from one pass over its frames."""
+
+import math
+
+import numpy as np
+from pydantic import BaseModel
+
+from mev_wan.annotation.motion import Flow, Step
+from mev_wan.data.decoding import timed_frames
+from mev_wan.data.media import Media
+from mev_wan.data.picture import Picture
+from mev_wan.data.seeking import Seeker
+from mev_wan.extras import require
+
+VERSION = 1  # of the measures below: saved ones are reused only while it stays
+CUT_PIXELS = 256 * 144  # about what PySceneDetect itself scales to
+SHARPNESS_PIXELS = 640 * 360
+FLOW_FPS, SHARPNESS_FPS = 8, 2
+NOISE = 6  # grey levels
+
+
+class Measures(BaseModel):
+    seconds: float
+    height: int
+    width: int
+    motion: float  # frames' widths a second
+    sharpness: float  # variance of the Laplacian
+    brightness: float  # 0 to 255
+    cuts: list[float]
+
+
+def measure(media: Media) -> Measures:
+    """Raises `InputError` if the file is damaged. Memory holds one frame, and a number for each."""
+    cv2, scenedetect = require("cv2", "annotate"), require("scenedetect", "annotate")
+    detector, flow = scenedetect.AdaptiveDetector(min_scene_len=1), Flow()
+    starts: list[float] = []
+    cuts, speeds, sharpness, brightness = [], [], [], []
+    start = flow_time = 0.0
+    for index, shown in enumerate(timed_frames(media, Seeker(lambda: 0.0, None))):
+        if index == 0:
+            height, width = Picture(None)(shown).shape[:2]
+            small, large = (Picture(_within(height, width, area)) for area in (CUT_PIXELS, SHARPNESS_PIXELS))
+        starts.append(start)
+        frame = small(shown)
+        # The detector only counts frames, so any rate will do; the times come from the video's own stamps.
+        found = detector.process_frame(scenedetect.FrameTimecode(index, 25.0), cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+        cuts += [round(starts[cut.frame_num], 3) for cut in found]
+        if _is_sampled(start, shown.until, FLOW_FPS):
+            if (step := flow(frame)) and start > flow_time:
+                speeds.append(_fastest(step) / (start - flow_time))
+            flow_time = start
+        if index == 0 or _is_sampled(start, shown.until, SHARPNESS_FPS):
+            grey = cv2.cvtColor(large(shown), cv2.COLOR_RGB2GRAY)
+            sharpness.append(cv2.Laplacian(grey, cv2.CV_32F).var())
+            brightness.append(grey.mean())
+        start = shown.until
+    return Measures(
+        seconds=round(start, 3),
+        height=height,
+        width=width,
+        motion=round(float(np.mean(speeds or [0])), 4),
+        sharpness=round(float(np.median(sharpness)), 1),
+        brightness=round(float(np.median(brightness)), 1),
+        cuts=cuts,
+    )
+
+
+def _fastest(step: Step) -> float:
+    """The mean of the fastest twentieth. Flow where the picture has not changed is only the estimator's guess."""
+    distances = (np.linalg.norm(step.flow, axis=-1) * (step.change > NOISE)).ravel()
+    count = len(distances) // 20
+    return float(np.partition(distances, -count)[-count:].mean())
+
+
+def _is_sampled(start: float, until: float, fps: int) -> bool:
+    return math.ceil(start * fps) < until * fps
+
+
+def _within(height: int, width: int, area: int) -> tuple[int, int]:
+    scale = min(1.0, math.sqrt(area / (height * width)))
+    return max(1, round(height * scale)), max(1, round(width * scale))

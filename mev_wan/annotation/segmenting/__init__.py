@@ -1,0 +1,1 @@
+"""Finding events, agreeing on their boundaries, and measuring how well that went."""

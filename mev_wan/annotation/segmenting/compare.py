@@ -1,0 +1,90 @@
+"""Segmenters' events beside a reference's and uniform baselines: scored, and drawn."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mev_wan.annotation.segmenting.boundaries import Span, boundaries, spans_of
+from mev_wan.annotation.segmenting.names import group_by_video
+from mev_wan.data import Skipped, Take
+from mev_wan.errors import InputError
+from mev_wan.progress import track
+from mev_wan.timeline.events import MAX_EVENTS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Videos = dict[str, list[Span]]
+MOST_DRAWN = 8
+
+
+class Comparison(NamedTuple):
+    reference: Videos
+    segmenters: dict[str, Videos]  # each with all of the reference's videos
+    notes: list[Skipped]
+
+
+def line_up(reference: Sequence[Take], segmenters: Mapping[str, Sequence[Take]]) -> Comparison:
+    """A video that a segmenter lacks counts as one in which it found no event."""
+    comparison = Comparison({take.id: spans_of(take) for take in reference}, {}, [])
+    for name, takes in segmenters.items():
+        groups, skipped = group_by_video([("the reference", reference), (name, takes)])
+        found = {pair[0].id: spans_of(pair[1]) for pair in groups.values() if len(pair) == 2}
+        if not found:
+            raise InputError(f"{name}: has none of the reference's videos, such as {reference[0].id}")
+        comparison.segmenters[name] = {id: found.get(id, []) for id in comparison.reference}
+        comparison.notes.extend(skipped)
+        if missing := len(reference) - len(found):
+            comparison.notes.append(
+                Skipped(name, f"lacks {missing:,} of the reference's videos, which count as missed")
+            )
+        if extra := len(takes) - len(found):
+            comparison.notes.append(
+                Skipped(name, f"has {extra:,} videos that the reference lacks, which are not scored")
+            )
+    length = fmean(end - start for spans in comparison.reference.values() for start, end in spans)
+    videos = comparison.reference.items()
+    comparison.segmenters["uniform, mean length"] = {id: _uniform(spans, length) for id, spans in videos}
+    comparison.segmenters["uniform, true count"] = {id: _uniform(spans, None) for id, spans in videos}
+    return comparison
+
+
+def score(comparison: Comparison) -> dict[str, dict[str, float]]:
+    from mev_wan.annotation.segmenting.metrics import segmentation_metrics
+
+    scores = {}
+    for name, videos in comparison.segmenters.items():
+        metrics = segmentation_metrics()
+        for id, spans in track(videos.items(), name, delay=2):
+            metrics.update(spans, comparison.reference[id])
+        scores[name] = {metric: float(value) for metric, value in metrics.compute().items()}
+    return scores
+
+
+def draw(comparison: Comparison) -> "Figure":
+    """The first videos, with a row of events for each segmenter and the reference's boundaries across them."""
+    from matplotlib.figure import Figure
+
+    rows = [("reference", comparison.reference), *comparison.segmenters.items()]
+    ids = list(comparison.reference)[:MOST_DRAWN]
+    figure = Figure(figsize=(9, len(ids) * (0.7 + 0.25 * len(rows))), layout="constrained")
+    for axes, id in zip(figure.subplots(len(ids), squeeze=False)[:, 0], ids, strict=True):
+        for row, (_, videos) in enumerate(rows):
+            bars = [(start, end - start) for start, end in videos[id]]
+            axes.broken_barh(bars, (row - 0.4, 0.8), facecolor=f"C{row}", edgecolor="white", linewidth=2, alpha=0.8)
+        axes.vlines(boundaries(comparison.reference[id]), -0.5, len(rows) - 0.5, "black", ":", linewidth=1)
+        axes.set_yticks(range(len(rows)), [name[-40:] for name, _ in rows], parse_math=False)
+        axes.set_title(id, parse_math=False, loc="left")
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.set_xlabel("seconds")
+    return figure
+
+
+def _uniform(reference: list[Span], length: float | None) -> list[Span]:
+    start, end = reference[0][0], max(end for _, end in reference)
+    count = min(max(1, round((end - start) / length)), MAX_EVENTS) if length else len(reference)
+    return list(pairwise(np.unique(np.linspace(start, end, count + 1)).tolist()))

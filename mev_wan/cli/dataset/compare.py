@@ -1,0 +1,52 @@
+"""Score segmenters' events against a reference, beside uniform boundaries."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from mev_wan.cli.inspect import PICTURES
+from mev_wan.cli.options import add_time_unit_option
+from mev_wan.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("reference", type=Path, metavar="REFERENCE", help="annotations in any known format")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="each one segmenter's annotations")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw the first videos' events")
+    add_time_unit_option(parser)
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.plot and arguments.plot.suffix.lower() not in PICTURES:
+        raise InputError(f"{arguments.plot}: a plot's name must end in {', '.join(PICTURES)}")
+
+    from mev_wan.annotation.segmenting.compare import draw, line_up, score
+    from mev_wan.annotation.stage import read_input
+
+    reference = read_input(arguments.reference, arguments.time_unit)
+    comparison = line_up(reference, {str(path): read_input(path, arguments.time_unit) for path in arguments.files})
+    for note in comparison.notes:
+        print(note, file=sys.stderr)
+    scores = score(comparison)
+    if arguments.json:
+        print(json.dumps({"videos": len(reference), "scores": scores}, indent=1))
+    else:
+        _print_table(scores, f"Videos: {len(reference):,}")
+    if arguments.plot:
+        from mev_wan.data.plots import save
+
+        save(draw(comparison), arguments.plot)
+
+
+def _print_table(scores: dict[str, dict[str, float]], corner: str) -> None:
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(name, justify="right", overflow="fold") for name in scores]
+    table = Table(Column(corner, no_wrap=True), *columns, box=SIMPLE_HEAD, show_edge=False)
+    for metric in next(iter(scores.values())):
+        table.add_row(metric, *(f"{row[metric]:.3f}" for row in scores.values()))
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,137 @@
+import json
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mev_wan import Event, Timeline
+from mev_wan.annotation.marks import makers
+from mev_wan.annotation.segmenting import embedded
+from mev_wan.annotation.segmenting.boundaries import boundaries, spans_of
+from mev_wan.annotation.segmenting.windows import stitch, windows
+from mev_wan.data import UNCAPTIONED, read_annotations, write_video
+from mev_wan.data.media import Media
+from mev_wan.toy import world
+from mev_wan.vlm import Failure
+from tests.annotation.scripted import Scripted
+
+EVENTS = {"wakes": (0, 3), "yawns": (3, 9.1), "sits": (9.1, 16), "sleeps": (16, 20)}
+
+
+def truthful(question):
+    """Times count from the window's start, and run past both of its ends."""
+    events = [
+        {"start": start - question.start, "end": end - question.start, "explanation": text}
+        for text, (start, end) in EVENTS.items()
+    ]
+    return {"status": "multiple", "events": events}
+
+
+@pytest.fixture
+def footage(tmp_path):
+    write_video(tmp_path / "in" / "day" / "long.mp4", np.zeros((20, 16, 16, 3), np.uint8), 1)
+    (tmp_path / "in" / "broken.mp4").write_text("no video")
+    return tmp_path / "in"
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.integers(2, 60), st.floats(4, 30), st.sets(st.integers(1, 59)), st.randoms())
+def test_windows_neither_lose_nor_repeat_a_boundary(seconds, length, marks, random):
+    truth, spans = sorted(mark for mark in marks if mark < seconds), windows(seconds, length)
+    assert (spans[0][0], spans[-1][1]) == (0, seconds)
+    assert all(end - start <= length + 2e-3 for start, end in spans)
+    found = [[time + random.uniform(-0.2, 0.2) for time in truth if start < time < end] for start, end in spans]
+    assert stitch(spans, found) == pytest.approx(truth, abs=0.21)
+
+
+def test_a_model_sees_windows_at_8_fps_over_two_ranks(footage, tmp_path, cli, monkeypatch):
+    model, out = Scripted(monkeypatch, truthful), tmp_path / "events.json"
+    words = "dataset", "segment", footage, "--out", out, "--model=any", "--window=8", "--target=explanation"
+    assert cli(*words, "--dry-run")[1].out == "3 calls to make\n"
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in (0, 1):
+        assert not out.exists()
+        monkeypatch.setenv("RANK", str(rank))
+        status, output = cli(*words)
+    assert sorted((asked.start, asked.end, asked.fps) for asked in model.asked) == [(0, 8, 8), (6, 14, 8), (12, 20, 8)]
+    (take,) = read_annotations(out, uncaptioned=True)
+    assert (status, take.id, spans_of(take)) == (0, "day/long.mp4", list(EVENTS.values()))
+    assert [record.fields["explanation"] for record in take.records] == list(EVENTS)
+    assert "broken.mp4: " in output.err
+    assert (cli(*words)[0], len(model.asked)) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ({"status": "single", "events": []}, [(0, 20)]),
+        (
+            {"status": "multiple", "events": [(9, 99), (-5, 4.8), (5.2, 9), (7, 7), (19.9, 20)]},
+            [(0, 5), (5, 9), (9, 20)],
+        ),
+        ({"status": "multiple", "events": [(30, 40)]}, "times none"),
+        (Failure("blocked"), "no answer for 0 s to 20 s (blocked)"),
+    ],
+)
+def test_loose_answers_are_tidied_or_listed(footage, tmp_path, cli, monkeypatch, reply, expected):
+    if isinstance(reply, dict):
+        reply = reply | {"events": [{"start": start, "end": end} for start, end in reply["events"]]}
+    Scripted(monkeypatch, lambda _: reply)
+    (footage / "broken.mp4").unlink()
+    status, output = cli("dataset", "segment", footage, "--out", out := tmp_path / "events.json", "--model=any")
+    if isinstance(expected, str):
+        assert (status, expected in output.err, out.exists()) == (1, True, False)
+    else:
+        assert spans_of(read_annotations(out, uncaptioned=True)[0]) == expected
+
+
+def test_corrections_come_back_and_are_never_overwritten(footage, tmp_path, cli, monkeypatch):
+    Scripted(monkeypatch, truthful)
+    (tmp_path / "kept.csv").write_text("video,start,end,prompt\nlong,0,20,A nap\n../../gone,0,1,\n")
+    out, project = tmp_path / "events.json", tmp_path / "review" / "day" / "long-proj.llc"
+    words = (
+        "dataset",
+        "segment",
+        tmp_path / "kept.csv",
+        "--videos",
+        footage,
+        "--model=any",
+        "--projects",
+        tmp_path / "review",
+    )
+    assert "has no video named ../../gone" in cli(*words, "--out", tmp_path / "other.json")[1].err
+    assert "0 hold corrections" in cli(*words, "--out", out)[1].out
+    saved = json.loads(project.read_text())
+    assert (project.parent / saved["mediaFileName"]).samefile(footage / "day" / "long.mp4")
+
+    saved["cutSegments"][1:] = [{"start": 3, "end": 20.04, "name": "It dozes."}]
+    project.write_text(corrected := json.dumps(saved))
+    assert "1 hold corrections" in cli(*words, "--out", out)[1].out
+    (take,) = read_annotations(out, uncaptioned=True)
+    assert take.timeline == Timeline("A nap", [Event(UNCAPTIONED, 0, 3), Event("It dozes.", 3, 20)])
+    marks = [makers(record.fields) for record in take.records]
+    assert marks == [{"times": "model-labelled: scripted"}, {"times": "person", "caption": "person"}]
+    assert project.read_text() == corrected
+
+
+def test_the_embedded_segmenter_sees_a_change_of_colour_or_direction_alone(tmp_path, cli, monkeypatch):
+    pytest.importorskip("ruptures")
+    captions = ["the red ball moves left", "the red ball moves up", "the blue ball moves up"]
+    events = [Event(caption, *span) for caption, span in zip(captions, pairwise([0, 0.75, 2.25, 3.5]), strict=True)]
+    frames = world.render(Timeline("", events), np.random.default_rng(0))
+    write_video(tmp_path / "in" / "ball.mp4", frames, world.FPS)
+    write_video(tmp_path / "in" / "blink.mp4", frames[:1], world.FPS)
+    assert cli("dataset", "segment", tmp_path / "in", "--out", tmp_path / "events.json")[0] == 0
+    ball, blink = read_annotations(tmp_path / "events.json", uncaptioned=True)
+    assert boundaries(spans_of(ball)) == pytest.approx([0.75, 2.25], abs=0.25)
+    assert spans_of(blink) == [(0, 0.062)]
+
+
+def test_change_points_of_a_long_video_are_found_in_windows(monkeypatch):
+    pytest.importorskip("ruptures")
+    shots = np.repeat(np.eye(4, dtype=np.float32), [100, 745, 900, 655], axis=0)  # 300 s
+    monkeypatch.setattr(embedded.EmbeddedSegmenter, "_describe", lambda *_: (shots, np.zeros((2399, 4), np.float32)))
+    found = embedded.EmbeddedSegmenter().boundaries(Media("any"))
+    assert found == pytest.approx([100 / 8, 845 / 8, 1745 / 8], abs=0.07)
