@@ -23,6 +23,7 @@ class Job(NamedTuple):
     run: Callable[[], Outputs]
     holds: object = ()  # the tensors, modules and optimizers that it needs in memory between runs
     context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered before the clock starts
+    steps: int = 1  # a run's time is divided by this
 
 
 class Contender(NamedTuple):

@@ -42,9 +42,9 @@ def frame_times(trial: Trial, rig: Rig) -> Tensor:
     return torch.tensor(latent_frame_times(trial.frames, FPS), dtype=torch.float32, device=rig.device)[None]
 
 
-def padded_text(rig: Rig) -> Tensor:
+def padded_text(rig: Rig, tokens: int = PROMPT_TOKENS) -> Tensor:
     text = rig.randn(1, TEXT_LENGTH, rig.widths.text)
-    text[:, PROMPT_TOKENS:] = 0
+    text[:, tokens:] = 0
     return text
 
 

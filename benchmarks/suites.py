@@ -11,6 +11,10 @@ EVENTS = (2, 5, 21)
 PASSES = (False, True)  # without and with the backward pass
 OTHER_FRAMES = [frames for frames in FRAMES if frames != 81]
 OTHER_SIZES = [size for size in product(FRAMES, EVENTS) if size != (81, 5)]
+# Layers are all alike, and at full depth one dense step of a minute's take would use up the budget.
+LONG_TAKE = Trial(case="long_step", frames=961, events=21, layers=3)
+CPU_GROWTH = LONG_TAKE.but(case="growth", height=128, width=128, layers=1)
+CPU_BINDING = Trial(case="binding", height=128, width=128, layers=2)
 FORWARD_TFLOP = {17: 33, 81: 293, 161: 940, 241: 1946}  # Wan 1.3B at 480×832
 
 
@@ -26,14 +30,20 @@ def gpu() -> list[Trial]:
         return size.but(warmups=warmups, repeats=repeats, estimate=round(estimate))
 
     op, layer, attention = Trial(case="op"), Trial(case="layer"), Trial(case="self_attention", repeats=5)
+    long_take = LONG_TAKE.but(warmups=1, repeats=2)
     targets = [
         *(op.but(backward=backward, compiled=True, repeats=20, estimate=25) for backward in PASSES),
         layer.but(repeats=20),
         Trial(case="startup", warmups=1, repeats=3, estimate=16),
         whole_model("guided_step", compiling=40),
         whole_model("lora_step", compiling=60),
+        Trial(case="binding", warmups=1, repeats=3, estimate=10),
+        Trial(case="fast", warmups=1, repeats=1, estimate=50),
+        *(long_take.but(frames=frames, estimate=estimate) for frames, estimate in ((481, 14), (961, 35))),
+        long_take.but(case="growth", estimate=6),
     ]
     other_cases = [
+        *(Trial(case="window", frames=481, backward=b, compiled=True, repeats=3, estimate=20) for b in PASSES),
         layer.but(backward=True),
         *(attention.but(backward=backward, estimate=3) for backward in PASSES),
         whole_model("forward"),
@@ -67,6 +77,8 @@ def quick() -> list[Trial]:
         short.but(case="forward", estimate=40),
         Trial(case="layer", warmups=1, repeats=3, estimate=28),
         Trial(case="startup", warmups=1, repeats=5, estimate=12),
+        CPU_BINDING.but(warmups=1, repeats=7, estimate=45),
+        CPU_GROWTH.but(warmups=1, repeats=3, estimate=70),
     ]
     others = [
         medium.but(compiled=True, warmups=2, estimate=25),
@@ -74,6 +86,9 @@ def quick() -> list[Trial]:
         *(short.but(case="layer", backward=backward) for backward in PASSES),
         *(medium.but(case="self_attention", frames=17, backward=backward) for backward in PASSES),
         *(medium.but(case=name, compiled=True, warmups=2) for name in FUSIONS),
+        short.but(case="window", frames=481, estimate=15),
+        LONG_TAKE.but(frames=481, height=128, width=128, layers=1, warmups=1, repeats=2, estimate=45),
+        short.but(case="fast", frames=81, height=64, width=64, layers=1, repeats=1, estimate=20),
         short.but(case="lora_step", layers=2, warmups=2, estimate=10),
         short.but(case="generate", height=64, width=64, layers=2, repeats=2, estimate=30),
         *(medium.but(frames=frames, events=events) for frames, events in ((17, 2), (161, 5), (241, 5))),
@@ -86,7 +101,7 @@ def quick() -> list[Trial]:
 def smoke() -> list[Trial]:
     """Every case once, to show that it runs. The models are tiny, and the times mean nothing."""
     tiny = Trial(case="op", frames=17, height=32, width=32, layers=1, warmups=1, repeats=1)
-    with_backward = ("op", "layer", *FUSIONS, "self_attention")
+    with_backward = ("op", "layer", *FUSIONS, "self_attention", "window")
     return [*(tiny.but(case=name) for name in CASES), *(tiny.but(case=name, backward=True) for name in with_backward)]
 
 

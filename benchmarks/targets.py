@@ -4,10 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from benchmarks.cases.denoising import FLAT, LONG, SHORT
 from benchmarks.cases.op import DENSE_MASK
 from benchmarks.cases.startup import HELP, LAYERS, TORCH
 from benchmarks.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED
 from benchmarks.results import Measurement, Results
+from benchmarks.suites import CPU_BINDING, CPU_GROWTH, LONG_TAKE
 from benchmarks.trial import Trial
 
 Figure = Callable[[Measurement], float | None]
@@ -52,6 +54,11 @@ def _gigabytes(name: str) -> Figure:
     return lambda measurement: t.peak_bytes / 1e9 if (t := measurement.fastest(name)) and t.peak_bytes else None
 
 
+def _memory_growth(measurement: Measurement) -> float | None:
+    long, short = (_gigabytes(name)(measurement) for name in (LONG, SHORT))
+    return long / short if long and short else None
+
+
 def _is_baseline(name: str) -> bool:
     return not name.startswith(OURS)
 
@@ -86,8 +93,21 @@ def _targets() -> list[Target]:
             Target(f"{what} peak memory", gpu, lora, _gigabytes(ours), "≤", 48, " GB"),
         ]
     what, speed = "CPU, 128×128×17: speed against stock of a", _ratio(STOCK, OURS)
+    for where, suites, binding, longer in (
+        ("", gpu, Trial(case="binding"), LONG_TAKE.but(case="growth")),
+        ("CPU, 128×128: ", cpu, CPU_BINDING, CPU_GROWTH),
+    ):
+        rows += [
+            Target(f"{where}No adapter: time against a flat prompt", suites, binding, _ratio(OURS, FLAT), "≤", 1.03),
+            Target(f"{where}Ten times the frames: a step's time", suites, longer, _ratio(LONG, SHORT), "≤", 12),
+            Target(f"{where}Ten times the frames: a step's memory", suites, longer, _memory_growth, "≤", 12),
+        ]
     return [
         *rows,
+        Target("481 frames: speed against dense stock", gpu, LONG_TAKE.but(frames=481), speed, "≥", 4),
+        Target("961 frames: speed against dense stock", gpu, LONG_TAKE, speed, "≥", 7),
+        Target("The fast preset: speed against stock", gpu, Trial(case="fast"), speed, "≥", 3),
+        Target("The fast preset: a step on an H100", gpu, Trial(case="fast"), _seconds(OURS), "≤", 0.5, " s", "H100"),
         Target(f"{what} guided step with events", cpu, cpu_step, speed, "≥", 1),
         Target(f"{what} forward without events", cpu, cpu_forward, speed, "≥", 1.1),
         Target(f"`{LAYERS}`: time against `{TORCH}`", both, startup, _ratio(LAYERS, TORCH), "≤", 1.25),

@@ -71,7 +71,7 @@ class _Entrant:
             if not self.timing.seconds and seconds < SHORTEST_SAMPLE:
                 self.calls = math.ceil(SHORTEST_SAMPLE / seconds)
                 seconds = self._sample()
-            self.timing.seconds.append(seconds)
+            self.timing.seconds.append(seconds / self.job.steps)
 
     def _sample(self) -> float:
         self.rig.synchronize()

@@ -22,9 +22,7 @@ def model_contenders(
     """Each side, eager and regionally compiled. Every contender has its own modules, over one copy of the weights."""
 
     def build(is_ours: bool, compiled: bool) -> Job:
-        model = _twin(_random_wan(rig, trial.layers))
-        if is_ours:
-            model = MEVWanTransformer3DModel.from_wan(model)
+        model = our_model(trial, rig) if is_ours else _twin(_random_wan(rig, trial.layers))
         job = (ours if is_ours else stock)(model)
         if compiled:
             model.compile_repeated_blocks(fullgraph=True)
@@ -35,6 +33,10 @@ def model_contenders(
         Contender(name, functools.partial(build, is_ours, compiled), compiles=compiled)
         for name, is_ours, compiled in sides
     ]
+
+
+def our_model(trial: Trial, rig: Rig, event_preset: str | None = "default") -> MEVWanTransformer3DModel:
+    return MEVWanTransformer3DModel.from_wan(_twin(_random_wan(rig, trial.layers)), event_preset)
 
 
 @functools.lru_cache(maxsize=1)

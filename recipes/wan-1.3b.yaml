@@ -18,6 +18,7 @@ adapter:
   lora_rank: 32 # paper
   lora_alpha: 32
   event_preset: default # ReRoPE with a window. `paper` is the rotation alone; see the ablation recipes for the rest.
+  window: null # latent frames that self-attention reads, from 5 to 21; null for all. See long-takes.
 
 data:
   batch_size: 1 # on each device

@@ -36,8 +36,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         vae = AutoencoderKLWan(base_dim=rig.widths.vae).eval()  # float32, as Wan asks
 
     def job(pipeline: Any, transformer: Any, make_frames: Callable[[Any], np.ndarray]) -> Job:
-        scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-        pipe = pipeline(tokenizer, encoder, vae, scheduler, transformer)
+        pipe = pipeline(tokenizer, encoder, vae, _scheduler(), transformer)
 
         def run() -> Outputs:
             with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):  # the pipelines' progress bars
@@ -66,6 +65,34 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         "far more than in real use. Stock has no events."
     )
     return Contest(contenders, note=note)
+
+
+def fast(trial: Trial, rig: Rig) -> Contest:
+    timeline, tokenizer, steps = inputs.timeline(trial), word_tokenizer(), Sampling().num_inference_steps
+    size = {"height": trial.height, "width": trial.width, "num_frames": trial.frames, "output_type": "latent"}
+    with rig.device:
+        encoder = _text_encoder(rig, len(tokenizer))
+
+    def job(pipeline: Any, transformer: Any, prompt: Any, steps: int, **options: str) -> Job:
+        pipe = pipeline(tokenizer, encoder, None, _scheduler(), transformer)
+        pipe.set_progress_bar_config(disable=True)
+        return Job(lambda: [pipe(prompt, num_inference_steps=steps, **size | options).frames], transformer, steps=steps)
+
+    contenders = model_contenders(
+        trial,
+        rig,
+        ours=lambda model: job(MEVWanPipeline, model, timeline, steps, preset="fast"),
+        stock=lambda model: job(WanPipeline, model, timeline.prompt, 2 * STEPS),
+    )
+    note = (
+        f"The pipeline's call without decoding, for each step. Ours runs all {steps} steps, on a schedule of reuse "
+        f"that does not depend on the weights. Stock's steps are all alike, so it runs {2 * STEPS}."
+    )
+    return Contest(contenders, note=note)
+
+
+def _scheduler() -> UniPCMultistepScheduler:
+    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
 
 
 def word_tokenizer() -> PreTrainedTokenizerFast:

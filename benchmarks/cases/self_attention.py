@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.cases.op_baselines import xformers_attention
 from benchmarks.contest import Contender, Contest, Job, Outputs, UnavailableError, tensor_job
 from benchmarks.rig import Rig
 from benchmarks.sdpa import BACKENDS, restricted
 from benchmarks.trial import Trial
+from mev_kernels.window import dense_attention
 
 CHECKED_QUERIES = 128
 MAX_SCORE_BYTES = 2**30
@@ -28,22 +28,18 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     def held_to(backend: str) -> Job:
         if backend == "math" and (scores := 4 * rig.widths.heads * trial.tokens**2) > MAX_SCORE_BYTES:
             raise UnavailableError(f"its scores alone would take {scores / 1e9:.0f} GB")
-        return restricted(checked(_sdpa, q, k, v, grad), backend)
+        return restricted(checked(dense_attention, q, k, v, grad), backend)
 
     def reference() -> Outputs:
         few = (x.double() for x in (q[:, :CHECKED_QUERIES], k, v, grad[:, :CHECKED_QUERIES]))
         return checked(_written_out, *few).run()
 
     contenders = [
-        Contender("SDPA's own choice", lambda: checked(_sdpa, q, k, v, grad)),
+        Contender("SDPA's own choice", lambda: checked(dense_attention, q, k, v, grad)),
         *(Contender(backend, partial(held_to, backend)) for backend in BACKENDS),
         Contender("xformers", lambda: checked(xformers_attention(q), q, k, v, grad)),
     ]
     return Contest(contenders, reference, f"Errors are against float64, on the first {CHECKED_QUERIES} queries.")
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

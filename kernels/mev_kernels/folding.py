@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,13 @@ from torch import Tensor
 from mev_kernels.problem import Gradients, Problem
 from mev_kernels.rotation import angles
 
+_FEW_PAIRS = 128  # of a frame's tokens and the events: below it, masking keys costs less than copying them
+
 
 class PlainAttention(Protocol):
-    """Attention of q [G,P,H,d] to k, v [G,K,H,d], with one bias for each key, [G,K]."""
+    """Attention of q [G,P,H,d] to k, v [G,K,H,d], with a bias [G,1,K], or [G,P,K] if it can take that."""
+
+    takes_bias_by_query: ClassVar[bool]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and a log-sum-exp [G,P,H] that only `backward` reads."""
@@ -28,25 +32,27 @@ class _Run(NamedTuple):
 
     frames: slice
     tokens: slice
+    groups: int  # that have keys of their own: one for each frame, or one for all
 
-    def by_frame(self, x: Tensor) -> Tensor:
-        """This run's part of x [B,N,...], as [B·frames,P,...]."""
-        return x[:, self.tokens].unflatten(1, (self.frames.stop - self.frames.start, -1)).flatten(0, 1)
+    def grouped(self, x: Tensor) -> Tensor:
+        """This run's part of x [B,N,...], as [B·groups,P,...]."""
+        return x[:, self.tokens].unflatten(1, (self.groups, -1)).flatten(0, 1)
 
 
-def _runs(problem: Problem) -> Iterator[_Run]:
+def _runs(problem: Problem, attention: PlainAttention) -> Iterator[_Run]:
     """At most three: the end of a frame, whole frames, and the start of a frame."""
     start, total, size = 0, problem.q.shape[1], problem.tokens_per_frame
+    share_keys = problem.offset is None and attention.takes_bias_by_query and size * problem.k.shape[1] <= _FEW_PAIRS
     while start < total:
         frame, skipped = divmod(problem.token_offset + start, size)
         each = min(size - skipped, total - start)
         count = (total - start) // size if each == size else 1
-        yield _Run(slice(frame, frame + count), slice(start, start + count * each))
+        yield _Run(slice(frame, frame + count), slice(start, start + count * each), 1 if share_keys else count)
         start += count * each
 
 
 def _join(parts: list[Tensor], batch: int) -> Tensor:
-    """The inverse of `by_frame`, over all runs."""
+    """The inverse of `grouped`, over all runs."""
     parts = [part.reshape(batch, -1, *part.shape[2:]) for part in parts]
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -64,30 +70,36 @@ def _turn_(x: Tensor, phase: Tensor) -> Tensor:
 
 
 class _Slots:
-    """The caption tokens in reach of each of G = B·frames frames, packed into as few slots K as the fullest needs."""
+    """The caption tokens in reach of each of G = B·groups groups, packed into as few slots K as the fullest needs."""
 
-    def __init__(self, problem: Problem, frames: slice) -> None:
+    def __init__(self, problem: Problem, run: _Run) -> None:
         batch, events, size, _, head_dim = problem.k.shape
-        device, bias = problem.k.device, problem.bias[:, frames]
-        lengths = torch.where(bias != -torch.inf, problem.lengths[:, None].clamp(0, size), 0).flatten(0, 1)  # [G,E]
+        device, bias = problem.k.device, problem.bias[:, run.frames].unflatten(1, (run.groups, -1))
+        in_reach = (bias != -torch.inf).any(2)
+        lengths = torch.where(in_reach, problem.lengths[:, None].clamp(0, size), 0).flatten(0, 1)  # [G,E]
         ends = lengths.cumsum(1)
-        slot = torch.arange(max(int(ends[:, -1].max()), 1), device=device).repeat(len(ends), 1)  # the one host sync
+        slot = torch.arange(int(ends[:, -1].max()) + 1, device=device).repeat(len(ends), 1)  # the one host sync
         event = torch.searchsorted(ends, slot, right=True).clamp_(max=events - 1)
         spare = slot >= ends[:, -1:]
 
         group = torch.arange(len(ends), device=device)[:, None]
         row = (group // bias.shape[1] * events + event) * size + slot - (ends - lengths).gather(1, event)
         self.row = row.masked_fill_(spare, batch * events * size).flatten()
-        self.bias = bias.flatten(0, 1).gather(1, event).masked_fill_(spare, -torch.inf)
-        self.bias[:, :1].masked_fill_(spare[:, :1], 0)  # a frame with no key attends to the zero row
+        frames = bias.shape[2]
+        self.bias = bias.flatten(0, 1).gather(2, event[:, None].expand(-1, frames, -1))
+        self.bias.masked_fill_(spare[:, None], -torch.inf)
+        # The last slot is always spare, and a frame with no key attends to its zero row.
+        self.bias[..., -1].masked_fill_(self.bias.amax(2) == -torch.inf, 0)
+        if frames > 1:
+            self.bias = self.bias.repeat_interleave(problem.tokens_per_frame, 1)
         self.phase = None
         if problem.offset is not None:
-            angle = angles(-problem.offset[:, frames].flatten(0, 1).masked_fill(lengths == 0, 0), head_dim)
+            angle = angles(-problem.offset[:, run.frames].flatten(0, 1).masked_fill(lengths == 0, 0), head_dim)
             self.phase = F.embedding(group * events + event, torch.complex(angle.cos(), angle.sin()).flatten(0, 1))
 
     def fold(self, k_rows: Tensor, v_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each frame's rotated keys, its values and its biases."""
-        k, v = (rows.index_select(0, self.row).unflatten(0, self.bias.shape) for rows in (k_rows, v_rows))
+        k, v = (rows.index_select(0, self.row).unflatten(0, (len(self.bias), -1)) for rows in (k_rows, v_rows))
         if self.phase is not None:
             k = _turn_(k, self.phase[:, :, None]).to(v.dtype)
         return k, v, self.bias
@@ -109,8 +121,8 @@ class FoldedBackend:
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         rows = _rows(problem.k), _rows(problem.v)
         results = [
-            self.attention.forward(run.by_frame(problem.q), *_Slots(problem, run.frames).fold(*rows))
-            for run in _runs(problem)
+            self.attention.forward(run.grouped(problem.q), *_Slots(problem, run).fold(*rows))
+            for run in _runs(problem, self.attention)
         ]
         out, lse = (_join(list(parts), len(problem.q)) for parts in zip(*results, strict=True))
         return out, lse
@@ -119,9 +131,9 @@ class FoldedBackend:
         rows = _rows(problem.k), _rows(problem.v)
         dk_rows, dv_rows = (x.new_zeros(x.shape, dtype=lse.dtype) for x in rows)
         dq_parts = []
-        for run in _runs(problem):
-            slots = _Slots(problem, run.frames)
-            run_grad, q, run_out, run_lse = (run.by_frame(x) for x in (grad, problem.q, out, lse))
+        for run in _runs(problem, self.attention):
+            slots = _Slots(problem, run)
+            run_grad, q, run_out, run_lse = (run.grouped(x) for x in (grad, problem.q, out, lse))
             dq, dk, dv = self.attention.backward(run_grad, q, *slots.fold(*rows), run_out, run_lse)
             slots.unfold_(dk_rows, dv_rows, dk, dv)
             dq_parts.append(dq)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +21,10 @@ def _swap(*tensors: Tensor) -> list[Tensor]:
 class CpuAttention:
     """SDPA's own CPU kernel, called directly because that yields the log-sum-exp and spares a second forward pass."""
 
+    takes_bias_by_query: ClassVar[bool] = True
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_swap(q, k, v), attn_mask=bias[:, None, None]
-        )
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_swap(q, k, v), attn_mask=bias[:, None])
         return out.transpose(1, 2), lse.transpose(1, 2)
 
     def backward(
@@ -31,7 +32,7 @@ class CpuAttention:
     ) -> Gradients:
         widened = (x.to(lse.dtype) for x in (grad, q, k, v, out, lse))  # its half-precision form is far slower
         grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_swap(*widened), 0.0, False, attn_mask=bias[:, None, None]
+            *_swap(*widened), 0.0, False, attn_mask=bias[:, None]
         )
         dq, dk, dv = (x.to(q.dtype) for x in _swap(*grads))
         return dq, dk, dv
@@ -41,6 +42,7 @@ class CpuAttention:
 class MaskedAttention:
     """A public attention function, which takes its mask in q's dtype and keeps its log-sum-exp to itself."""
 
+    takes_bias_by_query: ClassVar[bool] = False
     function: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, mask [G,H,P,K], scale
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +61,7 @@ class MaskedAttention:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         (_, queries, heads, head_dim), keys = q.shape, k.shape[1]
         scale = head_dim**-0.5
-        bias = bias - bias.amax(1, keepdim=True)  # keeps the keys that matter within float16's range
+        bias = bias[:, 0] - bias.amax(2)  # keeps the keys that matter within float16's range
         mask = bias.to(q.dtype)
         if mask.dtype != bias.dtype:
             # What rounding took from the bias rides in one more channel, in which every query is 1.

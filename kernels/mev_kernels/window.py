@@ -53,11 +53,11 @@ def plan_window(event_starts: Tensor, window: int, frequencies: Tensor) -> Windo
     )
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
-def window_attention(q: Tensor, k: Tensor, v: Tensor, plan: WindowPlan, attend: Attention = _sdpa) -> Tensor:
+def window_attention(q: Tensor, k: Tensor, v: Tensor, plan: WindowPlan, attend: Attention = dense_attention) -> Tensor:
     """q, k and v are [B, F·P, H, d], frame-major, with RoPE already applied at each frame's own position."""
     (batch, runs, window), size = plan.frames.shape, q.shape[1] // plan.num_frames
     queries = run_length(window) * size

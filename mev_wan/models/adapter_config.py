@@ -24,6 +24,7 @@ class AdapterDesign(BaseModel):
     lora_rank: int = Field(default=32, ge=0, le=4096)  # 0: the branch alone
     lora_alpha: PositiveFloat = 32
     event_preset: Literal["default", "paper", "hard-mask", "plain-rope", "flat"] = "default"  # flat: the LoRA alone
+    window: int | None = Field(default=None, ge=5, le=21)  # latent frames that self-attention reads; None for all
 
     @model_validator(mode="after")
     def _adds_something(self) -> Self:

@@ -51,9 +51,16 @@ class SamplingFile(BaseModel):
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
 
 
+class _ModelIndex(BaseModel):
+    expand_timesteps: bool = False  # a timestep for each token, which of Wan's published models only Wan2.2-5B has
+
+
 def read_sampling(model_folder: Path) -> SamplingFile:
     path = model_folder / FILENAME
-    return read_stored(path, SamplingFile) if path.exists() else SamplingFile(sampling=Sampling())
+    if path.exists():
+        return read_stored(path, SamplingFile)
+    is_5b = read_stored(model_folder / "model_index.json", _ModelIndex).expand_timesteps
+    return SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24) if is_5b else Sampling())
 
 
 class VideoGrid(NamedTuple):

@@ -81,6 +81,6 @@ def mark_varying_sizes(context: BlockContext) -> None:
     if isinstance(text, TextGroups):
         varying += [(text.tokens, (1,)), (text.rows, (0, 1)), (text.lengths, (1,)), (text.bias, (2,))]
     if events is not None:
-        varying += [(events.tokens, (1, 2)), (events.lengths, (1,)), (events.offset, (2,)), (events.bias, (2,))]
+        events.mark_varying_sizes()
     for tensor, dimensions in varying:
         torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))

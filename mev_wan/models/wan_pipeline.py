@@ -66,7 +66,8 @@ class MEVWanPipeline(WanPipeline):
         )
         super().__init__(tokenizer, text_encoder, vae, scheduler, first, second, boundary_ratio, expand_timesteps)
         self.sampling = Sampling()
-        self.trained_frames = self.sampling.num_frames  # up to this length, self-attention is exact by default
+        self.base_frames = self.sampling.num_frames  # the length that the base was trained on
+        self.adapter_window: int | None = None  # latent frames, if the adapter was trained with a window
         self.base_name = "this model"
         self.flat = False  # the baseline: a timeline becomes one prompt that lists its events
 
@@ -85,7 +86,7 @@ class MEVWanPipeline(WanPipeline):
                 kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
         pipe = super().from_pretrained(str(path), **kwargs)
         pipe.sampling, pipe.flat, pipe.base_name = stored.sampling, stored.flat, folder.name
-        pipe.trained_frames = stored.sampling.num_frames
+        pipe.base_frames = stored.sampling.num_frames
         return pipe
 
     @classmethod
@@ -95,7 +96,7 @@ class MEVWanPipeline(WanPipeline):
         pipe = super().from_pipe(pipeline, **transformers | kwargs)
         if isinstance(pipeline, MEVWanPipeline):
             pipe.sampling, pipe.flat, pipe.base_name = pipeline.sampling, pipeline.flat, pipeline.base_name
-            pipe.trained_frames = pipeline.trained_frames
+            pipe.base_frames, pipe.adapter_window = pipeline.base_frames, pipeline.adapter_window
         return pipe
 
     def load_lora_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -120,7 +121,7 @@ class MEVWanPipeline(WanPipeline):
         if self.transformer_2 is not None:
             raise InputError(f"{folder}: an adapter fits one transformer, and {self.base_name} has two")
         load_adapter(self.transformer, folder, config, self.base_name, allow_other_base)
-        self.flat = config.design.event_preset == "flat"
+        self.flat, self.adapter_window = config.design.event_preset == "flat", config.design.window
         self.use_settings(config.sampling, config.flow_shift)
 
     def use_settings(self, sampling: Sampling, flow_shift: float) -> None:
@@ -207,9 +208,10 @@ class MEVWanPipeline(WanPipeline):
         )
         grid.check(settings)
         # A plain prompt is stock's call at any length, unless a window is asked for.
-        as_stock = not timelines and (self_attention, preset) == ("auto", "exact")
-        frames = grid.latent_frames(settings.num_frames), grid.latent_frames(self._exact_frames)
-        shortcuts = Shortcuts.choose("dense" if as_stock else self_attention, preset, *frames)
+        as_stock = not (timelines or self.adapter_window) and (self_attention, preset) == ("auto", "exact")
+        trained = self.adapter_window or grid.latent_frames(max(self.base_frames, self.sampling.num_frames))
+        frames = grid.latent_frames(settings.num_frames)
+        shortcuts = Shortcuts.choose("dense" if as_stock else self_attention, preset, frames, trained)
         if timelines and self.flat:
             prompts, timelines = [timeline.flat_prompt() for timeline in timelines], []
 
@@ -219,8 +221,8 @@ class MEVWanPipeline(WanPipeline):
             negative_prompt, num_videos_per_prompt = None, 1  # both are in the embeddings now
 
         if shortcuts.window is not None:
-            timed = embeddings[0][1:3] if isinstance(embeddings[0], Prompt) else None
-            window = TimeWindow.anchored(shortcuts.window, *timed) if timed else TimeWindow(shortcuts.window)
+            timing = embeddings[0][1:3] if isinstance(embeddings[0], Prompt) else (None, None)
+            window = TimeWindow.anchored(shortcuts.window, *timing)
             kwargs["attention_kwargs"] = {"window": window} | (kwargs.get("attention_kwargs") or {})
 
         # A callback may change the text or a LoRA between steps, so with one, nothing is kept or merged.
@@ -251,10 +253,6 @@ class MEVWanPipeline(WanPipeline):
         branch = "adapter" if transformer.config.event_preset else "training-free"
         method = shortcuts.describe() | {"binding": branch if timelines else "flat"}
         return MEVWanPipelineOutput(video, method) if return_dict else (video,)
-
-    @property
-    def _exact_frames(self) -> int:
-        return max(self.trained_frames, self.sampling.num_frames)
 
     def _encode(
         self,

@@ -30,6 +30,7 @@ from mev_wan.models.wan_context import (
     mark_varying_sizes,
     with_captions,
 )
+from mev_wan.models.wan_layers import FusedSelfAttnProcessor
 from mev_wan.nn import EventCondition, ReRoPE
 from mev_wan.nn.baselines import HardMask, PlainRoPE
 
@@ -178,6 +179,8 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
         window = (attention_kwargs or {}).get("window")
         plan = None if window is None else window.plan(self.rope, patches)
+        if plan is not None and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
+            raise InputError('this attention processor takes no window: pass self_attention="dense"')
         for block, context in zip(self.blocks, self._contexts(prompt, image), strict=True):
             x = block(x, context._replace(shard=shard, window=plan), modulation, rotary_emb)
 

@@ -18,8 +18,10 @@ class TimeWindow(NamedTuple):
     event_starts: Tensor | None = None  # [B,F]; without it the opening frame is the only anchor
 
     @classmethod
-    def anchored(cls, frames: int, events: EventCondition, frame_times: Tensor) -> "TimeWindow":
+    def anchored(cls, frames: int, events: EventCondition | None, frame_times: Tensor | None) -> "TimeWindow":
         """Anchor each frame at the start of its event: the latest starter in an overlap, and none in a gap."""
+        if events is None or frame_times is None:
+            return cls(frames)
         start, end = events.spans.to(frame_times)[:, None].unbind(-1)
         now, valid = frame_times[..., None], events.token_mask.any(-1).to(frame_times.device)
         playing = valid[:, None] & (start <= now) & (now < end)

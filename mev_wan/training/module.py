@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from mev_wan.models.adapter import adapter_parameters
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.window import TimeWindow
 from mev_wan.training.data import Batch
 from mev_wan.training.flow import sample_flow
 from mev_wan.training.parallel import parallelise
@@ -35,12 +36,16 @@ class EventFlowMatching(LightningModule):
         kept = torch.rand(size, generator=generator, device=device, dtype=torch.float32) >= drop_conditions
         text = torch.where(kept[:, None, None], batch.text, batch.empty_text)
         dtype = self.transformer.patch_embedding.weight.dtype
+        frames = self.recipe.adapter.window
+        # A dropped sample keeps its anchors, as both of guidance's passes do.
+        window = None if frames is None else TimeWindow.anchored(frames, self.events_of(batch), batch.frame_times)
         prediction = self.transformer(
             flow.noisy.to(dtype),
             flow.timestep,
             text.to(dtype),
             events=self.events_of(batch, kept),
             frame_times=batch.frame_times,
+            attention_kwargs={"window": window},
         ).sample
         return mse_loss(prediction.float(), flow.velocity)
 

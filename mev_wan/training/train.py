@@ -180,5 +180,6 @@ def _watchers(
         parts = {"tokenizer": None, "text_encoder": None, "transformer": transformer, "transformer_2": None}
         pipe = MEVWanPipeline.from_pretrained(model.name, **parts)
         pipe.use_settings(config.sampling.replace(num_inference_steps=recipe.samples.steps), config.flow_shift)
+        pipe.adapter_window = recipe.adapter.window
         watchers.append(SampleVideos(pipe, batches, spread(recipe.samples.count), every, recipe.out / "samples"))
     return watchers

@@ -12,6 +12,8 @@ from benchmarks.suites import EVENTS, FRAMES, select
 from benchmarks.targets import TARGETS, is_target
 from mev_wan.stored import read_stored
 
+APPROXIMATE = ("binding", "window", "long_step", "growth", "fast")  # their contenders compute different things
+
 
 def results_in(folder):
     (path,) = folder.glob("*/results.json")
@@ -31,7 +33,7 @@ def test_the_smoke_suite_runs_every_case(tmp_path, capsys):
             assert timing.seconds or timing.reason.startswith(expected), timing
             assert timing.error is None or timing.error < (0.03 if results.machine.gpu else 1e-5), timing
     checked = {each.trial.case for each in results.measurements if any(t.error is not None for t in each.timings)}
-    assert set(CASES) - checked == {"layer", "lora_step", "generate", "startup"}
+    assert set(CASES) - checked == {"layer", "lora_step", "generate", "startup", *APPROXIMATE}
 
     assert (folder / "report.md").read_text() in capsys.readouterr().out
     assert {path.stem.removesuffix("-backward") for path in folder.glob("*.png")} == set(CASES)

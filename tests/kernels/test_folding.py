@@ -28,7 +28,7 @@ def test_only_keys_in_reach_are_gathered(events):
 
     FoldedBackend(MaskedAttention(spy)).forward(problem)
     (mask,) = masks
-    assert mask.shape == (2 * 21, 2, 21, 3 * 6)
+    assert mask.shape == (2 * 21, 2, 21, 3 * 6 + 1)
     assert mask.stride()[1:] == (0, 0, 1)  # one row of biases serves all heads and queries
     assert mask.stride(0) % 8 == 0  # as xformers demands
 

@@ -25,6 +25,7 @@ SHAPES = {
     "slice_of_later_frames": {"frames": 6, "tokens_per_frame": 9, "max_length": 7, "trim": (22, 10)},
     "slice_inside_one_frame": {"trim": (45, 30)},
     "no_rotation": {"rotation": False, "batch": 1},
+    "tiny_frames": {"rotation": False, "frames": 9, "tokens_per_frame": 4, "max_length": 7, "trim": (3, 6)},
     "head_16": {"head_dim": 16, "batch": 1},
     "head_6": {"head_dim": 6, "batch": 1},
     "head_80": {"head_dim": 80, "batch": 1},

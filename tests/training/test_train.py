@@ -262,3 +262,18 @@ def test_a_time_limit_in_mid_accumulation_ends_the_step_and_saves(run, calls, tm
     with pytest.raises(StoppedError, match="stopped and saved at step 1 of 3"):
         run("trainer.max_time=00:00:01:00", "trainer.accumulate_grad_batches=3")
     assert (tmp_path / "run" / "checkpoints" / "step-000001" / "training.json").is_file()
+
+
+def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_release, stock_folder, tmp_path, monkeypatch):
+    from mev_wan.models import wan_layers
+
+    make_cache(toy_release, stock_folder, tmp_path / "cache", num_frames=33, height=16)
+    windows, real = [], wan_layers.window_attention
+    monkeypatch.setattr(wan_layers, "window_attention", lambda *args: windows.append(args[3]) or real(*args))
+    overrides = f"cache={tmp_path / 'cache'}", f"out={tmp_path / 'run'}", "adapter.window=5", "trainer.max_steps=2"
+    adapter = train(read_recipe("nano", [*overrides, "data.batch_size=2", "data.num_workers=0"]))
+    assert windows and {plan.frames.shape for plan in windows} == {(2, 9, 5)}
+
+    pipe = MEVWanPipeline.from_pretrained(stock_folder)
+    pipe.load_event_adapter(adapter)
+    assert pipe("a hill", num_inference_steps=1, output_type="latent").method["window"] == 5
