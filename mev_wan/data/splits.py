@@ -1,6 +1,7 @@
 """Train, validation and test sets: by video, with identical content together, and stable as videos are added."""
 
 import hashlib
+import json
 import logging
 import math
 from collections import Counter, defaultdict
@@ -21,6 +22,7 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 FRACTIONS = (0.78, 0.02, 0.20)
 RELEASE_HASH = "raw_720p_sha256"
 SOURCE_VIDEO = "source_video"  # where several takes describe one video
+CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +111,33 @@ def update_splits(
     if splits != earlier or not path.exists():
         write_stored(path, splits)
     return splits
+
+
+def join_copies(
+    path: str | Path, confirmed: Iterable[tuple[str, str]], rejected: Iterable[tuple[str, str]] = ()
+) -> tuple[Splits, dict[str, Split]]:
+    """Make each confirmed pair of videos copies, for good, and save the manifest. Also gives who moved, and from where.
+
+    The pair and all its other copies take the earliest split among them: a model may have trained on one already.
+    A rejected pair loses the link that an earlier call made, and stays where it is.
+    """
+    path = Path(path)
+    earlier = read_stored(path, Splits)
+    keys = {id: set(earlier.content.get(id, ())) for id in earlier.videos}
+    for pairs, change in ((rejected, set[str].discard), (confirmed, set[str].add)):
+        for pair in pairs:
+            for id in pair:
+                earlier.of(id)
+                change(keys[id], CONFIRMED + _digest(json.dumps(sorted(pair)))[:16])
+    content = {id: tuple(sorted(own)) for id, own in keys.items() if own}
+    videos = dict(earlier.videos)
+    for ids, shared in _copies(content):
+        if any(key.startswith(CONFIRMED) for key in shared):
+            videos |= dict.fromkeys(ids, min((videos[id] for id in ids), key=SPLITS.index))
+    splits = earlier.model_copy(update={"videos": videos, "content": content})
+    if splits != earlier:
+        write_stored(path, splits)
+    return splits, {id: split for id, split in earlier.videos.items() if videos[id] != split}
 
 
 def split_shares(fractions: Sequence[float]) -> tuple[float, float, float]:

@@ -1,0 +1,1 @@
+"""Finding copies of one video on both sides of a split."""

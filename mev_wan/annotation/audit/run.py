@@ -1,0 +1,91 @@
+"""The audit: apply the answers on the sheet, then list the pairs that still link two splits."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from mev_wan.annotation.audit.frames import video_features
+from mev_wan.annotation.audit.page import Video, render_page
+from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs
+from mev_wan.annotation.audit.sheet import PairSheet
+from mev_wan.annotation.clips import spans_key
+from mev_wan.annotation.stage import Stage, list_failures
+from mev_wan.annotation.vectors import unpack
+from mev_wan.data import Footage, Skipped, Splits, Take
+from mev_wan.data.splits import Split, join_copies
+from mev_wan.errors import InputError
+from mev_wan.evaluation.features import FrameEncoder
+from mev_wan.stored import read_stored
+
+SHEET, PAGE = "pairs.csv", "pairs.html"
+
+
+class Audit(NamedTuple):
+    videos: int  # that were compared
+    frames: int
+    pairs: list[Pair]  # to review
+    within: int  # further pairs, whose videos are all in one split
+    moved: dict[str, tuple[Split, Split]]  # from and to
+
+
+def audit(
+    takes: Sequence[Take],
+    footage: Footage,
+    manifest: Path,
+    out: Path,
+    encoder: FrameEncoder,
+    threshold: float = THRESHOLD,
+) -> Audit | None:
+    """None on a rank that finished before the others."""
+    if not 0 < threshold <= 1:
+        raise InputError(f"the threshold is a cosine above 0 and up to 1, not {threshold}")
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out}: is a file, but the output is a folder")
+    splits = read_stored(manifest, Splits)
+    PairSheet(out / SHEET, splits)  # a slip on the sheet is reported before the slow work
+    stage = Stage(out / PAGE, "features", {"encoder": encoder.model, "size": encoder.size})
+    stage.check(out / PAGE)
+    members = {take.id: take for take in takes if take.id in splits}
+    if not members:
+        raise InputError(f"{manifest}: has none of these takes; run `mev-wan dataset split` on them first")
+
+    def key(take: Take) -> object:
+        return stage.digests(footage.media(take)), footage.is_whole(take) or spans_key(take)
+
+    encoder.load()
+    if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):
+        return None
+    features = {id: unpack(found.pop("vectors")) for id, found in results.done.items() if found["times"]}
+    absent = [Skipped(take.id, f"is not in {manifest}") for take in takes if take.id not in splits]
+    blank = [Skipped(id, "every frame is blank, or nearly") for id in results.done if id not in features]
+    unseen = [Skipped(id, "is in the split, but not in the annotations") for id in splits.videos if id not in members]
+    list_failures([*results.failed, *blank, *absent, *unseen], len(features))
+
+    answers = PairSheet(out / SHEET, read_stored(manifest, Splits)).answers
+    confirmed = [pair for pair, same in answers.items() if same]
+    splits, moved = join_copies(manifest, confirmed, [pair for pair, same in answers.items() if not same])
+    found = find_pairs(features, threshold, answers.keys())
+    pairs = crossing_pairs(found, splits, confirmed)
+    numbers = PairSheet(out / SHEET, splits).update(pairs, splits)  # read afresh: it may have been saved meanwhile
+
+    shown = {id for pair in pairs for id in (pair.first, pair.second)}
+    videos = {id: Video(members[id], results.done[id]["times"], key(members[id])) for id in shown}
+    page = render_page(out, list(zip(numbers, pairs, strict=True)), videos, footage, splits)
+    with stage.writing(out / PAGE) as draft:
+        draft.write_text(page, encoding="utf-8")
+    moves = {id: (before, splits.of(id)) for id, before in moved.items()}
+    return Audit(len(features), sum(map(len, features.values())), pairs, len(found) - len(pairs), moves)
+
+
+def crossing_pairs(pairs: Sequence[Pair], splits: Splits, confirmed: Iterable[tuple[str, str]] = ()) -> list[Pair]:
+    """The pairs that link two splits, directly or through other pairs: moving one end alone would open a new leak."""
+    linked = DisjointSet(splits.videos)
+    for first, second, *_ in (*pairs, *confirmed):
+        linked.merge(first, second)
+    sides = defaultdict(set)
+    for id, split in splits.videos.items():
+        sides[linked[id]].add(split)
+    return [pair for pair in pairs if len(sides[linked[pair.first]]) > 1]

@@ -1,0 +1,92 @@
+"""A take's labels one at a time, and whose word counts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
+from mev_wan.annotation.marks import MODEL, PERSON, makers, with_event_labels, with_global_labels
+from mev_wan.data import EventRecord, Take
+from mev_wan.data.takes import UNCAPTIONED
+
+CONFIRMED = f"confirmed by a {PERSON}"
+Span = tuple[float, float]
+
+
+class Label(NamedTuple):
+    """An event is known by its span, so a label outlives the renumbering of events but not a change of times."""
+
+    span: Span | None  # None for the whole video
+    field: str
+    value: Any  # None where it is missing
+    maker: str  # empty if it came with the user's file
+    twin: int = 0  # how many earlier events have the same span
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a model may write it."""
+        return self.value is None or self.maker.startswith(MODEL)
+
+    @property
+    def is_flag(self) -> bool:
+        return self.span is not None and EventLabels.model_fields[self.field].annotation is bool
+
+    @property
+    def place(self) -> tuple[Span | None, int, str]:
+        return self.span, self.twin, self.field
+
+
+def video_labels(take: Take) -> list[Label]:
+    given = take.fields.get("global_prompt")
+    values = given if isinstance(given, dict) else {"short_caption": take.timeline.prompt}
+    marks = makers(take.fields)
+    return [Label(None, name, _value(values.get(name)), marks.get(name, "")) for name in VideoLabels.model_fields]
+
+
+def event_labels(take: Take) -> Iterator[list[Label]]:
+    """A list for each event."""
+    records = take.records or [EventRecord()] * len(take.timeline.events)
+    for event, record, (span, twin) in zip(take.timeline.events, records, _places(take), strict=True):
+        values, marks = {**record.fields, "caption": event.caption}, makers(record.fields)
+        yield [
+            Label(span, name, _value(values.get(name)), marks.get(name, ""), twin) for name in EventLabels.model_fields
+        ]
+
+
+def all_labels(take: Take) -> list[Label]:
+    return video_labels(take) + [label for labels in event_labels(take) for label in labels]
+
+
+def with_labels(take: Take, labels: list[Label]) -> Take:
+    """Each must have its place in the take."""
+    groups: dict[tuple[Span | None, int, str], dict[str, Any]] = {}
+    for label in labels:
+        groups.setdefault((label.span, label.twin, label.maker), {})[label.field] = label.value
+    places = {place: index for index, place in enumerate(_places(take))}
+    events, records = list(take.timeline.events), list(take.records or [EventRecord()] * len(take.timeline.events))
+    for (span, twin, maker), values in groups.items():
+        if span is None:
+            take = with_global_labels(take, values, maker)
+            continue
+        index = places[span, twin]  # one event at a time, as a new caption may reorder events that share a span
+        alone = Take.from_events(take.id, "", [(events[index], records[index])], {})
+        alone = with_event_labels(alone, 0, values, maker)
+        events[index], records[index] = alone.timeline.events[0], alone.records[0]
+    changed = Take.from_events(take.id, take.timeline.prompt, zip(events, records, strict=True), take.fields)
+    return replace(changed, metadata=take.metadata)
+
+
+def answered(labels: list[Label], answer: Mapping[str, Any], maker: str) -> list[Label]:
+    return [label._replace(value=answer[label.field], maker=maker) for label in labels if label.is_open]
+
+
+def _places(take: Take) -> Iterator[tuple[Span, int]]:
+    seen: dict[Span, int] = {}
+    for event in take.timeline.events:
+        span = float(event.start), float(event.end)
+        seen[span] = seen.get(span, -1) + 1
+        yield span, seen[span]
+
+
+def _value(value: Any) -> Any:
+    return None if isinstance(value, str) and value.strip() in ("", UNCAPTIONED) else value

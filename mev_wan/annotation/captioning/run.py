@@ -1,0 +1,95 @@
+"""The caption stage: ask a model for the labels that no person has given, and write them with their review sheet."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mev_wan.annotation.captioning import flow
+from mev_wan.annotation.captioning.carry import with_reviews
+from mev_wan.annotation.captioning.labels import Label, answered, with_labels
+from mev_wan.annotation.captioning.requests import Request, requests_for
+from mev_wan.annotation.captioning.sheet import cell_text, sheet_rows, write_sheet
+from mev_wan.annotation.clips import event_clips, fitted_size, spans_key
+from mev_wan.annotation.marks import by_model
+from mev_wan.annotation.release_labels import with_tables_inside
+from mev_wan.annotation.stage import Stage, list_failures
+from mev_wan.data import Footage, Skipped, Take, write_annotations
+from mev_wan.data.labels import CAMERA
+from mev_wan.errors import InputError
+from mev_wan.extras import require
+from mev_wan.training.caching.ranks import Ranks
+from mev_wan.vlm import Answer, VisionLanguageModel, ask_all, count_unanswered
+
+
+class Captioned(NamedTuple):
+    takes: list[Take]
+    answers: int
+    checks: Counter[str]  # of the model's camera labels against the flow
+    sheet_written: bool  # not if a person has been working in the one that is there
+
+
+class Captioner:
+    """People's labels are taken over from the last `out`, so that a rerun cannot undo a review."""
+
+    def __init__(self, takes: Sequence[Take], footage: Footage, model: VisionLanguageModel, out: Path) -> None:
+        self._footage, self._model, self._out = footage, model, out
+        self._stage = Stage(out, "flow", {"model": model.name, "settings": model.settings()})
+        self._stage.check(out)
+        self._store = self._stage.folder / "answers"
+        self._given = [with_tables_inside(take) for take in takes]
+        self._takes = with_reviews(self._given, out)
+
+    def count_calls(self) -> int:
+        requests, faults = self._requests(list(self._takes))
+        list_failures(faults, len(self._takes) - len(faults))
+        return count_unanswered(self._model, [request.question for request in requests], self._store)
+
+    def run(self, sheet: Path, **limits: Any) -> Captioned | None:
+        """`limits` are those of `ask_all`. None on a rank that finished before the others."""
+        require("cv2", "annotate")
+        if (ranks := Ranks.from_environment()).count > 1:  # the last rank to finish will find these answers saved
+            mine = ranks.share(list(self._takes))
+            ask_all(self._model, [request.question for request in self._requests(mine)[0]], self._store, **limits)
+        if not (flows := self._stage.run(self._takes, self._measure, self._flow_key)):
+            return None
+        requests, faults = self._requests(list(flows.done))
+        outcomes = ask_all(self._model, [request.question for request in requests], self._store, **limits)
+
+        labels: dict[str, list[Label]] = {id: [] for id in self._takes}
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, Answer):
+                values = outcome.value.model_dump()
+                values |= {CAMERA: cell_text(CAMERA, values[CAMERA])} if CAMERA in values else {}
+                labels[request.take] += answered(request.labels, values, by_model(self._model.name))
+            else:
+                faults.append(Skipped(request.place, str(outcome)))
+        answers = sum(isinstance(outcome, Answer) for outcome in outcomes)
+        list_failures([*flows.failed, *faults], answers if requests else len(flows.done) - len(faults))
+
+        labelled = (with_labels(take, labels[take.id]) for take in self._given)
+        takes = list(with_reviews(labelled, self._out).values())  # afresh: a review may have come in meanwhile
+        with self._stage.writing(self._out) as draft:
+            write_annotations(draft, takes)
+        rows = sheet_rows(takes, flows.done)
+        if free := self._stage.is_free(sheet):
+            with self._stage.writing(sheet) as draft:
+                write_sheet(draft, rows)
+        checks = Counter(str(row.check) for row in rows if row.check and row.label.field == CAMERA)
+        return Captioned(takes, answers, checks, free)
+
+    def _requests(self, ids: Sequence[str]) -> tuple[list[Request], list[Skipped]]:
+        requests, faults = [], []
+        for id in ids:
+            try:
+                requests += list(requests_for(self._takes[id], self._footage, self._stage))
+            except InputError as error:
+                faults.append(Skipped(id, str(error)))
+        return requests, faults
+
+    def _measure(self, take: Take) -> list[flow.Moves | None]:
+        size = fitted_size(self._footage, take, flow.LONG_SIDE)
+        return [flow.camera_moves(clip.frames(flow.FPS, size)) for clip in event_clips(self._footage, take)]
+
+    def _flow_key(self, take: Take) -> object:
+        return self._stage.digests(self._footage.media(take)), spans_key(take)

@@ -1,0 +1,1 @@
+"""Quality scores for events, and retrieval recall for captions."""

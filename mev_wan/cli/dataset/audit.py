@@ -1,0 +1,38 @@
+"""Find copies of one video in different splits, and move the pairs that you confirm to one side."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from mev_wan.cli.inspect import add_annotation_arguments
+from mev_wan.cli.options import add_device_option
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_annotation_arguments(parser)
+    parser.add_argument("--videos", required=True, type=Path, metavar="DIR", help="the footage")
+    parser.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest, which may be changed")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for pairs.html and pairs.csv")
+    parser.add_argument("--threshold", type=float, help="the least cosine between two frames (default: 0.75)")
+    parser.add_argument("--encoder", metavar="REPO|DIR", help="default: facebook/dinov2-small")
+    add_device_option(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from mev_wan.annotation.audit.run import PAGE, SHEET, audit
+    from mev_wan.annotation.audit.search import THRESHOLD
+    from mev_wan.annotation.stage import read_input
+    from mev_wan.data import Footage
+    from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
+    from mev_wan.training.caching.ranks import Ranks
+
+    takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
+    encoder = FrameEncoder(arguments.encoder or DEFAULT_ENCODER, Ranks.from_environment().device(arguments.device))
+    threshold = THRESHOLD if arguments.threshold is None else arguments.threshold
+    if not (found := audit(takes, footage, arguments.split, arguments.out, encoder, threshold)):
+        return
+    for id, (before, after) in found.moved.items():
+        print(f"Moved {id} from {before} to {after}")
+    print(f"Compared {found.frames:,} frames of {found.videos:,} videos")
+    print(f"Pairs to review: {len(found.pairs):,}. Other pairs, within one split: {found.within:,}")
+    if found.pairs:
+        print(f"Look at {arguments.out / PAGE}, answer in {arguments.out / SHEET}, and run this command again")

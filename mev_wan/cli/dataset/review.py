@@ -1,0 +1,43 @@
+"""Read corrected review sheets into the annotations, and report how often the model was right."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("annotations", type=Path, metavar="ANNOTATIONS", help="what `caption` wrote")
+    parser.add_argument("sheets", type=Path, nargs="+", metavar="SHEET", help="its review sheet, or parts of it")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: ANNOTATIONS itself")
+    parser.add_argument("--dry-run", action="store_true", help="report, and change nothing")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: Namespace) -> None:
+    from mev_wan.annotation.captioning.carry import with_reviews
+    from mev_wan.annotation.captioning.review import apply_sheets
+    from mev_wan.annotation.outputs import Outputs
+    from mev_wan.annotation.stage import read_input
+    from mev_wan.data import write_annotations
+
+    out = arguments.out or arguments.annotations
+    if not arguments.dry_run:
+        Outputs(out).check(out)
+    review = apply_sheets(read_input(arguments.annotations), arguments.sheets)
+    if not arguments.dry_run:
+        with Outputs(out).writing(out) as draft:
+            write_annotations(draft, with_reviews(review.takes, out).values())
+    if arguments.json:
+        print(json.dumps(review.summary(), indent=1))
+        return
+    reviewed, corrected = review.reviewed.total(), review.corrected.total()
+    print(
+        f"{reviewed:,} of the model's labels reviewed, {review.unreviewed:,} not; {review.added:,} missing ones added"
+    )
+    if not reviewed:
+        print("A row counts as reviewed once its value is changed, or it has an x under reviewed")
+        return
+    print(f"Correction rate: {corrected / reviewed:.1%} ({corrected:,} of {reviewed:,})\n")
+    print(f"{'Field':<26}{'reviewed':>9}{'corrected':>11}{'accuracy':>10}")
+    for field, count in sorted(review.reviewed.items()):
+        print(f"{field:<26}{count:>9,}{review.corrected[field]:>11,}{1 - review.corrected[field] / count:>10.1%}")
