@@ -65,7 +65,7 @@ def judge_answers(key: Key, methods: Sequence[Method] = ()) -> dict[Item, float]
     if (names := {video.method for video in key.videos.values()}) != {method.name for method in methods}:
         raise InputError(f"give results for the sheet's methods, by their names: {', '.join(sorted(names))}")
     judged = {(m.name, r.prompt_key, r.seed): r.judgement for m in methods for r in m.results}
-    answers = {}
+    answers: dict[Item, float] = {}
     for name, video in key.videos.items():
         if judgement := judged.get((video.method, video.prompt_key, video.seed)):
             answers |= {Item(name, unit): given for unit, given in answers_of(judgement).items() if unit in video.judge}

@@ -40,6 +40,8 @@ def read_filled(path: Path, key: Key) -> dict[Item, float]:
 def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
     if path.suffix.lower() in WORKBOOKS:
         raise InputError("save the sheet as CSV, in UTF-8")
+    if path.is_file() and not path.stat().st_size:
+        raise InputError("the file is empty")
     with open_sheet(path, _lacks) as sheet:
         keys = [column and column.key for column in sheet.columns]
         for batch in sheet.batches([keys.index(name) for name in _NEEDED]):

@@ -25,5 +25,5 @@ def label(score: str) -> str:
 def in_words(estimate: Estimate, sign: str = "") -> str:
     if estimate.value is None:
         return "–"
-    interval = "" if estimate.low is None else f" [{estimate.low:{sign}.3f}, {estimate.high:{sign}.3f}]"
-    return f"{estimate.value:{sign}.3f}{interval}"
+    interval = "" if estimate.low is None else f" [{estimate.low:{sign}z.3f}, {estimate.high:{sign}z.3f}]"
+    return f"{estimate.value:{sign}z.3f}{interval}"
