@@ -8,6 +8,7 @@ Answers are kept in OUT, so a rerun with more timelines pays only for the new on
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -35,14 +36,18 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--judge", default="local:HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
-    parser.add_argument("--timelines", type=int, default=3, help="each makes five videos; 0 skips the model")
-    parser.add_argument("--pixel-timelines", type=int, default=128, help="for the pixel judge's own table")
+    parser.add_argument("--timelines", type=int, default=2, help="each makes five videos; 0 skips the model")
+    parser.add_argument("--max-events", type=int, default=2, help="in those; an answer grows with their square")
+    parser.add_argument("--pixel-timelines", type=int, default=128, help="for the pixel judge's table; 0 skips it")
     arguments = parser.parse_args()
 
-    print(f"The pixel judge on {arguments.pixel_timelines} timelines")
-    print_scores(judge_toy_videos(*write_videos(arguments.out, arguments.pixel_timelines), arguments.out / "pixel"))
+    if arguments.pixel_timelines:
+        videos = write_videos(world.held_out_timelines(arguments.pixel_timelines), arguments.out / "all")
+        print(f"The pixel judge on {arguments.pixel_timelines} timelines")
+        print_scores(judge_toy_videos(*videos, arguments.out / "pixel"))
     if arguments.timelines:
-        videos = write_videos(arguments.out, arguments.timelines)
+        short = [t for t in world.held_out_timelines(20 * arguments.timelines) if len(t.events) <= arguments.max_events]
+        videos = write_videos(short[: arguments.timelines], arguments.out / "short")
         truth = judge_toy_videos(*videos, arguments.out / "truth")
         started = time.process_time()
         results = judge_toy_videos(*videos, arguments.out / "model", open_model(arguments.judge))
@@ -52,15 +57,13 @@ def main() -> None:
         print_agreement(truth, results)
 
 
-def write_videos(out: Path, count: int) -> tuple[list[Path], list[Timeline]]:
-    videos, timelines = [], []
-    for index, timeline in enumerate(world.held_out_timelines(count)):
-        for fault in FAULTS:
-            videos.append(out / "videos" / f"{index:03d}-{fault}.mp4")
-            timelines.append(timeline)
-            if not videos[-1].exists():
-                write_video(videos[-1], render_fault(timeline, fault, np.random.default_rng(index)), world.FPS)
-    return videos, timelines
+def write_videos(timelines: list[Timeline], out: Path) -> tuple[list[Path], list[Timeline]]:
+    """A video for each timeline and fault, and the timeline of each."""
+    videos = []
+    for (index, timeline), fault in product(enumerate(timelines), FAULTS):
+        videos.append(out / f"{index:03d}-{fault}.mp4")
+        write_video(videos[-1], render_fault(timeline, fault, np.random.default_rng(index)), world.FPS)
+    return videos, [timeline for timeline in timelines for _ in FAULTS]
 
 
 def print_scores(results: list[VideoResult]) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -31,7 +31,8 @@ class Sidecar(BaseModel):
 
     @classmethod
     def of(cls, identity: Identity) -> "Sidecar":
-        return cls.model_construct(**dict(zip(cls.model_fields, identity, strict=True)))
+        fields: dict[str, Any] = dict(zip(cls.model_fields, identity, strict=True))
+        return cls.model_construct(**fields)
 
 
 class Match(NamedTuple):
@@ -48,7 +49,7 @@ class Unmatched(BaseModel):
 
 def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
     """Looks at any depth. A sidecar wins over the video's name."""
-    by_prompt = defaultdict(dict[str, Record])
+    by_prompt: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
     for record in records:
         by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
     matches: dict[tuple[str, int], Match] = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mev_wan.atomic import clear_partial, write_text
+from mev_wan.atomic import atomic_path, clear_partial, write_text
 from mev_wan.errors import InputError
 from mev_wan.evaluation.names import Identity
 from mev_wan.evaluation.records import Prompt
@@ -24,6 +24,8 @@ from mev_wan.evaluation.results import VideoResult, from_saved, read_result
 from mev_wan.evaluation.scoring import Judgement
 from mev_wan.evaluation.summary import SUMMARY, TABLE, write_summary
 
+ADVICE = "choose another --out, or pass --overwrite to replace the results there"
+
 
 class ResultFolder:
     """Hold its lock while using it."""
@@ -36,14 +38,17 @@ class ResultFolder:
         """Refuse to lose results that this run would not make again."""
         ours = set(map(self._file, identities))
         for file in self._saved():
-            earlier = read_result(file).provenance
+            try:
+                earlier = read_result(file).provenance
+            except InputError as error:
+                raise InputError(f"{error}; {ADVICE}") from None
             if earlier is None or earlier.judge != judge:
                 cause = f"was judged by {earlier.judge if earlier else 'another program'}"
             elif file not in ours:
                 cause = "is for a video that is not in this run"
             else:
                 continue
-            raise InputError(f"{file} {cause}; choose another --out, or pass --overwrite to replace the results there")
+            raise InputError(f"{file} {cause}; {ADVICE}")
 
     def add(self, video: Path, prompt: Prompt, seed: int, provenance: Provenance, answer: dict[str, Any] | str) -> None:
         """`answer` is the judge's, or why there is none."""
@@ -89,7 +94,8 @@ class ResultFolder:
         if failed := [entry.model_dump() for file, entry in self._entries.items() if file not in answered]:
             write_text(self._out / FAILURES, _dumps(failed))
         for file, result in answered.items():
-            write_text(file, _dumps(result.model_dump(exclude={"error"})))
+            with atomic_path(file) as draft:  # no wait for the disk: the saved answer can make this again
+                draft.write_text(_dumps(result.model_dump(exclude={"error"})), encoding="utf-8")
         results = [
             from_saved(entry, self._raw if file in answered else self._out) for file, entry in self._entries.items()
         ]

@@ -54,5 +54,5 @@ def _video_cells(result: VideoResult) -> tuple[object, ...]:
 
 def _means(results: Sequence[VideoResult]) -> dict[str, float | None]:
     scores = [scores for result in results if (scores := result.scores)]
-    means = [round(fmean(column), 6) for column in zip(*scores, strict=True)] or [None] * len(METRICS)
-    return {"num_videos": len(scores), **dict(zip(METRICS, means, strict=True))}
+    means = {name: round(fmean(getattr(one, name) for one in scores), 6) if scores else None for name in METRICS}
+    return {"num_videos": len(scores), **means}
