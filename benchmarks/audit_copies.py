@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mev_wan.annotation.audit.frames import video_features
+from mev_wan.annotation.audit.frames import audit_encoder, video_features
 from mev_wan.annotation.audit.search import THRESHOLD, find_pairs
 from mev_wan.annotation.vectors import unpack
 from mev_wan.data import Footage, Take, read_video, write_video
-from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.progress import track
 from mev_wan.timeline import Event, Timeline
 
@@ -53,7 +52,7 @@ COPIES: dict[str, tuple[Callable[[Frames], Frames], int]] = {  # the change, and
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path, nargs="+")
-    clips, encoder = parser.parse_args().clips, FrameEncoder()
+    clips, encoder = parser.parse_args().clips, audit_encoder()
     with TemporaryDirectory() as scratch:
         for number, clip in enumerate(track(clips, "Copying")):
             Path(scratch, f"{number} original{clip.suffix}").symlink_to(clip.absolute())

@@ -91,7 +91,8 @@ def update_splits(
         if settled := {id: earlier.videos[id] for id in ids if id in earlier.videos}:
             if len(set(settled.values())) > 1:
                 listing = ", ".join(f"{id} ({split})" for id, split in settled.items())
-                logger.warning("%s: identical videos were put in different splits earlier: %s", path, listing)
+                hint = "`mev-wan dataset audit` can join them"
+                logger.warning("%s: identical videos were put in different splits earlier: %s; %s", path, listing, hint)
             videos |= dict.fromkeys(ids, max(settled.values(), key=SPLITS.index)) | settled
         else:
             draw = _draw(seed, min(keys or ids))

@@ -10,13 +10,19 @@ from PIL import Image
 from mev_wan.annotation.clips import annotated_span, even_times, fitted_size
 from mev_wan.annotation.vectors import pack
 from mev_wan.data import Footage, Take
-from mev_wan.evaluation.features import FrameEncoder
+from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
 
 FPS = 1
 LONG_SIDE = 448  # pixels
+DINO_SIDE = 168  # at its own 224, DINOv2 sees a copy's compression; at 112 it loses crops
 GRID, CELL = 12, 4  # the frame is shrunk to GRID×GRID cells of CELL×CELL pixels, which averages noise away
 MIN_CONTRAST = 3.0  # grey levels: a cell's standard deviation about its own smooth slope
 MIN_DETAIL = 0.15  # of the cells
+
+
+def audit_encoder(name: str | None = None, device: str | None = None) -> FrameEncoder:
+    name = name or DEFAULT_ENCODER
+    return FrameEncoder(name, device, DINO_SIDE if name == DEFAULT_ENCODER else None)
 
 
 def video_features(footage: Footage, take: Take, encoder: FrameEncoder) -> dict[str, Any]:

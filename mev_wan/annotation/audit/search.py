@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mev_wan.progress import track
 
-THRESHOLD = 0.75
+THRESHOLD = 0.7
 NEIGHBOURS = 20  # a logo in a thousand videos would otherwise make half a million pairs
 ROWS, COLUMNS = 1024, 2048  # frames in a tile of similarities
 VIDEOS = 128  # in a tile at most, as each holds a number for every frame of the dataset

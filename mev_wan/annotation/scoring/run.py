@@ -72,7 +72,8 @@ def score(
         clips = event_clips(footage, take)
         found: dict[str, Any] = {"scores": [_scores(clips[index], fps, size, encoder) for index in _unscored(take)]}
         if joint and (captions := {length: text for length, text in take.prompts.items() if text}):
-            frames = footage.read(take, even_times(*annotated_span(take), RETRIEVAL_FRAMES), *size)
+            start, end = (min(time, footage.seconds(take) or time) for time in annotated_span(take))
+            frames = footage.read(take, even_times(start, end, RETRIEVAL_FRAMES), *size)
             vectors = pack([joint.video(frames), *map(joint.text, captions.values())])
             found["video"] = vectors[0]
             found["texts"] = dict(zip(captions, vectors[1:], strict=True))

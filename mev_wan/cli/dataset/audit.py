@@ -12,21 +12,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--videos", required=True, type=Path, metavar="DIR", help="the footage")
     parser.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest, which may be changed")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for pairs.html and pairs.csv")
-    parser.add_argument("--threshold", type=float, help="the least cosine between two frames (default: 0.75)")
+    parser.add_argument("--threshold", type=float, help="the least cosine between two frames (default: 0.7)")
     parser.add_argument("--encoder", metavar="REPO|DIR", help="default: facebook/dinov2-small")
     add_device_option(parser)
 
 
 def run(arguments: Namespace) -> None:
+    from mev_wan.annotation.audit.frames import audit_encoder
     from mev_wan.annotation.audit.run import PAGE, SHEET, audit
     from mev_wan.annotation.audit.search import THRESHOLD
     from mev_wan.annotation.stage import read_input
     from mev_wan.data import Footage
-    from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
     from mev_wan.training.caching.ranks import Ranks
 
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    encoder = FrameEncoder(arguments.encoder or DEFAULT_ENCODER, Ranks.from_environment().device(arguments.device))
+    encoder = audit_encoder(arguments.encoder, Ranks.from_environment().device(arguments.device))
     threshold = THRESHOLD if arguments.threshold is None else arguments.threshold
     if not (found := audit(takes, footage, arguments.split, arguments.out, encoder, threshold)):
         return
