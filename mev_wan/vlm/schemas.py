@@ -16,6 +16,10 @@ def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
         if "$ref" in node and node is not schema:  # services refuse a reference with anything beside it
             for name in set(node) - {"$ref"}:
                 del node[name]
+        if "const" in node:  # Gemini's subset of JSON schema has neither this nor maxLength
+            node["enum"] = [node.pop("const")]
+        if "maxLength" in node:
+            node["description"] = f"{node.get('description', '')} At most {node['maxLength']} characters.".lstrip()
         if "properties" in node:
             node |= {"required": list(node["properties"]), "additionalProperties": False}
     return schema
@@ -25,7 +29,7 @@ def bounded_schema(model: type[BaseModel]) -> dict[str, Any]:
     """Strings and lists with no bound of their own get one, because a small model may never close them."""
     schema = closed_schema(model)
     for node in subschemas(schema):
-        if node.get("type") == "string" and not {"enum", "const"} & set(node):
+        if node.get("type") == "string" and "enum" not in node:
             node.setdefault("maxLength", max(MAX_CHARACTERS, node.get("minLength", 0)))
         elif node.get("type") == "array":
             node.setdefault("maxItems", max(MAX_ITEMS, node.get("minItems", 0)))

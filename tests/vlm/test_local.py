@@ -13,7 +13,8 @@ from mev_wan.vlm import ask_all, count_unanswered, open_model
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.chat import Chat
 from mev_wan.vlm.local.folder import fetch
-from tests.fixtures import SHARED
+from mev_wan.vlm.local.loading import load
+from tests.fixtures import SHARED, relative_error
 from tests.vlm.clips import ask_for
 from tests.vlm.tiny_qwen import write_tiny_qwen
 
@@ -49,18 +50,36 @@ def vocabulary(qwen):
 @given(st.integers(0, 2**32), st.sampled_from([0, 1, 100]))
 def test_any_logits_end_in_a_valid_answer(vocabulary, seed, noise):
     """With no noise the model has fixed likings, and repeats itself wherever it may."""
-    from mev_wan.vlm.local.grammar import SchemaConstraint
+    from mev_wan.vlm.local.grammar import Draft
 
     class Unbounded(Verdicts):
         words: str
         numbers: list[int]
 
     torch.manual_seed(seed)
-    constraint, likings = SchemaConstraint(Unbounded, vocabulary), torch.randn(1, vocabulary.vocab_size + 7)
-    for _ in range(4096):
-        if constraint(None, likings + noise * torch.randn_like(likings)).argmax() == vocabulary.eos_token:
-            break
-    assert Unbounded.model_validate_json(constraint.text).model_fields_set == set(Unbounded.model_fields)
+    draft, likings = Draft(Unbounded, vocabulary), torch.randn(vocabulary.vocab_size + 7)
+    while not draft.finished and len(draft.tokens) < 4096:
+        draft.extend(likings + noise * torch.randn_like(likings))
+    assert Unbounded.model_validate_json(draft.text).model_fields_set == set(Unbounded.model_fields)
+
+
+def test_cached_steps_give_the_logits_of_one_pass_over_everything(qwen, vocabulary, video):
+    from mev_wan.vlm.local.grammar import Draft, write
+
+    class Watched(Draft):
+        def extend(self, logits):
+            seen[len(self.tokens)] = logits
+            return super().extend(logits)
+
+    (network, chat), draft, seen = load(qwen, 64, torch.float32), Watched(Verdict, vocabulary), {}
+    inputs = chat.inputs(Frames.of(ask_for("q", video), 2), "q")
+    write(network, inputs, draft, 500)
+    tokens = torch.cat([inputs["input_ids"], torch.tensor([draft.tokens])], dim=1)
+    inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    inputs["mm_token_type_ids"] = (tokens == network.config.image_token_id).long()
+    expected = network(**inputs).logits[0, -len(draft.tokens) - 1 :][list(seen)]
+    assert relative_error(torch.stack(list(seen.values())), expected) < 1e-5
+    assert draft.finished and len(seen) < len(draft.tokens) / 2
 
 
 def test_random_weights_answer_within_the_schema_and_new_weights_are_asked_again(qwen, video, tmp_path):

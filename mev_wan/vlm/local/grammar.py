@@ -1,4 +1,4 @@
-"""Constrained decoding: at each step, only tokens that keep the answer inside its schema."""
+"""Constrained greedy decoding: at each step, only tokens that keep the answer inside its schema."""
 
 import re
 from typing import Any
@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel
+from torch import Tensor
 
 from mev_wan.errors import InputError
 from mev_wan.vlm.schemas import bounded_schema
 
-_ENDLESS_NUMBER = re.compile(rb"\d{9}\Z")  # JSON schema can bound a number's value, but not its digits
+_ENDLESS_NUMBER = re.compile(rb"\d{9}")  # JSON schema can bound a number's value, but not its digits
 
 
-class SchemaConstraint:
-    """A logits processor for one greedy answer. `text` is the answer so far."""
+class Draft:
+    """An answer as it is written."""
 
     def __init__(self, schema: type[BaseModel], vocabulary: LLTokenizer) -> None:
         grammar = LLMatcher.grammar_from_json_schema(
@@ -22,33 +23,39 @@ class SchemaConstraint:
             overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True},
         )
         self._matcher, self._vocabulary = LLMatcher(vocabulary, grammar, log_level=0), vocabulary
-        self._written = b""
+        self.tokens: list[int] = []
         if self._matcher.is_error():
             raise InputError(f"the schema {schema.__name__} cannot guide decoding: {self._matcher.get_error()}")
 
     @property
     def text(self) -> str:
-        return self._written.decode(errors="replace")
+        return self._vocabulary.decode_str(self.tokens)
 
     @property
     def finished(self) -> bool:
-        return self._matcher.is_accepting()
+        return self._matcher.is_stopped()
 
-    def __call__(self, _: Any, scores: torch.Tensor) -> torch.Tensor:
-        """Chooses the token, and leaves `generate` no other."""
+    def extend(self, logits: Tensor) -> list[int]:
+        """Write the likeliest token allowed, and then all that the schema dictates, such as the next key."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8).nonzero()[:, 0]
-        allowed = allowed[allowed < scores.shape[1]]
-        candidates = scores[0].cpu()[allowed]
-        token = int(allowed[candidates.argmax()])
-        if _ENDLESS_NUMBER.search(self._written):
-            ranked = allowed[candidates.argsort(descending=True)].tolist()
-            token = next((other for other in ranked if not self._bytes(other)[:1].isdigit()), token)
-        if token != self._vocabulary.eos_token:
-            self._matcher.consume_token(token)
-            self._written += self._bytes(token)
-        chosen = torch.full_like(scores, -torch.inf)
-        chosen[0, token] = 0
-        return chosen
+        allowed = allowed[allowed < len(logits)]
+        scores, spell = logits.cpu()[allowed], self._vocabulary.decode_bytes
+        token = int(allowed[scores.argmax()])
+        if _ENDLESS_NUMBER.fullmatch(spell(self.tokens[-9:])[-9:]):
+            ranked = allowed[scores.argsort(descending=True)].tolist()
+            token = next((other for other in ranked if not spell([other])[:1].isdigit()), token)
+        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(dictated := self._matcher.compute_ff_tokens())
+        written = [] if token == self._vocabulary.eos_token else [token, *dictated]
+        self.tokens += written
+        return written
 
-    def _bytes(self, token: int) -> bytes:
-        return self._vocabulary.decode_bytes([token])
+
+@torch.inference_mode()
+def write(network: Any, inputs: dict[str, Tensor], draft: Draft, max_tokens: int) -> None:
+    """Unlike `generate`, this passes dictated tokens through the model together, and they are most of a JSON answer."""
+    step: dict[str, Any] = {name: tensor.to(network.device) for name, tensor in inputs.items()}
+    while not draft.finished and len(draft.tokens) < max_tokens:
+        output = network(**step, use_cache=True, logits_to_keep=1)
+        tokens = torch.tensor([draft.extend(output.logits[0, -1])], device=network.device)
+        step = {"input_ids": tokens, "cache": output.cache}

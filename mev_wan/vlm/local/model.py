@@ -11,7 +11,7 @@ from mev_wan.vlm.local.folder import check_source, fetch, folder_version, read_b
 from mev_wan.vlm.model import VisionLanguageModel
 from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
 
-MAX_ANSWER_TOKENS = 4096
+MAX_ANSWER_TOKENS = 16_384
 
 
 class LocalModel(VisionLanguageModel):
@@ -32,9 +32,7 @@ class LocalModel(VisionLanguageModel):
 
     def ask(self, question: Question) -> Answer | Failure:
         network, chat, vocabulary, version = self._loaded
-        from transformers import GenerationConfig
-
-        from mev_wan.vlm.local.grammar import SchemaConstraint
+        from mev_wan.vlm.local.grammar import Draft, write
 
         try:
             frames = Frames.of(question, self._max_frames)
@@ -44,15 +42,12 @@ class LocalModel(VisionLanguageModel):
         used, context = inputs["input_ids"].shape[1], network.config.get_text_config().max_position_embeddings
         if used >= context:
             return Failure("truncated", f"the question takes {used:,} of {context:,} tokens; lower --max-frames")
-        constraint, end = SchemaConstraint(question.schema, vocabulary), vocabulary.eos_token
-        room = min(MAX_ANSWER_TOKENS, context - used)
-        network.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end, max_new_tokens=room)
-        inputs = {name: tensor.to(network.device) for name, tensor in inputs.items()}
-        network.generate(**inputs, logits_processor=[constraint])
-        if not constraint.finished:
+        draft, room = Draft(question.schema, vocabulary), min(MAX_ANSWER_TOKENS, context - used)
+        write(network, inputs, draft, room)
+        if not draft.finished:
             return Failure("truncated", f"the answer did not end within {room:,} tokens")
         sampling = frames.sampling() | {"max_side": self._max_side, "dtype": str(network.dtype).removeprefix("torch.")}
-        outcome = parse_answer(question, constraint.text, version, sampling)
+        outcome = parse_answer(question, draft.text, version, sampling)
         # Greedy decoding would only repeat itself.
         return outcome if isinstance(outcome, Answer) else Failure(outcome.reason, outcome.detail)
 
