@@ -1,16 +1,67 @@
-"""Check this device's kernels against the float64 reference."""
+"""Check this device's kernels against the float64 reference, or a model's results against stock diffusers'."""
 
 import os
 from argparse import ArgumentParser, Namespace
 
 from mev_wan.cli.options import add_device_option
+from mev_wan.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="nano|REPO|DIR", help="check this Wan pipeline, and not the kernels")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), help="of the model (default: bfloat16 on a GPU, else float32)"
+    )
     add_device_option(parser)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.model is not None:
+        return _check_model(arguments)
+    if arguments.dtype is not None:
+        raise InputError("--dtype goes with --model; the kernels are checked in every dtype")
+    return _check_kernels(arguments)
+
+
+def _check_model(arguments: Namespace) -> int:
+    from mev_wan.models.folder import ModelFolder
+
+    model = ModelFolder.find(arguments.model)
+
+    import torch
+
+    from mev_wan.models.devices import device_name, pick_device, working_dtype
+
+    device = pick_device(arguments.device)
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else working_dtype(device)
+    model.fetch()
+
+    import diffusers
+    import rich
+    import transformers
+    from rich.table import Table
+
+    from mev_wan.models.parity import compare_with_stock
+    from mev_wan.progress import track
+
+    versions = ", ".join(f"{library.__name__} {library.__version__}" for library in (torch, diffusers, transformers))
+    print(f"{model.name} in {str(dtype).removeprefix('torch.')} on {device_name(device)}, {versions}", flush=True)
+    try:
+        checks = list(track(compare_with_stock(model, device, dtype), "Comparing", unit=" checks", leave=False))
+    except torch.OutOfMemoryError:
+        raise InputError(f"one part of {model.name} does not fit on {device}; try --device cpu") from None
+    table = Table("Ours against stock", "Result", "Difference", "Rounding noise", "Allowed")
+    for check in checks:
+        figures = ("" if x is None else f"{x:.1e}" for x in (check.difference, check.noise, check.allowed))
+        table.add_row(check.name, "ok" if check.ok else "wrong", *figures)
+    rich.print(table)
+    if all(check.ok for check in checks):
+        return 0
+    print("Please report this table. `mev-wan doctor` checks the kernels, and --dtype float32 rules out rounding.")
+    return 1
+
+
+def _check_kernels(arguments: Namespace) -> int:
     import rich
     import torch
     from rich.markup import escape
@@ -25,9 +76,14 @@ def run(arguments: Namespace) -> int:
 
     from mev_kernels.block.check import check_fusions
     from mev_kernels.check import check_backends, working_sdpa_backends
+    from mev_wan.models.window_check import check_window
 
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
-    checks = {"event attention": check_backends(device), "block fusions": check_fusions(device)}
+    checks = {
+        "event attention": check_backends(device),
+        "block fusions": check_fusions(device),
+        "window": check_window(device),
+    }
     table = Table("Op", "Back end", "dtype", "Result", "Worst error", "")
     for op, results in checks.items():
         for check in results:

@@ -10,6 +10,7 @@ from lightning import Callback, Trainer
 from mev_kernels.block.check import check_fusions
 from mev_kernels.check import check_backends, working_sdpa_backends
 from mev_wan.errors import InputError
+from mev_wan.models.window_check import check_window
 
 CHECKED_DEVICES = ("cuda",)  # ROCm too
 
@@ -17,12 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 class Preflight(Callback):
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, windowed: bool) -> None:
+        self.dtype, self.windowed = dtype, windowed
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
         if (device := trainer.strategy.root_device).type in CHECKED_DEVICES:
             check_device(device, self.dtype)
+            if self.windowed and (check := check_window(device, [self.dtype])[0]).status == "wrong":
+                raise InputError(f"windowed self-attention is wrong on {device}: {check.reason} See `mev-wan doctor`")
 
 
 def check_device(device: torch.device, dtype: torch.dtype) -> None:

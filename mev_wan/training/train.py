@@ -76,7 +76,8 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
     progress = Progress(start.step, steps, trainer.is_global_zero)
     monitors = [Gates(), *_watchers(recipe, manifest, samples, batches, model, transformer, config), progress]
     supervisor = Supervisor(folder, config, base_probe(transformer), batches_a_step, monitors)
-    trainer.callbacks += [Preflight(dtype), supervisor, progress]  # type: ignore[attr-defined]
+    preflight = Preflight(dtype, windowed=recipe.adapter.window is not None)
+    trainer.callbacks += [preflight, supervisor, progress]  # type: ignore[attr-defined]
 
     numbers = range(start.batches + replica, start.batches + (steps - start.step) * batches_a_step, replicas)
     loader = make_loader(

@@ -152,6 +152,9 @@ def test_a_wrong_kernel_stops_a_run_before_its_first_step(run, calls, monkeypatc
         run()
     assert not calls
     monkeypatch.setenv("MEV_KERNELS_BACKEND", "sdpa")
+    monkeypatch.setattr(preflight, "check_window", lambda *_: [wrong])
+    with pytest.raises(InputError, match="windowed self-attention is wrong on cpu"):
+        run("adapter.window=5")
     assert run(steps=1).is_dir()
 
 
