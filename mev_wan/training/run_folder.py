@@ -26,6 +26,7 @@ class Position(BaseModel):
     format_version: Literal[1] = 1
     step: int = 0
     batches: int = 0  # over all ranks
+    loss_scaler: dict[str, int | float] = {}  # the state of float16's, and empty in any other precision
 
 
 class RunFolder:

@@ -40,7 +40,9 @@ class TrainingState:
         """What resuming needs besides the adapter."""
         tensors: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
-            tensors |= {f"{key}/{name}": self.optimizer.state[weight][key] for key in (*MOMENTS, "step")}
+            # Adam has no state until its first update, and float16's loss scaler may skip the first steps.
+            state = self.optimizer.state.get(weight) or _fresh_state(weight)
+            tensors |= {f"{key}/{name}": state[key] for key in (*MOMENTS, "step")}
             if self.average:
                 tensors[f"weight/{name}"] = weight
         return {name: whole(tensor).cpu() for name, tensor in tensors.items()}
@@ -61,3 +63,7 @@ class TrainingState:
             held = self.weights[name].clone()
             self.weights[name].copy_(average)
             average.copy_(held)
+
+
+def _fresh_state(weight: Tensor) -> dict[str, Tensor]:
+    return {key: torch.zeros_like(weight) for key in MOMENTS} | {"step": torch.tensor(0.0)}

@@ -39,6 +39,8 @@ class Supervisor(Callback):
             raise InputError(f"{self.folder.path}: the ranks see different checkpoints; all must share this folder")
         if self.position.step:
             self.state.restore(*self.folder.load())
+            if self.position.loss_scaler:
+                trainer.precision_plugin.load_state_dict(self.position.loss_scaler)
             # Lightning restores its counters only from its own pickles.
             loop = trainer.fit_loop.epoch_loop
             loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.position.step
@@ -102,7 +104,8 @@ class Supervisor(Callback):
             if finished:
                 save_adapter(self.folder.adapter, self.config, adapter)
             else:
-                self.folder.save(self.position, self.config, adapter, rest)
+                position = self.position.model_copy(update={"loss_scaler": trainer.precision_plugin.state_dict()})
+                self.folder.save(position, self.config, adapter, rest)
         self.unproven = True
         trainer.strategy.barrier()
 

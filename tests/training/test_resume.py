@@ -7,10 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from safetensors.torch import load_file
 
+from mev_wan.errors import StoppedError
 from mev_wan.training import run_folder
 from mev_wan.training.module import EventFlowMatching
+from mev_wan.training.recipe import read_recipe
+from mev_wan.training.train import train
 
 
 @pytest.fixture
@@ -67,6 +72,25 @@ def test_sigterm_saves_after_the_step_under_way_and_the_same_command_goes_on(cli
     assert len(steps) == 1 + 3
     assert cli("train", *words("stopped"))[0] == 0  # finished, so nothing to do
     assert cli("train", *words("stopped"), "seed=1", "allow_changes=true")[0] == 1
+
+
+@pytest.mark.parametrize("stop_at", [1, 5])
+def test_float16_resumes_with_its_loss_scale_even_before_any_update(words, tmp_path, monkeypatch, stop_at):
+    def run(out):
+        # Lightning offers float16 on the CPU only as a plugin. This scale overflows at first, so steps are skipped.
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**32, 4.0, 2.0**-12, 3))
+        monkeypatch.setattr(_AcceleratorConnector, "_check_and_init_precision", lambda _: plugin)
+        train(read_recipe("nano", words(out, steps=8)[1:]))
+        return plugin.state_dict()
+
+    unbroken = run("unbroken")
+    signal_in_step(monkeypatch, stop_at, signal.SIGTERM)
+    with pytest.raises(StoppedError):
+        run("stopped")
+    state = load_file(tmp_path / "stopped" / "checkpoints" / f"step-{stop_at:06d}" / "training.safetensors")
+    assert (state["step/blocks.0.event_attn.gate"] == 0) == (stop_at == 1)
+    assert run("stopped") == unbroken
+    assert_same_adapter(tmp_path / "stopped", tmp_path / "unbroken")
 
 
 def test_a_changed_setting_resumes_on_request(cli, words, monkeypatch):
