@@ -6,10 +6,10 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
+from mev_wan.data.annotations import RELEASE_FILES
 from mev_wan.errors import InputError
 
 _FILE_SUFFIXES = {".csv", ".json", ".jsonl", ".llc", ".parquet", ".tsv", ".txt"}
-_ANNOTATIONS = ("annotations/mev.json", "annotations/*.json", "metadata/events.csv", "metadata/events.parquet")
 _TABLES = ["annotations/*", "metadata/*"]
 
 
@@ -20,13 +20,11 @@ def find_annotations(source: str, revision: str | None = None) -> Path:
         raise InputError(f"{source}: no such file or folder")
     if not path.is_dir():
         return path
-    for pattern in _ANNOTATIONS:
-        found = sorted(path.glob(pattern))
-        if len(found) > 1:
-            raise InputError(f"{source}: the annotations could be {found[0]} or {found[1]}; name the file")
-        if found:
-            return found[0]
-    return path  # perhaps a folder of LosslessCut's files
+    known = [file for name in RELEASE_FILES if (file := path / name).is_file()]
+    documents = [file for file in known[:1] if file.suffix == ".json"] or sorted(path.glob("annotations/*.json"))
+    if len(documents) > 1:
+        raise InputError(f"{source}: the annotations could be {documents[0]} or {documents[1]}; name the file")
+    return next(iter(documents or known), path)  # with neither, perhaps a folder of LosslessCut's files
 
 
 def find_videos(source: str, revision: str | None = None) -> Path:

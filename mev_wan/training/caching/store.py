@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel
-from safetensors.torch import save
 from torch import Tensor
 
 from mev_wan.atomic import atomic_path, clear_partial
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.locks import locked
-from mev_wan.stored import open_tensors
+from mev_wan.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.cache import TENSOR, tensor_path
 
 
@@ -35,16 +34,19 @@ def is_finished(cache: Path, key: str) -> bool:
 def write_tensor(cache: Path, key: str, tensor: Tensor) -> None:
     if not tensor.isfinite().all():
         raise DivergenceError("an encoder gave a value that is not finite, which was not cached")
-    _write(tensor_path(cache, key), save({TENSOR: tensor.cpu().contiguous()}))
+    with _resumable(path := tensor_path(cache, key)), atomic_path(path, durable=True) as draft:
+        save_tensors(draft, {TENSOR: tensor.cpu()})
 
 
 def write_record(path: Path, content: BaseModel) -> None:
-    _write(path, content.model_dump_json(indent=1).encode() + b"\n")
+    with _resumable(path):
+        write_stored(path, content)
 
 
-def _write(path: Path, content: bytes) -> None:
+@contextmanager
+def _resumable(path: Path) -> Iterator[None]:
     try:
-        with atomic_path(path, durable=True) as draft:
-            draft.write_bytes(content)
+        yield
     except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror}); a new run keeps what is finished") from None
+        cause = error.strerror or error
+        raise InputError(f"{path}: cannot be written ({cause}); a new run keeps what is finished") from None
