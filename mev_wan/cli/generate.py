@@ -51,6 +51,7 @@ def add_generation_options(parser: ArgumentParser) -> None:
     add("--offload", choices=("model", "group", "sequential"), help="for small GPUs; each saves more, and is slower")
     add("--vae-tiling", action=BooleanOptionalAction, help="decode in tiles, in less memory")
     add("--no-memory-check", action="store_true", help="start even if the request seems not to fit")
+    add("--no-batch", action="store_true", help="make even toy sizes one at a time, so they repeat bit for bit")
     add("--compile", action="store_true", help="compile the transformer's block first")
     add("--attention-backend", metavar="NAME", help="one of diffusers' (default: torch's choice)")
     add("--resume", action="store_true", help="keep the videos that are already made as asked")
@@ -111,7 +112,7 @@ def run_jobs(jobs: Sequence["Job"], arguments: Namespace) -> None:
     from mev_wan.models.setup import Runtime
     from mev_wan.models.sidecar import still_to_make
 
-    check_targets(jobs)
+    check_targets((job.target, job.place) for job in jobs)
     device = arguments.device
     if {"RANK", "SLURM_PROCID"} & os.environ.keys():  # asking costs the import of torch
         from mev_wan.training.caching.ranks import Ranks
@@ -126,7 +127,7 @@ def run_jobs(jobs: Sequence["Job"], arguments: Namespace) -> None:
     if left:
         from mev_wan.models.production import produce
 
-        check_memory = not arguments.no_memory_check
-        runtime = Runtime(device, arguments.offload, arguments.compile, arguments.attention_backend, check_memory)
+        switches = {"check_memory": not arguments.no_memory_check, "batch": not arguments.no_batch}
+        runtime = Runtime(device, arguments.offload, arguments.compile, arguments.attention_backend, **switches)
         for path in produce(left, runtime):
             print(path, flush=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import pairwise
+from zlib import crc32
 
 from mev_wan.timeline import Event
 
-HEADER = "WEBVTT - events, written by mev-wan\n"
 MAX_SAMPLE_BYTES = 2**16 - 1  # a sample states its length in two bytes
 
 
@@ -16,7 +16,12 @@ def webvtt(events: Sequence[Event]) -> str:
         f"\n{number}\n{_stamp(start)} --> {_stamp(end)}\n{escape(text, quote=False)}\n"
         for number, (start, end, text) in enumerate(map(_cue, events), 1)
     ]
-    return HEADER + "".join(cues)
+    return _with_header("".join(cues))
+
+
+def is_as_written(text: str) -> bool:
+    """Whether `webvtt` gave this text, and no one has edited it since."""
+    return text == _with_header(text.partition("\n")[2])
 
 
 def timed_text(events: Sequence[Event]) -> Iterator[tuple[int, int, bytes]]:
@@ -26,6 +31,10 @@ def timed_text(events: Sequence[Event]) -> Iterator[tuple[int, int, bytes]]:
         if playing := [text for start, end, text in cues if start <= left < end]:
             data = "\n".join(playing).encode()[:MAX_SAMPLE_BYTES].decode(errors="ignore").encode()
             yield left, right, len(data).to_bytes(2, "big") + data
+
+
+def _with_header(cues: str) -> str:
+    return f"WEBVTT - events, written by mev-wan ({crc32(cues.encode()):08x})\n{cues}"
 
 
 def _cue(event: Event) -> tuple[int, int, str]:

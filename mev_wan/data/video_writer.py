@@ -22,6 +22,8 @@ from mev_wan.timeline.fields import located
 Frames = ArrayLike | Iterable[ArrayLike]
 
 _BT709_MATRIX = 1  # FFmpeg's AVCOL_SPC_BT709, for which PyAV has no name
+# By default x264's result follows the number of cores, and on narrow frames it varies from run to run.
+_REPEATABLE = {"threads": "4", "x264-params": "cpu-independent=1"}
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -74,7 +76,7 @@ def _encode(
     if (first := next(frames, None)) is None:
         raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
     with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate, options={"crf": str(crf)})
+        stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE})
         stream.height, stream.width = first.shape[:2]
         stream.pix_fmt = "yuv420p"
         stream.colorspace, stream.color_range = _BT709_MATRIX, ColorRange.MPEG

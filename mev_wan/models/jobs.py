@@ -1,6 +1,6 @@
 """Videos to make, checked before any weights load, and shared among processes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from mev_wan.errors import InputError
 from mev_wan.models.adapter_config import find_adapter
 from mev_wan.models.folder import NANO, ModelFolder
-from mev_wan.models.sampling import Request, Sampling, frames_for
+from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.setup import Setup
 from mev_wan.models.text import check_vocabulary
 from mev_wan.timeline import Timeline
@@ -47,15 +47,6 @@ class Planner:
         loras = tuple(lora.found() for lora in setup.loras)
         self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
 
-    def settings(self, timeline: Timeline, place: str, **changes: Any) -> Sampling:
-        """The defaults with each change that is not None. Unless one sets it, the length is the timeline's."""
-        settings = self.defaults.replace(**changes)
-        self.grid.check(settings)
-        with located(place):
-            count = frames_for([timeline], settings.fps, self.grid, changes.get("num_frames"))
-            self.grid.check(settings := settings.replace(num_frames=count))
-        return settings
-
     def job(
         self,
         timeline: Timeline,
@@ -69,7 +60,7 @@ class Planner:
         """`changes` are to the fields of `Sampling`."""
         if not 0 <= seed < 2**64:
             raise InputError(f"--seed must be between 0 and 2⁶⁴ − 1, not {seed}")
-        settings = self.settings(timeline, place, **changes)
+        settings = fit_settings(timeline, place, self.defaults, self.grid, changes)
         with located(place):
             check_vocabulary(self._tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
         with located("the negative prompt"):
@@ -83,13 +74,25 @@ class Planner:
         return self.model.small_tokenizer()
 
 
-def check_targets(jobs: Sequence[Job]) -> None:
-    """Names that differ only in case are one file on macOS and Windows, so they clash everywhere."""
-    owners: dict[str, Job] = {}
-    for job in jobs:
-        if (other := owners.get(name := str(job.target).casefold())) is not None:
-            raise InputError(f"{other.place} and {job.place} would both be written to {job.target}")
-        owners[name] = job
+def fit_settings(
+    timeline: Timeline, place: str, defaults: Sampling, grid: VideoGrid, changes: Mapping[str, Any]
+) -> Sampling:
+    """The defaults with each change that is not None. Unless one sets it, the length is the timeline's."""
+    settings = defaults.replace(**changes)
+    grid.check(settings)
+    with located(place):
+        settings = settings.replace(num_frames=frames_for([timeline], settings.fps, grid, changes.get("num_frames")))
+        grid.check(settings)
+    return settings
+
+
+def check_targets(targets: Iterable[tuple[Path, str]]) -> None:
+    """No two of these files, each given with its source, may be the same."""
+    sources: dict[Path, str] = {}
+    for target, place in targets:
+        if target in sources:
+            raise InputError(f"{sources[target]} and {place} would both be written to {target}")
+        sources[target] = place
 
 
 def share(jobs: Sequence[Job], rank: int, count: int) -> list[Job]:

@@ -16,7 +16,11 @@ def enable_offload(pipe: "WanPipeline", mode: str, device: torch.device) -> None
     if mode == "model":
         pipe.enable_model_cpu_offload(device=device)
     elif mode == "sequential":
-        pipe.enable_sequential_cpu_offload(device=device)
+        from accelerate import cpu_offload
+
+        # diffusers' own call gives every device an index, and on "cpu:0" accelerate's hooks fail.
+        for model in filter(None, (pipe.text_encoder, pipe.transformer, pipe.transformer_2, pipe.vae)):
+            cpu_offload(model, device, offload_buffers=True)
     elif mode == "group":
         from diffusers.hooks import apply_group_offloading
 

@@ -1,5 +1,6 @@
 """From checked jobs to videos on disk, each with its record and subtitles."""
 
+import gc
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from mev_wan.models.generation import stream
 from mev_wan.models.jobs import Job
 from mev_wan.models.loading import load_setup
+from mev_wan.models.memory import check_memory, plain_out_of_memory
 from mev_wan.models.setup import Runtime, Setup
 from mev_wan.models.sidecar import CutShort, Sidecar, write_outputs
 from mev_wan.models.wan_pipeline import MEVWanPipeline
@@ -22,8 +24,13 @@ def produce(jobs: Sequence[Job], runtime: Runtime | None = None) -> Iterator[Pat
     groups: dict[Setup, list[Job]] = {}
     for job in jobs:
         groups.setdefault(job.setup, []).append(job)
-    for setup, group in groups.items():
-        yield from _produce(setup, group, runtime)
+    for number, (setup, group) in enumerate(groups.items()):
+        if number:
+            gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
+        if runtime.check_memory:
+            check_memory(group, runtime)
+        with plain_out_of_memory(group):
+            yield from _produce(setup, group, runtime)
 
 
 def _produce(setup: Setup, jobs: Sequence[Job], runtime: Runtime) -> Iterator[Path]:
@@ -31,10 +38,14 @@ def _produce(setup: Setup, jobs: Sequence[Job], runtime: Runtime) -> Iterator[Pa
         folder.mkdir(parents=True, exist_ok=True)
     pipe = load_setup(setup, runtime)
     cut_short = [_report_cut_short(pipe, job) for job in jobs]
-    requests = [job.request for job in jobs]
-    for index, video in stream(pipe, requests, self_attention=setup.self_attention, preset=setup.preset):
-        write_outputs(jobs[index], video.pieces, Sidecar.of(jobs[index], video.method, cut_short[index]))
-        yield jobs[index].target
+    options = {"self_attention": setup.self_attention, "preset": setup.preset}
+    size = len(jobs) if runtime.batch else 1
+    for first in range(0, len(jobs), size):
+        title = "Generating" if runtime.batch else f"Video {first + 1} of {len(jobs)}"
+        for index, video in stream(pipe, [job.request for job in jobs[first : first + size]], title, **options):
+            job = jobs[first + index]
+            write_outputs(job, video.pieces, Sidecar.of(job, video.method, cut_short[first + index]))
+            yield job.target
 
 
 def _report_cut_short(pipe: MEVWanPipeline, job: Job) -> list[CutShort]:

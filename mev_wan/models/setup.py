@@ -65,3 +65,4 @@ class Runtime(NamedTuple):
     compile: bool = False
     attention_backend: str | None = None
     check_memory: bool = True
+    batch: bool = True  # of toy sizes; it changes the rounding of a few pixels

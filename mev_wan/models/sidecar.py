@@ -1,15 +1,17 @@
 """The files beside a video: a record from which it can be made again, and its events as subtitles."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
+from zlib import crc32
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from mev_wan.atomic import atomic_path
-from mev_wan.data.subtitles import HEADER, webvtt
+from mev_wan.data.subtitles import is_as_written, webvtt
 from mev_wan.data.video_writer import encode_video
 from mev_wan.errors import InputError
 from mev_wan.models.jobs import Job
@@ -40,6 +42,7 @@ class Sidecar(Setup):
     negative_prompt: str = ""
     method: dict[str, Any]
     cut_short: list[CutShort]
+    checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
 
     @classmethod
     def of(cls, job: Job, method: dict[str, Any], cut_short: Sequence[CutShort] = ()) -> "Sidecar":
@@ -47,7 +50,8 @@ class Sidecar(Setup):
             raise ValueError(f"{taken[0]} is one of the sidecar's own keys")
         request = job.request._asdict() | {"timeline": job.request.timeline.to_dict()}
         made = {SIDECAR_KEY: version("mev-wan"), "method": method, "cut_short": cut_short}
-        return cls(**dict(job.setup), **request, **made, **job.extra)
+        sidecar = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
+        return sidecar.model_copy(update={"checksum": _checksum(job.target, json.loads(sidecar.model_dump_json()))})
 
     @property
     def setup(self) -> Setup:
@@ -65,16 +69,19 @@ class Sidecar(Setup):
     def differs_from(self, job: Job) -> str | None:
         """The first thing asked for that is not as it was for this video."""
         asked = Sidecar.of(job, self.method, self.cut_short)
-        return next((key for key, value in asked if key != SIDECAR_KEY and getattr(self, key, None) != value), None)
+        return next(
+            (key for key, value in asked if key not in (SIDECAR_KEY, "checksum") and getattr(self, key, None) != value),
+            None,
+        )
 
 
 def read_sidecar(path: Path) -> Sidecar | None:
     """None if the file is anything else."""
-    return read_stored(path, Sidecar) if _is_sidecar(path) else None
+    return read_stored(path, Sidecar) if SIDECAR_KEY in _document(path) else None
 
 
 def sidecar_path(video: Path) -> Path:
-    return _beside(video, ".json", _is_sidecar)
+    return _beside(video, ".json", lambda path: (record := _document(path)).get("checksum") == _checksum(video, record))
 
 
 def subtitles_path(video: Path) -> Path:
@@ -124,16 +131,19 @@ def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
     raise InputError(f"{video}: {names[0].name} and {names[1].name} are both your own files; choose another name")
 
 
-def _is_sidecar(path: Path) -> bool:
+def _document(path: Path) -> dict[str, Any]:
+    """Empty for whatever is not a JSON file that holds a mapping."""
     try:
         document = load_json(path, MAX_LINES_BYTES) if path.suffix.lower() == ".json" and path.is_file() else None
     except InputError:
-        return False
-    return isinstance(document, dict) and SIDECAR_KEY in document
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _checksum(video: Path, record: dict[str, Any]) -> str:
+    return f"{crc32(json.dumps([video.stem, record | {'checksum': ''}], sort_keys=True).encode()):08x}"
 
 
 def _is_our_subtitles(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.readline(len(HEADER)) == HEADER
+    small = path.is_file() and path.stat().st_size <= MAX_LINES_BYTES
+    return small and is_as_written(path.read_text(encoding="utf-8", errors="replace"))

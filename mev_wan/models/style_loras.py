@@ -1,5 +1,6 @@
 """Style LoRAs, active beside the event adapter."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,8 @@ def load_style_loras(pipe: MEVWanPipeline, loras: Sequence[StyleLora]) -> None:
     scales = dict.fromkeys(pipe.get_active_adapters(), 1.0)
     for number, lora in enumerate(loras, 1):
         path, name = Path(lora.path), f"style{number}"
-        with located(path):
+        with located(path), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the event adapter's
             try:
                 weights, metadata = pipe.lora_state_dict(
                     str(path.parent), weight_name=path.name, use_safetensors=True, return_lora_metadata=True
@@ -41,10 +43,10 @@ def _check_fit(transformer: nn.Module, weights: dict[str, Tensor]) -> None:
     layers = dict(transformer.named_modules())
     for key, weight in weights.items():
         name, found, part = key.removeprefix(f"{PREFIX}.").replace(".lokr_", ".lora_").partition(".lora")
-        if not found or not hasattr(layer := layers.get(name), "weight"):
+        if not found or (base := getattr(layers.get(name), "weight", None)) is None:
             raise InputError(f"not a LoRA for this model: nothing matches {key}")
         axis = {"_A.weight": 1, "_B.weight": 0}.get(part)
-        if axis is not None and weight.shape[axis] != (size := layer.weight.shape[axis]):
+        if axis is not None and weight.shape[axis] != (size := base.shape[axis]):
             raise InputError(f"made for a model of another size: {key} has {weight.shape[axis]} channels, not {size}")
         if not weight.float().isfinite().all():
             raise InputError(f"{key} is not finite")

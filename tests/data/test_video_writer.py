@@ -1,9 +1,12 @@
+import weakref
+
 import av
 import numpy as np
 import pytest
 
 from mev_wan.data import read_video, video_writer, write_video
 from mev_wan.errors import InputError
+from mev_wan.timeline import Event
 
 BLACK = np.zeros((2, 32, 32, 3), np.uint8)
 
@@ -35,6 +38,9 @@ def test_the_file_is_what_browsers_expect(tmp_path):
         ((BLACK[0], 16), "must be uint8"),
         ((BLACK[:0], 16), "must be uint8"),
         ((BLACK[:, :31], 16), "even height"),
+        ((BLACK[None], 16), "must be uint8"),
+        ((iter([]), 16), "at least one frame"),
+        (([BLACK, BLACK[:, :16]], 16), "change size"),
         ((BLACK, 0), "fps"),
         ((BLACK, 16, 0), "crf"),
     ],
@@ -54,3 +60,38 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         write_video(tmp_path / "a.mp4", BLACK, 16)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_pieces_give_the_same_file_and_are_not_kept(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (13, 32, 32, 3), dtype=np.uint8)
+    held = []
+
+    def pieces():
+        for part in np.split(frames, [1, 1, 3, 5, 7, 9]):
+            assert sum(piece() is not None for piece in held) <= 3
+            held.append(weakref.ref(copy := part.copy()))
+            yield copy
+
+    for name, given in {"whole": frames, "pieces": pieces(), "frames": list(frames)}.items():
+        write_video(tmp_path / f"{name}.mp4", given, 16)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+def test_an_interrupted_stream_leaves_nothing(tmp_path):
+    def pieces():
+        yield BLACK
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_video(tmp_path / "a.mp4", pieces(), 16)
+    assert not list(tmp_path.iterdir())
+
+
+def test_subtitles_are_a_track_of_the_file(tmp_path):
+    events = [Event("é", 0, 0.5), Event("b", 0.25, 0.5), Event("c", 0.75, 1)]
+    write_video(tmp_path / "a.mp4", [BLACK] * 8, 16, subtitles=events)
+    with av.open(tmp_path / "a.mp4") as container:
+        track = container.streams.subtitles[0]
+        cues = [(p.pts * p.time_base, cue.dialogue.decode()) for p in container.demux(track) for cue in p.decode()]
+    assert [cue for cue in cues if cue[1]] == [(0, "é"), (0.25, "é\nb"), (0.75, "c")]
+    assert len(read_video(tmp_path / "a.mp4", 16)) == 16
