@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, ExplainedSpan, Target, segment_prompt
-from mev_wan.annotation.segmenting.boundaries import boundaries, temporal_iou
+from mev_wan.annotation.segmenting.boundaries import Span, boundaries, temporal_iou
 from mev_wan.annotation.segmenting.windows import stitch, windows
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
@@ -40,7 +40,8 @@ class PromptedSegmenter:
 
     def conclude(self, seconds: float, outcomes: Sequence[Answer | Failure]) -> tuple[list[float], list[str | None]]:
         """The boundaries, and each event's explanation. Models give loose times, so events are put back to back."""
-        spans, found, explained = windows(seconds, self.window), [], {}
+        spans, found = windows(seconds, self.window), []
+        explained: dict[Span, str] = {}
         for (start, end), outcome in zip(spans, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 raise InputError(f"no answer for {start:g} s to {end:g} s ({outcome})")
@@ -51,7 +52,7 @@ class PromptedSegmenter:
             events = {span: event for span, event in events.items() if span[0] < span[1]}
             if not events and outcome.value.status == "multiple":
                 raise InputError(f"the model sees several events from {start:g} s to {end:g} s, but times none there")
-            found.append(boundaries(list(events)))
+            found.append(boundaries(list(events)) if outcome.value.status == "multiple" else [])
             explained |= {span: event.explanation for span, event in events.items() if isinstance(event, ExplainedSpan)}
         edges = [0.0]
         for time in stitch(spans, found):

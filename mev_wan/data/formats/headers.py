@@ -69,8 +69,10 @@ def _unnamed(lines: list[tuple[int, str, list[str]]], lacks: Lacks) -> tuple[int
         return None
     for delimiter in reversed(DELIMITERS):  # the comma last, as it may be decimal
         rows = [(index, cells) for index, used, cells in lines if used == delimiter and cells]
-        if rows and all(len(cells) == 2 and all(map(_TIME.fullmatch, cells)) for _, cells in rows):
-            return rows[0][0], delimiter, ["start", "end", "caption"]
+        timed = [index for index, cells in rows if len(cells) == 2 and all(map(_TIME.fullmatch, cells))]
+        if 2 * len(timed) > len(rows):
+            start = next(index for index, cells in rows if any(map(_TIME.fullmatch, cells)))  # a broken row is listed
+            return start, delimiter, ["start", "end", "caption"]
     return None
 
 

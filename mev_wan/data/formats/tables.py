@@ -16,6 +16,7 @@ from mev_wan.data.takes import Skipped
 from mev_wan.errors import InputError
 
 LEAST_FRAMES = 12  # half a second of film: whole numbers that step by less are not frames
+SUMMARIES = ("total", "totals", "sum", "average", "mean")  # with no caption, such a row is no video
 
 Table = dict[Column, Sequence[Any]]
 
@@ -36,6 +37,9 @@ def table_entries(path: Path, time_unit: str | None, uncaptioned: bool = False) 
                 if uuid is None or uuid == "" or isinstance(uuid, list | dict):
                     if event:
                         yield Skipped(f"{sheet.line_name} {line}", "names no video")
+                    continue
+                if uncaptioned and not event.get("caption") and str(uuid).lower().rstrip(":") in SUMMARIES:
+                    yield Skipped(f"{sheet.line_name} {line}", "sums up the other rows")
                     continue
                 entry = videos.add(uuid, event, line)
                 if firsts.get(uuid) != values:

@@ -141,7 +141,15 @@ def test_the_command_merges_or_filters(tmp_path, cli):
 
 
 @pytest.mark.parametrize(
-    "text", ["0,1.5,\n1.5,4,\n", "0;1,5;\n1,5;4;\n", "0,1.5\n1.5,4\n", "Start,End\n0,1.5\n1.5,4\n"]
+    "text",
+    [
+        "0,1.5,\n1.5,4,\n",
+        "0;1,5;\n1,5;4;\n",
+        "0,1.5\n1.5,4\n",
+        "Start,End\n0,1.5\n1.5,4\n",
+        "My cuts,,\nn/a,1,\n0,1.5,\n1.5,4,\n2,,\n9,9,\n9,9,\n",
+        "video,start,end\nclip,0,1.5\nclip,1.5,4\nTotal,1.5,5.5\n",
+    ],
 )
 def test_tables_need_no_captions(tmp_path, text):
     (tmp_path / "clip.csv").write_text(text)

@@ -67,6 +67,7 @@ def test_a_model_sees_windows_at_8_fps_over_two_ranks(footage, tmp_path, cli, mo
     ("reply", "expected"),
     [
         ({"status": "single", "events": []}, [(0, 20)]),
+        ({"status": "single", "events": [(0, 1), (1, 2)]}, [(0, 20)]),
         (
             {"status": "multiple", "events": [(9, 99), (-5, 4.8), (5.2, 9), (7, 7), (19.9, 20)]},
             [(0, 5), (5, 9), (9, 20)],
