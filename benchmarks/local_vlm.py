@@ -26,7 +26,8 @@ def main() -> None:
     parser.add_argument("--model", default="local:HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     arguments = parser.parse_args()
     model = open_model(arguments.model)
-    cases = [("load, then 1 frame", 0.1, Short), ("1 frame", 0.1, Short), ("1 frame", 0.1, Long), ("all", None, Short)]
+    cases: list[tuple[str, float | None, type[BaseModel]]]
+    cases = [("load, then 1 frame", 0.1, Short), ("1 frame", 0.1, Short), ("long", 0.1, Long), ("all", None, Short)]
     for name, end, schema in cases:
         start = time.process_time()
         answer = model.ask(Question("Describe the video, in JSON.", schema, arguments.video, fps=8, end=end))

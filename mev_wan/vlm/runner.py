@@ -95,7 +95,8 @@ def _settled(settle: Callable[[str], None], keys: list[str], threads: int, pacer
     """Yields once for each key. The threads are daemons, unlike an executor's, so that a second Ctrl-C can exit."""
     if not threads:
         for key in keys:
-            yield settle(key)
+            settle(key)
+            yield
         return
     waiting, ended = deque(keys), SimpleQueue[BaseException | None]()
 

@@ -15,7 +15,7 @@ from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.model import VisionLanguageModel
-from mev_wan.vlm.questions import Answer, Failure, Question
+from mev_wan.vlm.questions import Answer, Failure, Question, Reason
 
 SERVER_KEY = "MEV_WAN_SERVER_KEY"
 MAX_SIDE = 768
@@ -86,7 +86,7 @@ class Service(VisionLanguageModel):
             return f"the service has no such model, or the base URL is wrong ({detail})"
         if status == 402:
             return f"the account has no credit ({detail})"
-        reason = "timeout" if status in (408, 504) else "service"
+        reason: Reason = "timeout" if status in (408, 504) else "service"
         return Failure(reason, detail, status in (408, 409, 429) or status >= 500, retry_after)
 
     def _mishap(self, error: Exception) -> Failure:
