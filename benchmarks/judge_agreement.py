@@ -85,7 +85,9 @@ def print_agreement(truth: list[VideoResult], results: list[VideoResult]) -> Non
         if pairs:
             _, firsts, seconds = zip(*pairs, strict=True)
             same, agreement = fmean(pair.first == pair.second for pair in pairs), kappa(pairs, Bootstrap()).value
-            cells = ("undefined" if x is None else f"{x:.2f}" for x in (same, agreement, fmean(firsts), fmean(seconds)))
+            cells = (
+                "undefined" if x is None else f"{x:z.2f}" for x in (same, agreement, fmean(firsts), fmean(seconds))
+            )
             print("", name, len(pairs), *cells, "", sep=" | ")
 
 
