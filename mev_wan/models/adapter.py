@@ -89,6 +89,8 @@ def load_adapter(
     """Check the adapter against `model`, known to the user as `base`, and only then change the model."""
     if is_offloaded(model):
         raise InputError("load the event adapter before enabling offload or layerwise casting")
+    if any(LORA_NAME in getattr(layer, "merged_adapters", ()) for layer in model.modules()):
+        raise InputError("the last event adapter's LoRA is fused into the weights: call unfuse_lora() first")
     config.check_shape(folder, base, model.config)
     with open_tensors(folder / WEIGHTS) as file:
         weights = file.get_tensors()

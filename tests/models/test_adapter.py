@@ -168,3 +168,13 @@ def test_weights_that_are_not_finite_are_never_saved(trained, tmp_path):
             tmp_path / "next", config_for(trained.transformer, AdapterDesign()), adapter_tensors(trained.transformer)
         )
     assert [path.name for path in tmp_path.iterdir()] == ["adapter"]
+
+
+def test_an_adapter_does_not_load_over_one_that_is_fused(trained, tmp_path):
+    expected = sample(trained)
+    trained.fuse_lora()
+    with pytest.raises(InputError, match="unfuse_lora"):
+        trained.load_event_adapter(tmp_path / "adapter", allow_other_base=True)
+    trained.unfuse_lora()
+    trained.load_event_adapter(tmp_path / "adapter")
+    assert relative_error(sample(trained), expected) < 1e-5

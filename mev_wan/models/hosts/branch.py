@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 import torch
+from diffusers import FasterCacheConfig
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
@@ -99,6 +100,9 @@ def _bind(
     if (frames := host.latent_frames(arguments)) is None:
         raise InputError("events need num_frames, and tokens in the order of their frames")
     text, batch = arguments["encoder_hidden_states"], len(arguments["hidden_states"])
+    faster_cache = isinstance(getattr(model, "_cache_config", None), FasterCacheConfig)
+    if faster_cache and frame_times is not None and len(events.tokens) == 2 * batch:  # it runs the conditional half
+        events, frame_times = EventCondition(*(part[batch:] for part in events)), frame_times[batch:]
     if len(events.tokens) != batch:
         raise InputError(f"the batch has {batch} videos, and the events are for {len(events.tokens)}")
     if frame_times is None or frame_times.shape != (batch, frames):

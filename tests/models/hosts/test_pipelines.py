@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from diffusers import FasterCacheConfig
 
 from mev_wan import Event, InputError, Timeline, add_event_branch, run_timeline
 from mev_wan.models.hosts import encode_timelines
@@ -119,3 +120,14 @@ def test_bad_requests_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             run_timeline(pipe, timeline, **changes)
+
+
+@pytest.mark.filterwarnings("ignore:torch.meshgrid")
+def test_the_steps_where_faster_cache_drops_the_unconditional_half_keep_their_events():
+    pipe, seen = stock_pipeline("cogvideox"), []
+    add_event_branch(pipe.transformer).enable_cache(FasterCacheConfig(tensor_format="BFCHW"))
+    branch = pipe.transformer.transformer_blocks[0].event_attn
+    branch.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[1].lengths))
+    run_timeline(pipe, [FIRST, SECOND], **options(0, 1, num_inference_steps=3))
+    assert [len(lengths) for lengths in seen] == [4, 2, 2]
+    assert seen[0][2:].any() and torch.equal(seen[1], seen[0][2:])
