@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from os.path import expanduser
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from mev_wan.errors import InputError, describe
 from mev_wan.models.adapter_config import AdapterDesign
@@ -17,6 +18,14 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 MAX_BYTES = 1 << 20
 MAX_BASES = 8
 MAX_VALUES = 10_000
+
+
+def _expanded(path: Path) -> Path:
+    """No shell reads a recipe, or the `~` in `--out=~/run`."""
+    return Path(expanduser(path))  # noqa: PTH111 (pathlib's own raises for an unknown user)
+
+
+_Folder = Annotated[Path, AfterValidator(_expanded)]
 
 
 class _Section(BaseModel):
@@ -60,8 +69,8 @@ class OptimizerSettings(_Section):
 
 
 class Recipe(_Section):
-    cache: Path
-    out: Path
+    cache: _Folder
+    out: _Folder
     model: str | None = None  # by default, the one that the cache was prepared with
     seed: int = Field(default=0, ge=0, lt=2**32)
     gradient_checkpointing: bool = True
@@ -82,6 +91,9 @@ class Recipe(_Section):
     trainer: dict[str, Any] = Field(default_factory=dict)  # arguments of Lightning's Trainer
 
 
+_SECTIONS = {"trainer", *(name for name, field in Recipe.model_fields.items() if isinstance(field.default, BaseModel))}
+
+
 def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """A YAML file or a shipped recipe's name, then overrides: `--trainer.max_steps 5` or `trainer.max_steps=5`."""
     path = _find(Path(name))
@@ -93,7 +105,15 @@ def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
-        raise InputError(f"{path}{' with its overrides' if overrides else ''}: {describe(error)}") from None
+        fault = error.errors()[0]
+        where = " with its overrides" if _holds(changes, fault["loc"]) else ""
+        typed = isinstance(fault["input"], str) and fault["type"] != "extra_forbidden"
+        given = f" (given {fault['input'][:60]!r})" if typed else ""
+        raise InputError(f"{path}{where}: {describe(error)}{given}") from None
+
+
+def _holds(tree: Any, keys: Sequence[str | int]) -> bool:
+    return not keys or (isinstance(tree, dict) and keys[0] in tree and _holds(tree[keys[0]], keys[1:]))
 
 
 def _with_bases(path: Path, base: Path | None = None, depth: int = 0) -> dict[str, Any]:
@@ -101,6 +121,8 @@ def _with_bases(path: Path, base: Path | None = None, depth: int = 0) -> dict[st
     with located(path):
         tree = load_yaml(path, MAX_BYTES)
         _check(tree)
+        # A section whose lines are all commented out changes nothing.
+        tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
         if (name := tree.pop("base", None)) is not None and base is None:
             base = _find(Path(str(name)), path.parent)
         if base is not None and depth == MAX_BASES:
@@ -118,8 +140,8 @@ def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find(path: Path, beside: Path = Path()) -> Path:
-    if (beside / path).is_file():
-        return beside / path
+    if (file := beside / _expanded(path)).is_file():
+        return file
     shipped = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
     if str(path) not in shipped:
         raise InputError(f"{path}: no such file; the shipped recipes are {', '.join(shipped)}")

@@ -2,11 +2,13 @@
 
 import logging
 import warnings
+from inspect import signature
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 from mev_wan.errors import InputError
 from mev_wan.training.caching.ranks import Ranks
@@ -20,6 +22,7 @@ FIXED = {
     "use_distributed_sampler": False,
     "limit_train_batches": None,
     "max_epochs": 1,
+    "overfit_batches": 0,
 }
 
 
@@ -29,6 +32,10 @@ def make_trainer(recipe: Recipe) -> Trainer:
     warnings.filterwarnings("ignore", r".*(LeafSpec|does not have many workers|number of training batches)")
     if fixed := sorted(recipe.trainer.keys() & FIXED.keys()):
         raise InputError(f"the recipe's trainer section cannot set {fixed[0]}; a run's length is max_steps")
+
+    for name, argument in signature(Trainer).parameters.items():
+        if recipe.trainer.get(name, "") is None and argument.default is not None:
+            raise InputError(f"the recipe's trainer section gives {name} no value")
 
     logs = {"save_dir": str(recipe.out), "name": "logs"}
     defaults: dict[str, Any] = {
@@ -53,9 +60,14 @@ def make_trainer(recipe: Recipe) -> Trainer:
     parser.add_class_arguments(Trainer, "trainer")
     try:
         trainer: Trainer = parser.instantiate(parser.parse_object({"trainer": settings})).trainer
-    except (ArgumentError, MisconfigurationException, ValueError, ImportError) as error:
+    except (ArgumentError, MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise InputError(f"the recipe's trainer section: {' '.join(str(error).split())}") from None
 
+    # FSDP1 and DeepSpeed hide the weights from our checkpoints, and a spawned run's progress never comes back.
+    strategy = trainer.strategy
+    known = isinstance(strategy, SingleDeviceStrategy | ModelParallelStrategy) or type(strategy) is DDPStrategy
+    if not known or getattr(strategy, "_start_method", "popen") != "popen":
+        raise InputError("trainer.strategy must be auto or ddp, with no spawn or fork; to shard, set parallel.fsdp")
     if trainer.max_steps < 1 or trainer.accumulate_grad_batches < 1:
         raise InputError("trainer.max_steps and trainer.accumulate_grad_batches must each be at least 1")
     # Left to Lightning, each of eight launched processes would run a one-device recipe by itself, in one folder.

@@ -23,6 +23,7 @@ def test_overrides_take_each_usual_form_and_keep_their_neighbours():
         ("- a", [], "a mapping of settings"),
         ("cache: [a", [], "line 1"),
         ("cache: a\nout: b", ["--data.batch_size=0"], r"overrides: data\.batch_size: Input should be greater than 0"),
+        ("cache: a\nout: b\nema_decay: 0,99", ["seed=1"], r"(?<=yaml): ema_decay: .* \(given '0,99'\)"),
         ("cache: a\nout: b", ["--optimizer.learning_rate=nan"], "finite"),
         (
             "a: &a [1,1,1,1,1,1]\n" + "".join(f"{n}: &{n} [{f'*{m},' * 9}]\n" for m, n in ["ab", "bc", "cd", "de"]),
@@ -56,3 +57,11 @@ def test_a_recipe_is_laid_over_its_base_which_an_override_can_swap(tmp_path):
     (tmp_path / "lab.yaml").write_text("base: mine.yaml")
     with pytest.raises(InputError, match="form a loop"):
         read_recipe(tmp_path / "mine.yaml")
+
+
+def test_a_tilde_is_the_home_folder_and_an_emptied_section_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "lab.yaml").write_text("base: nano\ncache: ~/cache")
+    (tmp_path / "mine.yaml").write_text("base: ~/lab.yaml\ntrainer:\ndata:\n  # batch_size: 2\n")
+    expected = read_recipe("nano", [f"cache={tmp_path}/cache", f"out={tmp_path}/run"])
+    assert read_recipe(tmp_path / "mine.yaml", ["--out=~/run"]) == expected

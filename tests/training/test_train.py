@@ -260,6 +260,20 @@ def test_a_launcher_that_disagrees_with_the_recipe_is_refused(monkeypatch, devic
         make_trainer(read_recipe("nano", [f"trainer.devices={devices}", "trainer.accelerator=cpu"]))
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("max_steps=null", "gives max_steps no value"),
+        ("devices=[0]", "should be an int"),
+        ("strategy=ddp_spawn", "must be auto or ddp"),
+        ("overfit_batches=2", "cannot set overfit_batches"),
+    ],
+)
+def test_what_lightning_would_crash_on_is_refused(setting, message):
+    with pytest.raises(InputError, match=message):
+        make_trainer(read_recipe("nano", [f"trainer.{setting}", "trainer.accelerator=cpu"]))
+
+
 def test_a_time_limit_in_mid_accumulation_ends_the_step_and_saves(run, calls, tmp_path, monkeypatch):
     monkeypatch.setattr("lightning.pytorch.callbacks.Timer.time_elapsed", lambda *_: 40 * len(calls))
     with pytest.raises(StoppedError, match="stopped and saved at step 1 of 3"):
