@@ -124,7 +124,7 @@ def test_agreement_worked_by_hand(cli, sheet, judged, tmp_path):
     "text",
     [
         "item,answer\nv1-happens-1,yes\nv1-transition-1,4.5\n",
-        "\ufeffAnn's ratings;;\r\n\r\nItem;Answer ;Notes\r\nV1-TRANSITION-1;4,5;\r\n;;\r\nv1-happens-1; Y;sure\r\n;;done",
+        "\ufeffRatings;;\r\n\r\nItem;Answer ;Notes\r\nV1-TRANSITION-1;4,5;\r\n;;\r\nv1-happens-1; Y;sure\r\n;;done",
         "answer\titem\nTRUE\tv1-happens-1\n4.5/5\tv1-transition-1\n1\tv1-happens-1\n",
     ],
 )
