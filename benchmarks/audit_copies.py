@@ -25,7 +25,7 @@ Frames = NDArray[np.uint8]
 
 def rescaled(frames: Frames, scale: float) -> Frames:
     size = round(frames.shape[2] * scale), round(frames.shape[1] * scale)
-    return np.stack([Image.fromarray(frame).resize(size) for frame in frames])
+    return np.stack([np.asarray(Image.fromarray(frame).resize(size)) for frame in frames])
 
 
 def cropped(frames: Frames, start: float, end: float) -> Frames:

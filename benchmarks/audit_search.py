@@ -32,7 +32,8 @@ def synthetic_features(frames: int) -> tuple[dict[str, NDArray[np.float16]], set
     weights = rng.lognormal(0, 0.6, count)
     lengths = 3 + rng.multinomial(frames - 3 * count, weights / weights.sum())
     common, topics, logo = directions(1), directions(TOPICS), directions(1)
-    ids, features, copies = [f"{number:06d}" for number in range(count)], {}, set()
+    ids, copies = [f"{number:06d}" for number in range(count)], set()
+    features: dict[str, NDArray[np.float16]] = {}
     for number, (id, length) in enumerate(zip(ids, lengths, strict=True)):
         centre = 0.35 * common + 0.6 * topics[rng.integers(TOPICS)] + 0.7 * directions(1)
         vectors = unit(centre + 0.15 * directions(length).cumsum(axis=0))

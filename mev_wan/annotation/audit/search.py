@@ -40,7 +40,7 @@ def find_pairs(
     blocks = list(pairwise(sorted({*firsts.tolist(), *range(0, len(ids), VIDEOS), len(ids)})))
     pairs = []
     costs = [int(edges[stop] - edges[first]) * int(edges[-1] - edges[first]) for first, stop in blocks]
-    with track([], "Searching", total=sum(costs), unit=" pairs", unit_scale=True) as progress:
+    with track(blocks, "Searching", total=sum(costs), unit=" pairs", unit_scale=True) as progress:
         for (first, stop), cost in zip(blocks, costs, strict=True):
             nearest = _nearest(frames, edges[first : stop + 1])
             for video, row in enumerate(nearest, first):

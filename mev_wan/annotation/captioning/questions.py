@@ -11,7 +11,10 @@ CAMERA_EXAMPLES = (
 
 # These shapes stop a small model from running on. They only guide decoding: a service that overruns one is not refused.
 PHRASE = {"maxLength": 120}
-SENTENCE = {"pattern": r'^[A-Z][^."\\\n]{8,300}\.$'}
+_SENTENCE = r'[A-Z][^."\\\n]{8,240}\.'
+SENTENCE = {"pattern": f"^{_SENTENCE}$"}
+PARAGRAPH = {"pattern": f"^{_SENTENCE}( {_SENTENCE}){{0,4}}$", "maxLength": 1300}
+PAGE = {"pattern": f"^{_SENTENCE}( {_SENTENCE}){{0,11}}$", "maxLength": 3000}
 HYPHENATED = {"pattern": r"^[a-z]{3,12}(-[a-z]{2,16}){0,2}$"}
 
 
@@ -35,8 +38,8 @@ class VideoLabels(_Labels):
     camera_movement: str = _text("how the camera moves over the whole video", PHRASE)
     lighting: str = _text("the source and quality of the light", PHRASE)
     atmosphere: str = _text("the mood", PHRASE)
-    middle_caption: str = _text("subject, place and action in about 80 words", {"maxLength": 1000})
-    long_caption: str = _text("all of the above in about 200 words", {"maxLength": 2400})
+    middle_caption: str = _text("subject, place and action in about 80 words", PARAGRAPH)
+    long_caption: str = _text("all of the above in about 200 words", PAGE)
 
 
 class EventLabels(_Labels):

@@ -102,7 +102,8 @@ def score(
 
     with stage.writing(out) as draft:
         write_annotations(draft, by_id.values())
-    if retrieval := joint and Retrieval(model=joint.model, captions=_recalls(list(results.done.values()))):
+    retrieval = Retrieval(model=joint.model, captions=_recalls(list(results.done.values()))) if joint else None
+    if retrieval:
         with stage.writing(retrieval_path(out)) as draft:
             write_stored(draft, retrieval)
     return Scored(given, kept, retrieval)
