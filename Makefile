@@ -1,5 +1,6 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
 .PHONY: demo test lint install
 
@@ -13,11 +14,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-install: .venv/installed
+install: $(VENV)/installed
 
-# A torch that is already in .venv stays, so install a ROCm or CPU build there first if you want one.
-.venv/installed: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+# A torch that is already in the environment stays, so install a ROCm or CPU build there first if you want one.
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -e ".[dev]"
 	touch $@

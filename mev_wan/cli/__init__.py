@@ -8,7 +8,11 @@ from importlib.metadata import version
 from mev_wan.cli.options import add_commands
 from mev_wan.errors import DivergenceError, InputError
 
-COMMANDS = ("demo", "generate", "inspect", "dataset", "prepare", "train", "export", "doctor")
+COMMANDS = (
+    *("demo", "generate", "preview", "doctor"),
+    *("inspect", "dataset", "prepare", "train", "export"),
+    *("records", "evaluate", "score", "compare", "ratings", "quality", "vbench"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

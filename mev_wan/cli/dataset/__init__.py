@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 
 from mev_wan.cli.options import add_commands
 
-STAGES = ("split",)
+STAGES = ("curate", "segment", "merge", "compare", "train-segmenter", "caption", "review", "score", "split", "audit")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

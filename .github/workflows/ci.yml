@@ -1,0 +1,27 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm # Debian packages Chromium; Ubuntu has only a snap
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        pins:
+          - torch==2.11.0 triton==3.6.0 diffusers==0.44.0 # the lowest that are supported
+          - torch==2.13.0 triton==3.7.1
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: .ci/run
+        env:
+          PINS: ${{ matrix.pins }}
