@@ -70,6 +70,8 @@ class MaskedAttention:
             q, k, v = F.pad(q, (0, extra), value=1.0), F.pad(k, (0, extra)), F.pad(v, (0, extra))
             k[..., head_dim] = lost[..., None]
         mask = F.pad(mask, (0, -keys % _ALIGNMENT))[:, None, None, :keys].expand(-1, heads, queries, -1)
+        if q.data_ptr() % 16:  # torch's fused attention would fault on it. The folded keys are always new tensors.
+            q = q.clone()
         with torch.autocast(q.device.type, enabled=False):
             return self.function(q, k, v, mask, scale)[..., :head_dim]
 

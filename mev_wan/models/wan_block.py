@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mev_kernels import event_attention
 from mev_kernels.block import gated_residual, modulated_norm, residual_norm
 from mev_wan.models.wan_context import BlockContext, TextGroups
-from mev_wan.models.wan_layers import FusedSelfAttnProcessor, ResidualLayerNorm
+from mev_wan.models.wan_layers import FusedGELU, FusedSelfAttnProcessor, ResidualLayerNorm
 from mev_wan.nn import TemporalCrossAttention
 from mev_wan.nn.attention import Keys
 from mev_wan.nn.norm import RotaryRMSNorm
@@ -21,7 +21,7 @@ class MEVWanBlock(WanTransformerBlock):
     event_attn: TemporalCrossAttention | None
     # diffusers sets these two. The block checkpoints itself, so that a compiled block holds its own checkpoint.
     gradient_checkpointing = False
-    _gradient_checkpointing_func: Callable[..., Tensor]
+    _gradient_checkpointing_func: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
     @classmethod
     def adopt(cls, block: WanTransformerBlock) -> None:
@@ -29,6 +29,7 @@ class MEVWanBlock(WanTransformerBlock):
         block.__class__ = cls
         block.event_attn = None
         block.attn1.set_processor(FusedSelfAttnProcessor())
+        block.ffn.net[0].__class__ = FusedGELU
         for norm in (block.attn1.norm_q, block.attn1.norm_k, block.attn2.norm_q, block.attn2.norm_k):
             norm.__class__ = RotaryRMSNorm
         if isinstance(block.norm2, nn.LayerNorm):
@@ -69,12 +70,16 @@ class MEVWanBlock(WanTransformerBlock):
         temb: Tensor,
         rotary_emb: tuple[Tensor, Tensor],
     ) -> Tensor:
+        arguments = hidden_states, encoder_hidden_states, temb, rotary_emb
+        # With the last sum outside the checkpoint, recomputation stops before the product that it would add.
         if self.gradient_checkpointing and torch.is_grad_enabled():
-            return self._gradient_checkpointing_func(self._run, hidden_states, encoder_hidden_states, temb, rotary_emb)
-        return self._run(hidden_states, encoder_hidden_states, temb, rotary_emb)
+            return gated_residual(*self._gradient_checkpointing_func(self._run, *arguments))
+        return gated_residual(*self._run(*arguments))
 
-    def _run(self, x: Tensor, context: BlockContext, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> Tensor:
-        """temb is [B, 1 or N, 6, D]."""
+    def _run(
+        self, x: Tensor, context: BlockContext, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The stream, the feed-forward layer's update and its gate. temb is [B, 1 or N, 6, D]."""
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(2)
 
         text, events, text_keys, event_keys, shard, window = context
@@ -99,7 +104,7 @@ class MEVWanBlock(WanTransformerBlock):
             update = self.event_attn(x, events, keys=event_keys, **place)
 
         x, normed = residual_norm(x, update, None, 1 + ffn_scale, ffn_shift, self.norm3.eps)
-        return gated_residual(x, self.ffn(normed), ffn_gate)
+        return x, self.ffn(normed), ffn_gate.contiguous()  # a view would keep all six
 
     def _attend_to_text(self, x: Tensor, text: TextGroups, keys: Keys, place: dict[str, Any]) -> Tensor:
         attn = self.attn2

@@ -3,6 +3,8 @@ have fetched them."""
 
 from functools import partial
 
+import torch
+from diffusers.models.activations import GELU
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
@@ -11,12 +13,24 @@ from torch import Tensor, nn
 from mev_kernels.block import residual_norm
 from mev_kernels.window import WindowPlan, window_attention
 from mev_wan.models.context_parallel import Shard
+from mev_wan.models.linear import bare_linear
 
 
 class ResidualLayerNorm(FP32LayerNorm):
     def forward(self, x: Tensor, update: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
         """x + update·gate, and its norm."""
         return residual_norm(x, update, gate, self.weight, self.bias, self.eps)
+
+
+class FusedGELU(GELU):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """In sampling, cuBLAS applies the activation as it writes the product, which spares a pass over it."""
+        eager_on_nvidia = hidden_states.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
+        layer = bare_linear(self.proj) if eager_on_nvidia and not torch.is_grad_enabled() else None
+        if layer is None or layer.weight.dtype != hidden_states.dtype or torch.is_autocast_enabled("cuda"):
+            return super().forward(hidden_states)
+        rows = torch._addmm_activation(layer.bias, hidden_states.flatten(0, -2), layer.weight.T, use_gelu=True)
+        return rows.unflatten(0, hidden_states.shape[:-1])
 
 
 class FusedSelfAttnProcessor(WanAttnProcessor):

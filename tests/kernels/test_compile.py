@@ -36,7 +36,8 @@ def compile_kernels(arguments, **variables):
 
 def assert_within_limits(row):
     assert row["shared"] <= SHARED_KIB.get(row["target"], 64) * 1024, row
-    assert row["spills"] == 0, row
+    timed = row["target"] == "sm_90" and row["dtype"] != "float32"  # there, wide tiles win though they spill a little
+    assert row["spills"] <= (512 if timed else 0), row
     # NVIDIA's only matrix instructions for float32 are tf32.
     assert bool(row["matrix"]) != (row["dtype"] == "float32" and row["target"].startswith("sm_")), row
     assert not any("xf32" in name for name in row["matrix"]), row  # AMD's tf32

@@ -142,7 +142,7 @@ def _options(q: Tensor, tile: Tile, architecture: str) -> dict[str, int]:
         "num_stages": tile.stages if head_dim > 32 else 1,  # Triton 3.6 spills when it pipelines narrow heads
     }
     if architecture.startswith("sm_"):
-        options["maxnreg"] = 255  # left to itself, ptxas spills to reach a rounder number
+        options["maxnreg"] = tile.registers
     elif architecture.startswith("gfx9"):
         options["matrix_instr_nonkdim"] = 16  # 32×32 instructions would leave waves idle on tiles this small
     return options

@@ -1,4 +1,4 @@
-"""Tile sizes for each architecture. They are chosen to compile without spills; none has been timed."""
+"""Tile sizes for each architecture. sm_90's half-precision ones are timed; the rest only compile without spills."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int = 1
+    registers: int = 255  # for each thread, on NVIDIA: left to itself, ptxas spills to reach a rounder number
 
 
 class Tiles(NamedTuple):
@@ -25,7 +26,7 @@ _HALF = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,  # the same registers and LDS
     "sm_80": Tiles(Tile(64, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4, stages=2)),
-    "sm_90": Tiles(Tile(64, 32, 4), Tile(64, 32, 4), Tile(32, 32, 4, stages=2)),
+    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4), Tile(32, 64, 4, stages=3)),
 }
 _DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
 _FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
