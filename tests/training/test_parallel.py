@@ -30,6 +30,7 @@ COMMON = [
 ]
 TWO_BATCHES = "trainer.accumulate_grad_batches=2"
 BF16 = ["trainer.precision=bf16-mixed", "trainer.gradient_clip_val=0.01", "samples.every=3", "samples.steps=1"]
+WINDOW = ["cache={long}", "adapter.window=5", "samples.every=3", "samples.steps=1"]
 CASES = {  # two processes' settings, and those of one process that should match them
     "ddp": ([], [TWO_BATCHES]),
     "ddp with accumulation": ([TWO_BATCHES], ["trainer.accumulate_grad_batches=4"]),
@@ -37,6 +38,7 @@ CASES = {  # two processes' settings, and those of one process that should match
     "context": (["parallel.context=2"], []),
     "fsdp and context": (["parallel.fsdp=true", "parallel.context=2"], []),
     "fsdp in bfloat16": (["parallel.fsdp=true", *BF16], [TWO_BATCHES, *BF16]),
+    "a window under fsdp and context": (["parallel.fsdp=true", "parallel.context=2", *WINDOW], WINDOW),
 }
 
 
@@ -54,11 +56,17 @@ def last_row(run):
 
 
 @pytest.fixture(scope="module")
-def two_process_runs(baseline_cache, tmp_path_factory):
+def words(baseline_cache, make_cache, toy_release, stock_folder, tmp_path_factory):
+    long = tmp_path_factory.mktemp("long")  # seven latent frames, so that the second rank starts in mid-frame
+    make_cache(toy_release, stock_folder, long, num_frames=25, height=16, min_events=4)
+    return lambda settings: ["nano", f"cache={baseline_cache}", *COMMON, *(s.format(long=long) for s in settings)]
+
+
+@pytest.fixture(scope="module")
+def two_process_runs(words, tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
     commands = [
-        json.dumps(["nano", f"cache={baseline_cache}", f"out={root / name}", "trainer.devices=2", *COMMON, *two])
-        for name, (two, _) in CASES.items()
+        json.dumps([*words(two), f"out={root / name}", "trainer.devices=2"]) for name, (two, _) in CASES.items()
     ]
     launch = (
         "-m",
@@ -75,8 +83,8 @@ def two_process_runs(baseline_cache, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_two_processes_match_one(two_process_runs, baseline_cache, tmp_path, name):
-    assert main(["train", "nano", f"cache={baseline_cache}", f"out={tmp_path}", *COMMON, *CASES[name][1]]) == 0
+def test_two_processes_match_one(two_process_runs, words, tmp_path, name):
+    assert main(["train", *words(CASES[name][1]), f"out={tmp_path}"]) == 0
     two, tolerance = two_process_runs / name, 0.03 if "bfloat16" in name else 1e-4
     state = "checkpoints/step-000002/training.safetensors"
     assert relative_error(flat(two / state, "exp_avg/"), flat(tmp_path / state, "exp_avg/")) < tolerance
