@@ -16,6 +16,8 @@ from mev_wan.data import write_video
 from mev_wan.progress import track
 from mev_wan.vlm import Answer, Question, ask_all, open_model
 
+SDKS = ("gemini", "openai")
+
 
 class Verdict(BaseModel):
     happened: bool
@@ -34,14 +36,15 @@ def make_questions(folder: Path, count: int) -> list[Question]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--videos", type=int, default=640)
-    parser.add_argument("--delay", type=float, default=0.25, help="seconds for each reply")
+    parser.add_argument("--delay", type=float, default=0.5, help="seconds for each reply")
     parser.add_argument("--concurrency", type=int, default=16)
+    parser.add_argument("--sdks", nargs="+", choices=SDKS, default=SDKS)
     arguments = parser.parse_args()
     services = import_module("tests.vlm.fake_services")
 
     with TemporaryDirectory() as scratch:
         questions = make_questions(Path(scratch), arguments.videos)
-        for kind in ("gemini", "openai"):
+        for kind in arguments.sdks:
             with services.FakeServices(lambda call: {"happened": True}, arguments.delay) as server:
                 model = open_model(f"{kind}:fake", base_url=server.url(kind))
                 model.ask(questions[0])  # imports the SDK
