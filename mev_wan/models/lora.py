@@ -8,6 +8,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from mev_wan.models.linear import bare_linear, frozen_linear_with_lora
 from mev_wan.models.offload import is_offloaded
 
 MAX_ROUNDING = 0.05  # of an update, for it to be merged
@@ -22,6 +23,12 @@ class AccumulatingLoraLinear(LoraLinear):
             return super().forward(x, *args, **kwargs)
         down, up = self.lora_A[names[0]], self.lora_B[names[0]]
         rows = x.flatten(0, -2)
+        device, base = x.device.type, None if torch.compiler.is_compiling() else bare_linear(self.base_layer)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        frozen = base is not None and all(w.dtype == dtype and not w.requires_grad for w in base.parameters())
+        if base is not None and frozen and isinstance(self.lora_dropout[names[0]], nn.Identity):
+            factors = down.weight.to(dtype), (up.weight * self.scaling[names[0]]).to(dtype)
+            return frozen_linear_with_lora(rows.to(dtype), base, *factors).unflatten(0, x.shape[:-1])
         y = self.base_layer(rows)
         low_rank = nn.functional.linear(self.lora_dropout[names[0]](rows).to(y.dtype), down.weight.to(y.dtype))
         return y.addmm_(low_rank, up.weight.to(y.dtype).T, alpha=self.scaling[names[0]]).unflatten(0, x.shape[:-1])

@@ -15,7 +15,8 @@ from mev_wan.models.agreement import Agreement, judge, nudged
 from mev_wan.models.folder import COMPONENTS, ModelFolder
 from mev_wan.models.latents import PIECE, decode_in_pieces, encode_frames
 from mev_wan.models.text import known_words
-from mev_wan.models.wan_pipeline import MEVWanPipeline, pad_texts
+from mev_wan.models.wan_pipeline import MEVWanPipeline
+from mev_wan.models.wan_text import pad_texts
 from mev_wan.stored import open_tensors
 
 # Of unequal length, with what Wan's cleaning changes, and with guidance's empty prompt.

@@ -49,6 +49,8 @@ class SamplingFile(BaseModel):
     format_version: Literal[1] = 1
     sampling: Sampling
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
+    base_frames: PositiveInt | None = None  # what the base was trained on, if a merged adapter set `sampling`
+    window: int | None = Field(default=None, ge=5, le=21)  # that a merged adapter was trained with
 
 
 class _ModelIndex(BaseModel):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import MagCacheConfig
+from diffusers import FasterCacheConfig, MagCacheConfig, PyramidAttentionBroadcastConfig, TextKVCacheConfig
 
 from mev_kernels.window import MIN_WINDOW
 from mev_wan.errors import InputError
@@ -37,8 +37,11 @@ class Shortcuts(NamedTuple):
         return {"self_attention": attention, "window": self.window, "preset": self.preset}
 
     @contextmanager
-    def reusing_steps(self, transformer: Any, steps: int) -> Iterator[None]:
-        """`fast` is diffusers' MagCache on a fixed schedule, which needs no calibration. A user's own cache stays."""
+    def reusing_steps(self, transformer: Any, own: range, steps: int) -> Iterator[None]:
+        """`fast` is diffusers' MagCache on a fixed schedule, which needs no calibration. A user's own cache stays.
+
+        `own` are the steps that this transformer takes.
+        """
         if self.preset != "fast" or transformer.is_cache_enabled:
             yield
             return
@@ -46,10 +49,23 @@ class Shortcuts(NamedTuple):
         ratios[-1] = 0  # far from 1, so the last step, which gives the fine detail, is computed
         transformer.enable_cache(
             MagCacheConfig(
-                mag_ratios=ratios, num_inference_steps=steps, retention_ratio=EXACT_SHARE, max_skip_steps=REUSED_STEPS
+                mag_ratios=ratios[own.start : own.stop],
+                num_inference_steps=len(own),
+                retention_ratio=max(0, EXACT_SHARE * steps - own.start) / len(own),
+                max_skip_steps=REUSED_STEPS,
             )
         )
         try:
             yield
         finally:
             transformer.disable_cache()
+
+
+def check_step_cache(config: Any) -> None:
+    """Refuse those of diffusers' caches that assume what is not so here."""
+    if isinstance(config, TextKVCacheConfig):
+        raise InputError("TextKVCache is not for Wan, and the pipeline already projects the text's keys only once")
+    if isinstance(config, FasterCacheConfig) and not config.is_guidance_distilled:
+        raise InputError("Wan runs guidance's halves apart, so FasterCache needs is_guidance_distilled=True")
+    if isinstance(config, PyramidAttentionBroadcastConfig) and config.cross_attention_block_skip_range:
+        raise InputError("text attention here bypasses the layer that is hooked: drop cross_attention_block_skip_range")

@@ -22,6 +22,7 @@ class MEVWanBlock(WanTransformerBlock):
     # diffusers sets these two. The block checkpoints itself, so that a compiled block holds its own checkpoint.
     gradient_checkpointing = False
     _gradient_checkpointing_func: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    _compiled: Callable[..., Tensor] | None = None
 
     @classmethod
     def adopt(cls, block: WanTransformerBlock) -> None:
@@ -63,6 +64,10 @@ class MEVWanBlock(WanTransformerBlock):
             event_keys=None if events is None or branch is None else branch.project(events.tokens),
         )
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Beneath the hooks of diffusers' step caches and group offload, which the compiler refuses to trace."""
+        self._compiled = torch.compile(MEVWanBlock._checkpointed, *args, **kwargs)
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -70,7 +75,10 @@ class MEVWanBlock(WanTransformerBlock):
         temb: Tensor,
         rotary_emb: tuple[Tensor, Tensor],
     ) -> Tensor:
-        arguments = hidden_states, encoder_hidden_states, temb, rotary_emb
+        run = self._compiled or MEVWanBlock._checkpointed
+        return run(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+
+    def _checkpointed(self, *arguments: Any) -> Tensor:
         # With the last sum outside the checkpoint, recomputation stops before the product that it would add.
         if self.gradient_checkpointing and torch.is_grad_enabled():
             return gated_residual(*self._gradient_checkpointing_func(self._run, *arguments))

@@ -1,19 +1,15 @@
 """diffusers' Wan pipeline, which here takes timelines as well as prompts."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
-from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
 
 from mev_wan.errors import InputError
@@ -23,17 +19,12 @@ from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder, shift_ke
 from mev_wan.models.lora import merged_lora
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, frames_for, read_sampling
 from mev_wan.models.shortcuts import Shortcuts
-from mev_wan.models.text import check_vocabulary
 from mev_wan.models.wan_context import Prompt
+from mev_wan.models.wan_text import TimelineEncoding
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 from mev_wan.models.window import TimeWindow
-from mev_wan.nn import EventCondition
 from mev_wan.stored import write_stored
-from mev_wan.timeline import Timeline, latent_frame_times
-
-TEXTS_AT_ONCE = 32
-
-logger = logging.getLogger(__name__)
+from mev_wan.timeline import Timeline
 
 
 @dataclass
@@ -41,7 +32,7 @@ class MEVWanPipelineOutput(WanPipelineOutput):
     method: dict[str, Any] | None = None  # which self-attention, preset and binding made the frames
 
 
-class MEVWanPipeline(WanPipeline):
+class MEVWanPipeline(TimelineEncoding):
     """`pipe(timeline)` makes one video in which each event happens on time. A plain prompt gives stock's result."""
 
     scheduler: SchedulerMixin
@@ -86,7 +77,7 @@ class MEVWanPipeline(WanPipeline):
                 kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
         pipe = super().from_pretrained(str(path), **kwargs)
         pipe.sampling, pipe.flat, pipe.base_name = stored.sampling, stored.flat, folder.name
-        pipe.base_frames = stored.sampling.num_frames
+        pipe.base_frames, pipe.adapter_window = stored.base_frames or stored.sampling.num_frames, stored.window
         return pipe
 
     @classmethod
@@ -109,7 +100,9 @@ class MEVWanPipeline(WanPipeline):
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
         if getattr(self.transformer, "peft_config", None):  # peft renames the weights, and they would not load again
             raise InputError("merge the LoRA before saving the pipeline: pipe.fuse_lora(); pipe.unload_lora_weights()")
-        write_stored(Path(save_directory) / FILENAME, SamplingFile(sampling=self.sampling, flat=self.flat))
+        trained = {"base_frames": self.base_frames, "window": self.adapter_window}
+        stored = SamplingFile.model_validate({"sampling": self.sampling, "flat": self.flat} | trained)
+        write_stored(Path(save_directory) / FILENAME, stored)
         for part in ("transformer", "transformer_2"):
             if getattr(self, part) is not None:  # the index may name only diffusers' own classes
                 self.register_to_config(**{part: ("diffusers", "WanTransformer3DModel")})
@@ -128,42 +121,6 @@ class MEVWanPipeline(WanPipeline):
         self.sampling = sampling
         shift = {shift_key(type(self.scheduler).__name__): flow_shift}
         self.scheduler = type(self.scheduler).from_config(self.scheduler.config, **shift)
-
-    @torch.no_grad()
-    def encode_texts(self, texts: Sequence[str], max_length: int) -> list[Tensor]:
-        """Stock's embedding of each text, without its padding: [length, C]."""
-        cleaned = {text: prompt_clean(text) for text in texts}
-        # This call comes first: it also clears the truncation that the last one left on the backend tokenizer.
-        token_ids = self.tokenizer(list(cleaned.values()), verbose=False).input_ids
-        check_vocabulary(getattr(self.tokenizer, "backend_tokenizer", None), cleaned.values())
-        counts = {}
-        for text, ids in zip(cleaned, token_ids, strict=True):
-            counts[text] = min(len(ids), max_length)
-            if len(ids) > max_length:
-                logger.warning("Only %d of the %d tokens of %r… are read", max_length, len(ids), text[:60])
-        by_length = sorted(counts, key=counts.__getitem__)
-        embeddings: dict[str, Tensor] = {}
-        for first in range(0, len(by_length), TEXTS_AT_ONCE):
-            batch = by_length[first : first + TEXTS_AT_ONCE]
-            # The encoder masks its padding, so padding only to the longest gives the same rows sooner.
-            rows = self._get_t5_prompt_embeds(batch, max_sequence_length=counts[batch[-1]])
-            embeddings |= {text: row[: counts[text]] for text, row in zip(batch, rows, strict=True)}
-        return [embeddings[text] for text in texts]
-
-    def encode_timelines(self, timelines: Sequence[Timeline], settings: Sampling) -> Prompt:
-        """The prompts and events of timelines, each scaled to fill the video."""
-        timelines = [timeline.scaled_to(settings.num_frames / settings.fps) for timeline in timelines]
-        captions = [event.caption for timeline in timelines for event in timeline.events]
-        length = settings.max_sequence_length
-        embeddings = iter(self.encode_texts([*(timeline.prompt for timeline in timelines), *captions], length))
-        text = pad_texts([next(embeddings) for _ in timelines], length)
-        events = EventCondition.from_captions(
-            [[next(embeddings) for _ in timeline.events] for timeline in timelines],
-            [[(event.start, event.end) for event in timeline.events] for timeline in timelines],
-        )
-        times = latent_frame_times(settings.num_frames, settings.fps, self.vae_scale_factor_temporal)
-        frame_times = torch.tensor(times, dtype=torch.float32, device=text.device).expand(len(timelines), -1)
-        return Prompt(text, events, frame_times, memo=None)
 
     def __call__(
         self,
@@ -237,51 +194,24 @@ class MEVWanPipeline(WanPipeline):
             kwargs["callback_on_step_end_tensor_inputs"] = [*asked, "prompt_embeds"]
         merge = callback is None and "scale" not in (kwargs.get("attention_kwargs") or {})
         with ExitStack() as stack:
-            if merge:
-                stack.enter_context(merged_lora(transformer, self._execution_device))
-            stack.enter_context(shortcuts.reusing_steps(transformer, settings.num_inference_steps))
-            video = (
-                super()
-                .__call__(
-                    negative_prompt=negative_prompt,
-                    num_videos_per_prompt=num_videos_per_prompt,
-                    **settings.model_dump(exclude={"fps"}),
-                    **kwargs,
-                )
-                .frames
-            )
+            for model, own in self._stages(settings.num_inference_steps):
+                if merge:
+                    stack.enter_context(merged_lora(model, self._execution_device))
+                stack.enter_context(shortcuts.reusing_steps(model, own, settings.num_inference_steps))
+            kwargs |= {"negative_prompt": negative_prompt, "num_videos_per_prompt": num_videos_per_prompt}
+            video = super().__call__(**settings.model_dump(exclude={"fps"}), **kwargs).frames
         branch = "adapter" if transformer.config.event_preset else "training-free"
         method = shortcuts.describe() | {"binding": branch if timelines else "flat"}
         return MEVWanPipelineOutput(video, method) if return_dict else (video,)
 
-    def _encode(
-        self,
-        prompts: list[Any],
-        negative_prompt: str | list[str] | None,
-        negative: Tensor | None,
-        copies: int,
-        settings: Sampling,
-    ) -> tuple[Prompt | Tensor, Tensor | None]:
-        """What the conditional and the unconditional pass read, for each video of the batch."""
-        batch, length = [item for item in prompts for _ in range(copies)], settings.max_sequence_length
-        if negative is None and settings.guidance_scale > 1:
-            texts = negative_prompt or ""
-            texts = [texts] * len(prompts) if isinstance(texts, str) else texts
-            if len(texts) != len(prompts):
-                raise InputError(f"{len(texts)} negative prompts do not match {len(prompts)} prompts")
-            negative = pad_texts(self.encode_texts(texts, length), length)
-        elif negative is not None and negative_prompt is not None:
-            raise InputError("give negative_prompt or negative_prompt_embeds, not both")
-        if negative is not None:
-            negative = negative.repeat_interleave(len(batch) // len(negative), 0)
-        if isinstance(prompts[0], Timeline):
-            return self.encode_timelines(batch, settings), negative
-        return pad_texts(self.encode_texts(batch, length), length), negative
-
-
-def pad_texts(embeddings: Sequence[Tensor], length: int) -> Tensor:
-    """[B, length, C], padded with the zero rows that Wan attends to."""
-    return torch.stack([pad(rows, (0, 0, 0, length - len(rows))) for rows in embeddings])
+    def _stages(self, steps: int) -> list[tuple[Any, range]]:
+        """Each transformer with its steps. Wan2.2's second takes the timesteps below the boundary."""
+        switch = steps
+        if (ratio := self.config.boundary_ratio) is not None:
+            self.scheduler.set_timesteps(steps)
+            switch = int((self.scheduler.timesteps >= ratio * self.scheduler.config.num_train_timesteps).sum())
+        stages = (self.transformer, range(switch)), (self.transformer_2, range(switch, steps))
+        return [(model, own) for model, own in stages if model is not None and own]
 
 
 def _showing_plain_text(callback: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate import dispatch_model, init_empty_weights
-from diffusers import WanTransformer3DModel
+from diffusers import FirstBlockCacheConfig, WanTransformer3DModel
 from diffusers.configuration_utils import register_to_config
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
@@ -22,6 +22,7 @@ from mev_wan.errors import InputError
 from mev_wan.models.checkpointing import checkpoint_keeping_attention
 from mev_wan.models.context_parallel import Shard
 from mev_wan.models.offload import is_offloaded
+from mev_wan.models.shortcuts import check_step_cache
 from mev_wan.models.wan_block import MEVWanBlock
 from mev_wan.models.wan_context import (
     BlockContext,
@@ -133,6 +134,10 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             raise InputError(f"{group.size()} ranks cannot share {heads} heads")
         self.context_group = group
 
+    def enable_cache(self, config: Any) -> None:
+        check_step_cache(config)
+        super().enable_cache(config)
+
     def prepare(self, text: Tensor, events: EventCondition | None = None, frame_times: Tensor | None = None) -> Prompt:
         """Pass the result in the text's place, and sampling projects its keys once for all steps.
 
@@ -176,6 +181,8 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         x = patches.flatten(2).transpose(1, 2).contiguous()
         shard = None if self.context_group is None else Shard.of(self.context_group, x.shape[1], frames)
         if shard is not None:
+            if isinstance(self._cache_config, FirstBlockCacheConfig):
+                raise InputError("under context parallelism, FirstBlockCache's ranks would skip different steps")
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
         window = (attention_kwargs or {}).get("window")
         plan = None if window is None else window.plan(self.rope, patches)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from mev_wan.errors import InputError
-from mev_wan.models.wan_pipeline import pad_texts
+from mev_wan.models.wan_text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.stored import open_tensors
 from mev_wan.timeline import latent_frame_times

@@ -82,12 +82,15 @@ def pipe(stock_folder):
 
 def test_a_generation_projects_its_keys_once_and_runs_no_lora(pipe):
     block = pipe.transformer.blocks[1]
-    watched = block.attn2.to_k, block.event_attn.key, block.event_attn.query, block.attn1.to_q.lora_dropout["events"]
+    watched = block.attn2.to_k, block.event_attn.key, block.event_attn.query
+    merged = []
+    block.attn1.to_q.register_forward_hook(lambda layer, *_: merged.append(layer.merged))
     calls = [count_calls(module) for module in watched]
     fast = sample(pipe)
-    assert [len(each) for each in calls] == [2, 1, 3, 0]
+    assert [len(each) for each in calls] == [2, 1, 3]
     plain = sample(pipe, callback_on_step_end=lambda *arguments: arguments[-1])
-    assert [len(each) for each in calls] == [2 + 6, 1 + 3, 3 + 3, 6]
+    assert [len(each) for each in calls] == [2 + 6, 1 + 3, 3 + 3]
+    assert merged == [True] * 6 + [False] * 6
     assert relative_error(fast, plain) < 1e-5
 
 
@@ -204,3 +207,41 @@ def test_one_graph_serves_every_block_and_every_timeline(mode):
         call, timing = inputs(*sizes)
         assert_all_close(run(compiled, call, timing), run(eager, call, timing))
     assert counter.frame_count == (2 if mode == "training" else 1)  # the first block's input needs no gradient
+
+
+def test_a_checkpoint_does_not_recompute_a_block_s_last_product():
+    model = adapted(MEVWanTransformer3DModel.from_wan(stock_transformer(num_layers=1)))
+    call, timing = inputs()
+    expected = gradients(model, call, timing)
+    model.enable_gradient_checkpointing()
+    products = Counter()
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.addmm_.default and not args[2].is_contiguous():  # a transposed weight: forwards
+                products[args[2].data_ptr()] += 1
+            return op(*args, **kwargs or {})
+
+    with Watcher():
+        assert_all_close(gradients(model, call, timing), expected)
+    first, last = model.blocks[0].ffn.net[0].proj, model.blocks[0].ffn.net[2]
+    assert [products[layer.base_layer.weight.data_ptr()] for layer in (first, last)] == [2, 1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 3e-2)], ids=str)
+def test_a_gpu_gives_the_cpu_s_samples_and_gradients(dtype, tolerance):
+    from mev_wan.models.window import TimeWindow
+
+    def results(device, dtype):
+        model = adapted(MEVWanTransformer3DModel.from_wan(stock_transformer())).to(device, dtype)
+        model.enable_gradient_checkpointing()
+        (video, time, text), timing = inputs()
+        call = video.to(device, dtype), time.to(device), text.to(device, dtype)
+        timing["attention_kwargs"] = {"window": TimeWindow(5)}
+        grads = torch.cat([grad.flatten() for grad in gradients(model, call, timing)])
+        with torch.no_grad(), merged_lora(model, call[0].device):
+            return model(*call, **timing).sample.float().cpu(), grads.float().cpu()
+
+    for found, expected in zip(results("cuda", dtype), results("cpu", torch.float32), strict=True):
+        assert relative_error(found, expected) < tolerance
