@@ -5,7 +5,7 @@ save_every: 50
 gradient_checkpointing: false
 
 data:
-  max_seconds: 8 # `dataset segment` chooses its windows by the frame budget; train on clips of that length
+  max_seconds: 6 # the window that `dataset segment` chooses for this frame budget
   max_frames: 8 # the frozen vision tower takes most of a step; with a GPU, use 64
   max_side: 512 # the model's own size
   num_workers: 0

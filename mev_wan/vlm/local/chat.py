@@ -48,7 +48,10 @@ class Chat:
 
 def _image_processor(folder: Path) -> Any:
     """The model's stock processor without its video half, which would need torchvision."""
-    stock = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(folder, trust_remote_code=False))]
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) not in PROCESSOR_MAPPING:
+        raise InputError(f"a {config.model_type} model does not take images with text")
+    stock = PROCESSOR_MAPPING[type(config)]
 
     class ImagesOnly(stock):  # type: ignore[misc,valid-type]
         def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> Any:
