@@ -10,9 +10,13 @@ from mev_wan.errors import InputError
 
 
 class Outputs:
-    """The files of the stage whose main output is `out`. `folder`, beside it, remembers what was written."""
+    """The files of the stage whose main output is `out`. `folder`, beside it, remembers what was written.
 
-    def __init__(self, out: Path) -> None:
+    Stages of one `kind` may replace each other's files. Those that label share the default, as they keep reviews.
+    """
+
+    def __init__(self, out: Path, kind: str = "labels") -> None:
+        self._kind = kind
         self.folder = out.absolute().with_name(f"{out.absolute().name}.work")
 
     def is_free(self, path: Path) -> bool:
@@ -44,4 +48,4 @@ class Outputs:
 
     def _receipt(self, path: Path) -> Path:
         with path.open("rb") as file:
-            return self.folder / "written" / hashlib.file_digest(file, "sha256").hexdigest()
+            return self.folder / "written" / self._kind / hashlib.file_digest(file, "sha256").hexdigest()

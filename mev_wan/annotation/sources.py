@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from mev_wan.annotation.stage import printable
+from mev_wan.annotation.inputs import printable
 from mev_wan.data import Skipped
 from mev_wan.data.catalog import VIDEO_SUFFIXES
 from mev_wan.data.media import Media

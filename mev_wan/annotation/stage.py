@@ -10,7 +10,6 @@ if results:  # None on a rank that finished before the others
 
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
+from mev_wan.annotation.inputs import printable
 from mev_wan.annotation.outputs import Outputs
-from mev_wan.data import Skipped, Take, read_annotations
+from mev_wan.annotation.shares import share
+from mev_wan.data import Skipped
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 from mev_wan.progress import track
@@ -53,8 +54,8 @@ class Results(NamedTuple):
 class Stage(Outputs):
     """`settings` holds everything besides the item that a result depends on, as JSON values."""
 
-    def __init__(self, out: Path, name: str, settings: Mapping[str, Any] | None = None) -> None:
-        super().__init__(out)
+    def __init__(self, out: Path, name: str, settings: Mapping[str, Any] | None = None, kind: str = "labels") -> None:
+        super().__init__(out, kind)
         self._name, self._settings = name, settings
 
     def run(
@@ -139,36 +140,6 @@ class Stage(Outputs):
     def _path(self, kind: str, *key: Any) -> Path:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
         return self.folder / kind / digest[:2] / f"{digest[2:32]}.json"
-
-
-def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
-    """A stage's input, with the events that have no caption yet. What is left out is listed on standard error."""
-    skipped: list[Skipped] = []
-    takes = read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True)
-    list_failures(skipped, len(takes))
-    return takes
-
-
-def list_failures(failed: list[Skipped], done: int) -> None:
-    """Print them all on standard error, or fail with the first if nothing else is left."""
-    if failed and not done:
-        raise InputError(f"nothing is usable. The first of {len(failed):,} faults: {failed[0]}")
-    if failed:
-        print(f"Left out {len(failed):,}:", *failed, sep="\n  ", file=sys.stderr)
-
-
-def share(items: Mapping[str, Item]) -> dict[str, Item]:
-    """This rank's items, under torchrun or srun."""
-    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
-        return dict(items)  # without importing torch
-    from mev_wan.training.caching.ranks import Ranks
-
-    return dict(Ranks.from_environment().share(list(items.items())))
-
-
-def printable(text: object) -> str:
-    """A file's name need not be UTF-8, but JSON must."""
-    return str(text).encode(errors="backslashreplace").decode()
 
 
 def _read(path: Path) -> Kept | None:

@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mev_wan.cli.options import add_time_unit_option
 from mev_wan.errors import InputError
@@ -27,12 +27,16 @@ def add_annotation_arguments(parser: ArgumentParser) -> None:
     add_time_unit_option(parser)
 
 
-def read_takes(arguments: Namespace) -> tuple[list["Take"], list["Skipped"]]:
+def read_takes(
+    arguments: Namespace, uncaptioned: bool | Literal["marked"] = False
+) -> tuple[list["Take"], list["Skipped"]]:
     """Reports the first of what was left out on standard error."""
     from mev_wan.data import read_annotations
 
     skipped: list[Skipped] = []
-    takes = read_annotations(arguments.annotations, skipped.append, time_unit=arguments.time_unit)
+    takes = read_annotations(
+        arguments.annotations, skipped.append, time_unit=arguments.time_unit, uncaptioned=uncaptioned
+    )
     if not takes:
         raise InputError(f"no event is usable. The first fault: {skipped[0]}")
     if skipped:
@@ -44,11 +48,16 @@ def read_takes(arguments: Namespace) -> tuple[list["Take"], list["Skipped"]]:
 def run(arguments: Namespace) -> None:
     if arguments.plot and arguments.plot.suffix.lower() not in PICTURES:
         raise InputError(f"{arguments.plot}: a plot's name must end in {', '.join(PICTURES)}")
-    takes, skipped = read_takes(arguments)
+    takes, skipped = read_takes(arguments, "marked")
 
+    from mev_wan.data import UNCAPTIONED
     from mev_wan.data.statistics import measure
 
     found = measure(takes)
+    captions = [event.caption for take in takes for event in take.timeline.events]
+    if waiting := captions.count(UNCAPTIONED):
+        found.caption_words["event"] = [len(caption.split()) for caption in captions if caption != UNCAPTIONED]
+        print(f"{waiting:,} events have no caption yet; `mev-wan dataset caption` gives them one", file=sys.stderr)
     if arguments.json:
         print(json.dumps(found.summary() | {"skipped": [skip._asdict() for skip in skipped]}, indent=1))
     else:

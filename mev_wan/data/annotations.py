@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.formats import charades, losslesscut
@@ -15,7 +16,7 @@ from mev_wan.data.formats.json_layouts import json_entries
 from mev_wan.data.formats.sheets import is_parquet
 from mev_wan.data.formats.tables import table_entries
 from mev_wan.data.mev_metadata import add_metadata
-from mev_wan.data.takes import Skipped, Take
+from mev_wan.data.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
 from mev_wan.data.text import open_text
 from mev_wan.errors import InputError
 from mev_wan.timeline.fields import located
@@ -38,21 +39,27 @@ def read_annotations(
     on_skip: Callable[[Skipped], object] | None = None,
     *,
     time_unit: str | None = None,
-    uncaptioned: bool = False,
+    uncaptioned: bool | Literal["marked"] | None = None,
 ) -> list[Take]:
     """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
 
     What is left out goes to `on_skip`, or to the log. `time_unit` ("s", "ms" or a rate such as "25fps") is the unit
-    of a table whose header states none. With `uncaptioned`, an event with no caption is kept, and has `UNCAPTIONED`.
+    of a table whose header states none.
+
+    `uncaptioned` says which events with no caption are kept, with `UNCAPTIONED` for one: all, none, or those "marked"
+    as waiting for one by a dataset stage. The default is "marked", or none if `on_skip` is there to hear of them.
     """
     path = Path(path)
     if time_unit is not None and per_second(time_unit) is None:
         raise InputError(f"the time unit must be s, ms or a frame rate such as 25fps, not {time_unit!r}")
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
+    if uncaptioned is None:
+        uncaptioned = "marked" if on_skip is None else False
     with collector_paused():
         with located(path):
-            entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned)
-            results = list(build_takes(entries, uncaptioned))
+            entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
+            entries = map(_with_stand_ins, entries) if uncaptioned == "marked" else entries
+            results = list(build_takes(entries, uncaptioned is True))
             if not results:
                 raise InputError("holds no events")
         takes = [result for result in results if isinstance(result, Take)]
@@ -104,6 +111,13 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
         if counts[uuid := str(entry.fields["uuid"])] > 1:  # cameras reuse names from card to card
             entry.fields["uuid"] = (name.parent / uuid).as_posix()
         yield entry
+
+
+def _with_stand_ins(entry: Entry | Skipped) -> Entry | Skipped:
+    for event in entry.events if isinstance(entry, Entry) else ():
+        if isinstance(event, dict) and event.get(NEEDS_CAPTION) and not event.get("caption"):
+            event["caption"] = UNCAPTIONED
+    return entry
 
 
 def _warn(skipped: Skipped) -> None:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from mev_wan.annotation.marks import PERSON, by_model, cut_take, makers, with_event_labels, with_global_labels
@@ -24,7 +26,7 @@ def test_everything_that_stages_add_survives_a_file(tmp_path, suffix):
     take = with_event_labels(take, 1, {"focus_object": "rabbit"}, PERSON)
     write_annotations(tmp_path / f"a{suffix}", [take])
 
-    (back,) = read_annotations(tmp_path / f"a{suffix}", uncaptioned=True)
+    (back,) = read_annotations(tmp_path / f"a{suffix}")
     assert back.timeline == take.timeline
     assert [event.caption for event in back.timeline.events] == [UNCAPTIONED, "It yawns."]
     assert (back.timeline.prompt, back.fields["global_prompt"]) == ("the short_caption", described)
@@ -48,3 +50,13 @@ def test_prepare_refuses_events_with_no_caption(tmp_path, cli):
     status, output = cli("prepare", tmp_path / "a.json", "--videos", tmp_path, "--model=nano", "--out", tmp_path / "c")
     assert status == 1
     assert "has no caption yet; run `mev-wan dataset caption`" in output.err
+
+
+def test_inspect_and_split_accept_events_with_no_caption(tmp_path, cli):
+    write_annotations(tmp_path / "a.json", [cut_take("a.mp4", [0, 1, 2], PERSON, {})])
+    _, output = cli("inspect", tmp_path / "a.json", "--json")
+    summary = json.loads(output.out)
+    assert (summary["events"], summary["caption_words"], summary["skipped"]) == (2, {}, [])
+    assert "2 events have no caption yet" in output.err
+    assert cli("dataset", "split", tmp_path / "a.json", "--out", tmp_path / "splits.json")[0] == 0
+    assert list(json.loads((tmp_path / "splits.json").read_text())["videos"]) == ["a.mp4"]

@@ -12,7 +12,8 @@ from mev_wan.annotation.audit.page import Video, render_page
 from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs
 from mev_wan.annotation.audit.sheet import PairSheet
 from mev_wan.annotation.clips import spans_key
-from mev_wan.annotation.stage import Stage, list_failures
+from mev_wan.annotation.inputs import list_failures
+from mev_wan.annotation.stage import Stage
 from mev_wan.annotation.vectors import unpack
 from mev_wan.data import Footage, Skipped, Splits, Take
 from mev_wan.data.splits import Split, join_copies

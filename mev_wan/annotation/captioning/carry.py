@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mev_wan.annotation.captioning.labels import CONFIRMED, all_labels, with_labels
+from mev_wan.annotation.inputs import read_earlier
 from mev_wan.annotation.marks import PERSON
-from mev_wan.annotation.stage import read_input
 from mev_wan.data import Take
 from mev_wan.errors import InputError
 
@@ -13,7 +13,7 @@ from mev_wan.errors import InputError
 def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:
     """By id. Where both have a person's label, that of `takes` is the later one, and stays."""
     by_id = {take.id: take for take in takes}
-    for earlier in read_input(out) if out.is_file() and out.stat().st_size else ():
+    for earlier in read_earlier(out):
         if reviewed := [label for label in all_labels(earlier) if label.maker in (PERSON, CONFIRMED)]:
             take = by_id.get(earlier.id)
             now = {label.place: label for label in all_labels(take)} if take else {}

@@ -11,9 +11,11 @@ from mev_wan.annotation.captioning.labels import Label, all_labels, answered, wi
 from mev_wan.annotation.captioning.requests import Request, requests_for
 from mev_wan.annotation.captioning.sheet import cell_text, sheet_rows, write_sheet
 from mev_wan.annotation.clips import event_clips, fitted_size, spans_key
+from mev_wan.annotation.inputs import list_failures, printable
 from mev_wan.annotation.marks import by_model
 from mev_wan.annotation.release_labels import with_tables_inside
-from mev_wan.annotation.stage import Stage, list_failures, printable, share
+from mev_wan.annotation.shares import share
+from mev_wan.annotation.stage import Stage
 from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.labels import CAMERA
 from mev_wan.errors import InputError

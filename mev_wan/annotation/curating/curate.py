@@ -10,8 +10,9 @@ from mev_wan.annotation.curating import measures, triage
 from mev_wan.annotation.curating.funnel import PASSED, Report, Verdict, count_funnel, draw_funnel, write_sheet
 from mev_wan.annotation.curating.limits import Limits
 from mev_wan.annotation.marks import LABELLED_BY, by_model, cut_take
+from mev_wan.annotation.shares import share
 from mev_wan.annotation.sources import find_videos
-from mev_wan.annotation.stage import Stage, share
+from mev_wan.annotation.stage import Stage
 from mev_wan.data import Take, write_annotations
 from mev_wan.data.media import Media
 from mev_wan.extras import require
@@ -36,7 +37,7 @@ class Curation:
         self._out, self._limits, self._model = out, limits or Limits(), model
         self._keep_single, self._threads = keep_single, threads
         self._videos, self._misnamed = find_videos(footage)
-        self._measuring = Stage(out, "measuring", {"version": measures.VERSION})
+        self._measuring = Stage(out, "measuring", {"version": measures.VERSION}, kind="curate")
         self._measuring.check(out)
         self.reports = [out.with_suffix(suffix) for suffix in (".report.json", ".report.csv", ".funnel.png")]
         self._measuring.check(*self.reports)

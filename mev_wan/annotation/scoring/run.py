@@ -9,11 +9,12 @@ from pydantic import BaseModel
 
 from mev_wan.annotation.captioning.carry import with_reviews
 from mev_wan.annotation.clips import Clip, annotated_span, even_times, event_clips, fitted_size, spans_key
+from mev_wan.annotation.inputs import list_failures
 from mev_wan.annotation.marks import MODEL, by_model, makers, with_event_labels
 from mev_wan.annotation.release_labels import with_tables_inside
 from mev_wan.annotation.scoring.joint import JointEncoder
 from mev_wan.annotation.scoring.recall import recall_at
-from mev_wan.annotation.stage import Stage, list_failures
+from mev_wan.annotation.stage import Stage
 from mev_wan.annotation.vectors import pack, unpack
 from mev_wan.data import EventRecord, Footage, Skipped, Take, write_annotations
 from mev_wan.data.labels import SCORES, labels_of

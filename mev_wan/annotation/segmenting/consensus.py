@@ -89,15 +89,23 @@ def _around(times: list[float], centre: float, tolerance: float) -> float:
 
 def _cluster(marks: list[list[float]], tolerance: float) -> list[list[float]]:
     """Each annotator's marks join the clusters so far one to one, so nobody votes twice for a boundary."""
-    clusters: list[list[float]] = []
-    for own in marks:
-        distances = np.array([np.abs(np.subtract.outer(own, times)).min(axis=1) for times in clusters])
+    clusters: list[dict[int, float]] = []  # by annotator
+    for who, own in enumerate(marks):
+        distances = np.array([np.abs(np.subtract.outer(own, [*times.values()])).min(axis=1) for times in clusters])
         pairs = match(distances.reshape(len(clusters), len(own)), tolerance)
         for row, column in pairs:
-            clusters[row].append(own[column])
+            clusters[row][who] = own[column]
         taken = {column for _, column in pairs}
-        clusters += [[time] for column, time in enumerate(own) if column not in taken]
-    return clusters
+        clusters += [{who: time} for column, time in enumerate(own) if column not in taken]
+    # A mark between two others agrees with both, even if they came first and stand apart.
+    joined: list[dict[int, float]] = []
+    for times in sorted(clusters, key=lambda times: median(times.values())):
+        last = joined[-1] if joined else {}
+        if last and last.keys().isdisjoint(times) and min(times.values()) - max(last.values()) <= tolerance + EPSILON:
+            last |= times
+        else:
+            joined.append(times)
+    return [list(times.values()) for times in joined]
 
 
 def _covers(spans: list[Span], span: Span) -> bool:

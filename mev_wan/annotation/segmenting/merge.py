@@ -1,20 +1,27 @@
 """The merge stage: several annotators' files in, their consensus out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mev_wan.annotation.inputs import read_input
 from mev_wan.annotation.segmenting.consensus import TOLERANCE, Consensus, find_consensus
 from mev_wan.annotation.segmenting.names import group_by_video
-from mev_wan.annotation.stage import read_input
-from mev_wan.data import Skipped
+from mev_wan.annotation.sources import SUFFIXES
+from mev_wan.data import Skipped, Take
 from mev_wan.errors import InputError
 from mev_wan.progress import track
+
+TABLES = (".csv", ".tsv", ".txt")
+
+Files = list[tuple[str, list[Take]]]
 
 
 class Merged(NamedTuple):
     videos: list[Consensus]
     skipped: list[Skipped]
+    assumed: list[str]  # tables that name no video, and were taken to describe the only one
 
     @property
     def agreement(self) -> float:
@@ -33,6 +40,7 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
             raise InputError(f"{path}: is given twice, but an annotator has one vote")
         seen.add(path.resolve())
     files = [(str(path), read_input(path, time_unit)) for path in track(sorted(paths), "Reading", delay=2)]
+    files, assumed = _name_tables(files)
     groups, skipped = group_by_video(files)
     if all(len(takes) < 2 for takes in groups.values()):
         raise InputError(
@@ -48,4 +56,24 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
             videos.append(find_consensus(id, list(takes.values()), tolerance))
         except InputError as error:
             skipped.append(Skipped(id, str(error)))
-    return Merged(videos, skipped)
+    return Merged(videos, skipped, assumed)
+
+
+def _name_tables(files: Files) -> tuple[Files, list[str]]:
+    """In `ann.csv bob.csv cai.llc` the tables are named after people, as no other file knows a video by those names."""
+    groups, _ = group_by_video(files)
+    nameless = [
+        index
+        for index, (path, takes) in enumerate(files)
+        if Path(path).suffix.lower() in TABLES
+        and [take.id for take in takes] == [Path(path).stem]
+        and Path(Path(path).stem).suffix.lower() not in SUFFIXES
+    ]
+    named = [id for id, takes in groups.items() if not takes.keys() <= set(nameless)]
+    if not nameless or len(named) > 1 or len(groups) < len(named) + len(nameless):
+        return files, []
+    id = min(named or groups)
+    renamed = [
+        (path, [replace(takes[0], id=id)] if index in nameless else takes) for index, (path, takes) in enumerate(files)
+    ]
+    return renamed, [files[index][0] for index in nameless]

@@ -6,15 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from mev_wan.annotation.inputs import list_failures
 from mev_wan.annotation.marks import LABELLED_BY, PERSON, TIMES
 from mev_wan.annotation.outputs import Outputs
 from mev_wan.annotation.sources import videos_folder
-from mev_wan.annotation.stage import read_input
-from mev_wan.data import UNCAPTIONED, EventRecord, Take
+from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take, read_annotations
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 
 EXPLANATION = "explanation"
+NAME_BYTES = 255
 
 
 class Projects:
@@ -25,12 +26,14 @@ class Projects:
         self._footage = videos_folder(footage.absolute())
         self._owners: dict[Path, str] = {}
 
-    def exchange(self, take: Take, media: Media) -> Take:
+    def exchange(self, take: Take, media: Media) -> Take | None:
         """Write the take's project, unless a person has changed it: then give the take as corrected there."""
         if media.member is not None:
             raise InputError("lies in a tar shard, which LosslessCut cannot open")
         video = self._folder / media.path.relative_to(self._footage)  # from the file found, and never from an id
         project = video.with_name(f"{video.stem}-proj.llc")
+        if len(os.fsencode(project.name)) > NAME_BYTES:
+            raise InputError("its name is too long for a project's file; shorten it")
         if (owner := self._owners.setdefault(project, take.id)) != take.id:
             raise InputError(f"would share {project} with {owner}; rename one of the videos")
         if not self._outputs.is_free(project):
@@ -40,7 +43,7 @@ class Projects:
         if not os.path.lexists(video):  # LosslessCut looks for the video beside its project
             with suppress(OSError):  # a file system without links
                 video.symlink_to(media.path)
-        return take
+        return None
 
 
 def _project(take: Take, name: str) -> str:
@@ -54,7 +57,12 @@ def _project(take: Take, name: str) -> str:
 
 def _corrected(proposal: Take, project: Path, name: str) -> Take:
     """An event that still has its proposed times keeps its mark. A segment's name is its caption."""
-    saved, *_ = read_input(project)
+    skipped: list[Skipped] = []
+    takes = read_annotations(project, skipped.append, uncaptioned=True)
+    if faults := [skip for skip in skipped if not skip.reason.endswith("marks a point")] or ([] if takes else skipped):
+        raise InputError(str(faults[0]))  # the rest alone would pass for a deleted segment
+    list_failures(skipped, len(takes))
+    (saved,) = takes
     if PurePosixPath(saved.id).name != name:
         raise InputError(f"{project}: is a project for {saved.id}")
     proposed = {

@@ -5,12 +5,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.annotation.marks import by_model, cut_take, with_event_labels
+from mev_wan.annotation.inputs import list_failures, read_earlier, read_input
+from mev_wan.annotation.marks import PERSON, by_model, cut_take, makers, with_event_labels
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
 from mev_wan.annotation.segmenting.projects import EXPLANATION, Projects
 from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
+from mev_wan.annotation.shares import share
 from mev_wan.annotation.sources import find_videos
-from mev_wan.annotation.stage import Results, Stage, list_failures, read_input, share
+from mev_wan.annotation.stage import Results, Stage
 from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.decoding import video_seconds
 from mev_wan.data.media import Media
@@ -22,6 +24,7 @@ from mev_wan.vlm import Question, ask_all, count_unanswered
 class Segmented(NamedTuple):
     takes: list[Take]
     corrected: int  # takes that came from a changed project
+    carried: int  # corrected takes that no project holds any more, and that stay as they were
 
 
 class Segmentation:
@@ -36,7 +39,7 @@ class Segmentation:
         projects: Path | None = None,
     ) -> None:
         self._out, self._segmenter = out, segmenter
-        self._stage = Stage(out, "segmenting", {"name": segmenter.name} | segmenter.settings())
+        self._stage = Stage(out, "segmenting", {"name": segmenter.name} | segmenter.settings(), kind="segment")
         self._stage.check(out)
         self._projects = Projects(projects, footage) if projects else None
         self._fields: dict[str, Mapping[str, Any]] = {}
@@ -62,18 +65,26 @@ class Segmentation:
             results = self._ask(segmenter, ask_options)
         if results is None:
             return None
-        takes, corrected, skipped = [], 0, self._skipped + results.failed
+        takes, corrected, skipped = {}, set(), self._skipped + results.failed
         for id, proposal in track(results.done.items(), "Writing", delay=2):
             try:
                 take = self._take(id, *proposal)
-                takes.append(self._projects.exchange(take, self._videos[id]) if self._projects else take)
-                corrected += takes[-1].timeline != take.timeline
+                if self._projects and (changed := self._projects.exchange(take, self._videos[id])):
+                    take = changed
+                    corrected.add(id)
+                takes[id] = take
             except InputError as error:
                 skipped.append(Skipped(id, str(error)))
-        list_failures(skipped, len(takes))
+        carried = {take.id: take for take in read_earlier(self._out) if take.id not in corrected and _by_hand(take)}
+        if gone := carried.keys() - self._videos.keys() - {skip.place for skip in skipped}:
+            raise InputError(
+                f"{self._out}: has corrections for {min(gone)}, which is no longer in the input, so it is left as it "
+                "is; choose another output"
+            )
+        list_failures(skipped, len(takes := takes | carried))
         with self._stage.writing(self._out) as draft:
-            write_annotations(draft, takes)
-        return Segmented(takes, corrected)
+            write_annotations(draft, takes.values())
+        return Segmented(list(takes.values()), sum(_by_hand(takes[id]) for id in corrected), len(carried))
 
     def _find(self, annotations: Path, folder: Path) -> tuple[dict[str, Media], list[Skipped]]:
         takes, footage, videos, skipped = read_input(annotations), Footage(folder), {}, []
@@ -116,6 +127,13 @@ class Segmentation:
         for index, text in enumerate(explanations):
             take = with_event_labels(take, index, {EXPLANATION: text}, by) if text else take
         return take
+
+
+def _by_hand(take: Take) -> bool:
+    """A person who only deleted a segment has left no mark, but a gap."""
+    covered = sum(event.duration for event in take.timeline.events)
+    marked = any(PERSON in makers(record.fields).values() for record in take.records)
+    return marked or covered < take.fields.get("duration", 0) - 1e-3
 
 
 def _seconds(media: Media) -> float:

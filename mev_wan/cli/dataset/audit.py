@@ -21,12 +21,12 @@ def run(arguments: Namespace) -> None:
     from mev_wan.annotation.audit.frames import audit_encoder
     from mev_wan.annotation.audit.run import PAGE, SHEET, audit
     from mev_wan.annotation.audit.search import THRESHOLD
-    from mev_wan.annotation.stage import read_input
+    from mev_wan.annotation.inputs import read_input
+    from mev_wan.annotation.shares import own_device
     from mev_wan.data import Footage
-    from mev_wan.training.caching.ranks import Ranks
 
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    encoder = audit_encoder(arguments.encoder, Ranks.from_environment().device(arguments.device))
+    encoder = audit_encoder(arguments.encoder, own_device(arguments.device))
     threshold = THRESHOLD if arguments.threshold is None else arguments.threshold
     if not (found := audit(takes, footage, arguments.split, arguments.out, encoder, threshold)):
         return

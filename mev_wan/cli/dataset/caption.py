@@ -20,16 +20,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from mev_wan.annotation.captioning.run import Captioner
-    from mev_wan.annotation.stage import read_input
+    from mev_wan.annotation.inputs import read_input
+    from mev_wan.annotation.shares import own_device
     from mev_wan.data import Footage
-    from mev_wan.training.caching.ranks import Ranks
 
     out, limits = arguments.out, ask_options(arguments)
     sheet = arguments.sheet or out.parent / f"{out.stem}.review.csv"
     if sheet.resolve() == out.resolve() or sheet.suffix.lower() != ".csv" or sheet.is_dir():
         raise InputError(f"{sheet}: the sheet must be a .csv file of its own")
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    arguments.device = Ranks.from_environment().device(arguments.device)
+    arguments.device = own_device(arguments.device)
     captioner = Captioner(takes, footage, model_from(arguments), out)
     if arguments.dry_run:
         print(f"Would make {captioner.count_calls():,} calls")

@@ -35,7 +35,9 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"--threads must be from 1 to 256, not {arguments.threads}")
 
     from mev_wan.annotation.curating.curate import Curation
+    from mev_wan.annotation.shares import own_device
 
+    arguments.device = arguments.vlm and own_device(arguments.device)
     model, options = model_from(arguments) if arguments.vlm else None, ask_options(arguments)
     curation = Curation(arguments.footage, arguments.out, limits, model, arguments.keep_single, arguments.threads)
     if arguments.dry_run:

@@ -16,15 +16,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from mev_wan.annotation.inputs import list_failures
     from mev_wan.annotation.outputs import Outputs
     from mev_wan.annotation.segmenting.merge import merge_files
-    from mev_wan.annotation.stage import list_failures
     from mev_wan.data import write_annotations
 
-    outputs = Outputs(arguments.out)
+    outputs = Outputs(arguments.out, "merge")
     outputs.check(arguments.out)
     merged = merge_files(arguments.files, arguments.tolerance, arguments.time_unit)
     list_failures(merged.skipped, len(videos := merged.videos))
+    if merged.assumed:
+        print(f"No video is named in {', '.join(merged.assumed)}: taken to describe {videos[0].take.id}")
     filtering = arguments.disputed == "filter"
     kept = [video.take for video in videos if not (filtering and video.disputed)]
     with outputs.writing(arguments.out) as draft:
@@ -39,4 +41,6 @@ def run(arguments: Namespace) -> None:
         f"Boundaries: {agreed:,} stand ({sum(video.unanimous for video in videos):,} unanimous), {disputed:,} disputed"
     )
     print(f"Videos: {sum(not video.disputed for video in videos):,} of {len(videos):,} have no dispute")
+    if merged.skipped:
+        print(f"Not merged: {len(merged.skipped):,}, such as {merged.skipped[0]}")
     print(f"{arguments.out}: {len(kept):,} videos, {sum(len(take.timeline.events) for take in kept):,} events")

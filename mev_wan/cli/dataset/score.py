@@ -23,15 +23,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from mev_wan.annotation.inputs import read_input
     from mev_wan.annotation.scoring.joint import DEFAULT_JOINT, JointEncoder
     from mev_wan.annotation.scoring.run import FPS, retrieval_path, score
-    from mev_wan.annotation.stage import read_input
+    from mev_wan.annotation.shares import own_device
     from mev_wan.data import Footage
     from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
-    from mev_wan.training.caching.ranks import Ranks
 
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    device = Ranks.from_environment().device(arguments.device)
+    device = own_device(arguments.device)
     encoder = FrameEncoder(arguments.encoder or DEFAULT_ENCODER, device)
     joint = None if arguments.retrieval == "none" else JointEncoder(arguments.retrieval or DEFAULT_JOINT, device)
     if not (

@@ -40,7 +40,9 @@ def run(arguments: Namespace) -> None:
     from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
     from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
     from mev_wan.annotation.segmenting.segment import Segmentation
+    from mev_wan.annotation.shares import own_device
 
+    arguments.device = own_device(arguments.device)
     segmenter: EmbeddedSegmenter | PromptedSegmenter
     if arguments.vlm:
         segmenter = PromptedSegmenter(model_from(arguments), **prompted)
@@ -60,3 +62,5 @@ def run(arguments: Namespace) -> None:
         print(f"{arguments.out}: {len(done.takes):,} videos, {events:,} events")
         if arguments.projects:
             print(f"{arguments.projects}: LosslessCut projects, of which {done.corrected:,} hold corrections")
+        if done.carried:
+            print(f"{done.carried:,} videos keep the corrections that were in {arguments.out}; remove it to drop them")

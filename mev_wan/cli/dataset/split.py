@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
 
     fractions = arguments.fractions and split_shares(arguments.fractions)  # before the slow hashing
     excluded = read_exclusions(arguments.exclude) if arguments.exclude else set()
-    takes, _ = read_takes(arguments)
+    takes, _ = read_takes(arguments, "marked")
     hashes = {}
     if arguments.videos:
         footage = Footage(arguments.videos)

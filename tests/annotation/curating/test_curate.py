@@ -72,7 +72,7 @@ def test_each_fault_has_its_reason_and_each_video_is_decoded_once(footage, tmp_p
     assert "cuts (at 1.25 s)" in output.out
     assert "Rejected broken.mp4: unreadable" in output.out
     assert len(opened) == 9
-    (take,) = read_annotations(out, uncaptioned=True)
+    (take,) = read_annotations(out)
     assert Footage(footage).seconds(take) == take.timeline.duration == 2
     with (tmp_path / "kept.report.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["video"] == "'=short.mp4"
@@ -128,7 +128,7 @@ def test_triage_over_two_ranks_asks_each_video_once(footage, tmp_path, cli, monk
 
     answers["e"] = "multiple"
     assert cli(*words, "--keep-single")[0] == 0
-    takes = read_annotations(out, uncaptioned=True)
+    takes = read_annotations(out)
     assert ([take.id for take in takes], len(model.asked)) == (["a.mp4", "b.mp4", "e.mp4"], 6)
     assert takes[0].fields["labelled_by"] == {"triage": "model-labelled: scripted"}
 
@@ -145,5 +145,5 @@ def test_bad_input_is_refused(tmp_path, cli, option, message):
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real clips")
 def test_the_bunny_is_kept_and_the_cuts_in_bikes_are_found(tmp_path, cli):
     assert cli("dataset", "curate", SHARED / "footage", "--out", out := tmp_path / "kept.json")[0] == 0
-    assert [take.id for take in read_annotations(out, uncaptioned=True)] == ["bigbuckbunny.mp4"]
+    assert [take.id for take in read_annotations(out)] == ["bigbuckbunny.mp4"]
     assert verdicts(out)[1]["videos"][1]["measures"]["cuts"] == pytest.approx([1.2, 3.04, 5.48, 7.48, 9.68], abs=0.1)

@@ -30,6 +30,7 @@ def consensus(*annotators):
         (([2, 2.2], [], []), [], [2, 2.2]),  # nobody seconds their own mark
         (([1], [1.4], [1.8]), [1.4], []),
         (([1, 1.7], [1.4, 2.1], []), [1.2, 1.9], []),  # pairing the closest first would lose one
+        (([1, 3], [1.1, 3.6], [1.2, 3.3]), [1.1, 3.3], []),  # the mark between two others comes last
         (([2, 2.3], [2, 2.3], [2, 2.3]), [2, 2.3], []),
         (([2, 5], [2.2]), [2.1], [5]),
         (([2, 5], [2, 5], [2], []), [2], [5]),  # half is no majority
@@ -155,3 +156,33 @@ def test_tables_need_no_captions(tmp_path, text):
     (tmp_path / "clip.csv").write_text(text)
     (found,) = read_annotations(tmp_path / "clip.csv", uncaptioned=True)
     assert found.timeline.events == (Event(UNCAPTIONED, 0, 1.5), Event(UNCAPTIONED, 1.5, 4))
+
+
+@pytest.mark.parametrize("out", ["merged.json", "merged.csv"])
+@pytest.mark.parametrize("suffixes", ["llc llc llc", "csv csv csv", "json json json", "csv llc json"])
+@pytest.mark.parametrize("name", ["", "it hops"])
+def test_a_plain_read_gives_the_consensus_back(tmp_path, cli, suffixes, name, out):
+    files = [tmp_path / f"{who}.{suffix}" for who, suffix in zip("abc", suffixes.split(), strict=True)]
+    for file, marks in zip(files, ([2, 5], [2.2, 7], [2.3]), strict=True):
+        spans = list(pairwise([0, *marks, 9]))
+        segments = [{"start": start, "end": end, "name": name} for start, end in spans]
+        texts = {
+            ".llc": json.dumps({"mediaFileName": "clip.mp4", "cutSegments": segments}),
+            ".csv": "".join(f"{start},{end},{name}\n" for start, end in spans),
+            ".json": json.dumps({"clip.mp4": {"timestamps": spans, "sentences": [name] * len(spans)}}),
+        }
+        file.write_text(texts[file.suffix])
+    status, output = cli("dataset", "merge", *files, "--out", tmp_path / out)
+    (found,) = read_annotations(tmp_path / out)
+    assert (status, "taken to describe" in output.out) == (0, "csv" in suffixes)
+    assert found.timeline.events == (Event(name or UNCAPTIONED, 0, 2.2), Event(name or UNCAPTIONED, 2.2, 9))
+
+
+@pytest.mark.parametrize("names", ["a/x.csv b/x.csv a/y.csv", "a/x.mp4.csv b/x.mp4.csv a/y.mp4.csv"])
+def test_a_table_named_after_another_video_gets_no_vote(tmp_path, cli, names):
+    for file in (files := [tmp_path / name for name in names.split()]):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("0,1.5,\n")
+    _, output = cli("dataset", "merge", *files, "--out", tmp_path / "out.json")
+    assert "Not merged: 1, such as y" in output.out
+    assert read_annotations(tmp_path / "out.json")[0].fields["consensus"]["annotators"] == 2

@@ -56,7 +56,7 @@ def test_a_model_sees_windows_at_8_fps_over_two_ranks(footage, tmp_path, cli, mo
         monkeypatch.setenv("RANK", str(rank))
         status, output = cli(*words)
     assert sorted((asked.start, asked.end, asked.fps) for asked in model.asked) == [(0, 8, 8), (6, 14, 8), (12, 20, 8)]
-    (take,) = read_annotations(out, uncaptioned=True)
+    (take,) = read_annotations(out)
     assert (status, take.id, spans_of(take)) == (0, "day/long.mp4", list(EVENTS.values()))
     assert [record.fields["explanation"] for record in take.records] == list(EVENTS)
     assert "broken.mp4: " in output.err
@@ -85,7 +85,7 @@ def test_loose_answers_are_tidied_or_listed(footage, tmp_path, cli, monkeypatch,
     if isinstance(expected, str):
         assert (status, expected in output.err, out.exists()) == (1, True, False)
     else:
-        assert spans_of(read_annotations(out, uncaptioned=True)[0]) == expected
+        assert spans_of(read_annotations(out)[0]) == expected
 
 
 def test_corrections_come_back_and_are_never_overwritten(footage, tmp_path, cli, monkeypatch):
@@ -110,11 +110,47 @@ def test_corrections_come_back_and_are_never_overwritten(footage, tmp_path, cli,
     saved["cutSegments"][1:] = [{"start": 3, "end": 20.04, "name": "It dozes."}]
     project.write_text(corrected := json.dumps(saved))
     assert "1 hold corrections" in cli(*words, "--out", out)[1].out
-    (take,) = read_annotations(out, uncaptioned=True)
+    (take,) = read_annotations(out)
     assert take.timeline == Timeline("A nap", [Event(UNCAPTIONED, 0, 3), Event("It dozes.", 3, 20)])
     marks = [makers(record.fields) for record in take.records]
     assert marks == [{"times": "model-labelled: scripted"}, {"times": "person", "caption": "person"}]
     assert project.read_text() == corrected
+
+
+@pytest.mark.parametrize("kept", [[(0, 4), (4, 20)], [(0, 3), (9.1, 16)]])  # moved, or only deleted
+def test_corrections_outlive_their_project(footage, tmp_path, cli, monkeypatch, kept):
+    Scripted(monkeypatch, truthful)
+    out, project = tmp_path / "events.json", tmp_path / "review" / "day" / "long-proj.llc"
+    words, projects = ("dataset", "segment", footage, "--model=any", "--out", out), f"--projects={tmp_path / 'review'}"
+
+    def rerun(spans, *options):
+        project.write_text(
+            json.dumps(
+                {"cutSegments": [{"start": start, "end": end} for start, end in spans], "mediaFileName": "long.mp4"}
+            )
+        )
+        status, output = cli(*words, *options)
+        assert (status, spans_of(read_annotations(out)[0])) == (0, kept)
+        return output
+
+    cli(*words, projects)
+    assert "1 hold corrections" in rerun(kept, projects).out
+    assert "1 videos keep the corrections" in rerun(kept).out
+    assert "long-proj.llc: the project (long.mp4), event 2" in rerun([(0, 2), (9, 2)], projects).err
+    (footage / "day" / "long.mp4").rename(footage / "other.mp4")
+    assert "has corrections for day/long.mp4" in cli(*words)[1].err
+    assert "not its work" in cli("dataset", "merge", out, project, "--out", out)[1].err
+
+
+def test_each_rank_takes_a_gpu_of_its_own(footage, tmp_path, cli, monkeypatch):
+    model, devices = Scripted(monkeypatch, truthful), []
+    monkeypatch.setattr("mev_wan.vlm.open_model", lambda *_, device, **__: devices.append(device) or model)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    for name, value in (("RANK", "1"), ("LOCAL_RANK", "1"), ("WORLD_SIZE", "2")):
+        monkeypatch.setenv(name, value)
+    for stage in ("segment", "curate"):
+        cli("dataset", stage, footage, "--model=any", "--dry-run", "--out", tmp_path / f"{stage}.json")
+    assert devices == ["cuda:1", "cuda:1"]
 
 
 def test_the_embedded_segmenter_sees_a_change_of_colour_or_direction_alone(tmp_path, cli, monkeypatch):
@@ -125,7 +161,7 @@ def test_the_embedded_segmenter_sees_a_change_of_colour_or_direction_alone(tmp_p
     write_video(tmp_path / "in" / "ball.mp4", frames, world.FPS)
     write_video(tmp_path / "in" / "blink.mp4", frames[:1], world.FPS)
     assert cli("dataset", "segment", tmp_path / "in", "--out", tmp_path / "events.json")[0] == 0
-    ball, blink = read_annotations(tmp_path / "events.json", uncaptioned=True)
+    ball, blink = read_annotations(tmp_path / "events.json")
     assert boundaries(spans_of(ball)) == pytest.approx([0.75, 2.25], abs=0.25)
     assert spans_of(blink) == [(0, 0.062)]
 
