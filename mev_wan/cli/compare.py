@@ -4,14 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mev_wan.cli.options import add_time_unit_option
-from mev_wan.cli.records import read_prompts
-from mev_wan.cli.score import show_list
-from mev_wan.errors import InputError
+from mev_wan.cli.evaluation_options import add_method_options, methods_from, show_list
 
 if TYPE_CHECKING:
-    from mev_wan.evaluation.methods import Method
-    from mev_wan.evaluation.records import Record
     from mev_wan.evaluation.statistics.comparison import Comparison
 
 
@@ -38,34 +33,6 @@ def run(arguments: Namespace) -> int:
         show_list("Methods that were not all judged alike", judges)
     print(f"Open {page.resolve().as_uri()}")
     return 1 if missing else 0
-
-
-def add_method_options(parser: ArgumentParser) -> None:
-    parser.add_argument("methods", nargs="+", metavar="NAME=RESULTS", help="a folder of judged results for each method")
-    add_record_options(parser, "for the captions, which the official evaluator's results lack")
-
-
-def methods_from(arguments: Namespace) -> list["Method"]:
-    from mev_wan.evaluation.methods import named_sources, read_methods
-
-    records = records_from(arguments)
-    return read_methods(named_sources(arguments.methods), read_prompts(records, arguments) if records else ())
-
-
-def add_record_options(parser: ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--records", type=Path, metavar="FILE", help=purpose)
-    shares = parser.add_mutually_exclusive_group()
-    shares.add_argument("--annotations", type=Path, metavar="FILE", help="with --records: durations and attributes")
-    shares.add_argument("--equal-shares", action="store_true", help="with --records: give events equal times")
-    add_time_unit_option(parser)
-
-
-def records_from(arguments: Namespace) -> list["Record"]:
-    from mev_wan.evaluation.records import read_records
-
-    if bool(arguments.records) != bool(arguments.annotations or arguments.equal_shares):
-        raise InputError("--records goes with one of --annotations and --equal-shares")
-    return read_records(arguments.records) if arguments.records else []
 
 
 def _show(comparison: "Comparison") -> None:

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
 from mev_wan.cli.options import add_device_option
-from mev_wan.cli.records import add_prompt_options, read_prompts
-from mev_wan.cli.score import show_list, show_summary
+from mev_wan.cli.score import show_summary
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
 

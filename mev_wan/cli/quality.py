@@ -4,15 +4,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mev_wan.cli.compare import add_record_options, records_from
+from mev_wan.cli.evaluation_options import add_video_options, show_list, videos_from
 from mev_wan.cli.options import add_device_option
-from mev_wan.cli.records import read_prompts
-from mev_wan.cli.score import show_list
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
     from mev_wan.evaluation.measurements import Measurements
-    from mev_wan.evaluation.video_events import Asked
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,30 +38,6 @@ def run(arguments: Namespace) -> int:
     videos = videos_from(arguments)
     arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, and not after the work
     return save_and_show(measure_videos(videos, encoder, arguments.out, arguments.fps), file)
-
-
-def add_video_options(parser: ArgumentParser) -> None:
-    parser.add_argument("videos", type=Path, metavar="VIDEOS", help="a video, or a folder searched at any depth")
-    parser.add_argument(
-        "--results", type=Path, metavar="DIR", help="judged results, for the events (default: sidecars)"
-    )
-    add_record_options(parser, "prompt records, for the events")
-
-
-def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
-    from mev_wan.evaluation.matching import match_videos
-    from mev_wan.evaluation.results import read_results
-    from mev_wan.evaluation.video_events import Asked, asked_in, videos_with_events
-
-    known = asked_in(read_results(arguments.results)) if arguments.results else {}
-    if records := records_from(arguments):
-        matches, _ = match_videos(arguments.videos, records)
-        for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):
-            known[match.video.resolve()] = Asked(prompt.record.global_caption, prompt.targets)
-    videos = videos_with_events(arguments.videos, known)
-    if eventless := [video for video, asked in videos.items() if not asked.events]:
-        print(f"No events are known for {len(eventless):,} of the videos, such as {eventless[0]}: they are taken whole")
-    return videos
 
 
 def save_and_show(measured: "Measurements", file: Path) -> int:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.compare import add_method_options, methods_from
+from mev_wan.cli.evaluation_options import add_method_options, methods_from
 from mev_wan.errors import InputError
 
 

@@ -1,18 +1,17 @@
 """Draw MEV-Eval's prompt records, and make their videos here or with LongLive."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
 from mev_wan.cli.generate import add_generation_options, request_options, run_jobs, setup_from
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
-from mev_wan.cli.options import add_time_unit_option
-from mev_wan.cli.score import show_list
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
-    from mev_wan.evaluation.records import Prompt, Record
+    from mev_wan.evaluation.prompts import Prompt
 
 MAX_DRAWS = 1_000
 
@@ -49,22 +48,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     collect = command("collect", _collect)
     collect.add_argument("export", type=Path, metavar="EXPORT", help="the folder that `records export` wrote")
     collect.add_argument("--out", required=True, type=Path, metavar="DIR")
-
-
-def add_prompt_options(parser: ArgumentParser) -> None:
-    shares = parser.add_mutually_exclusive_group(required=True)
-    shares.add_argument("--annotations", type=Path, metavar="FILE", help="whose durations share out each video")
-    shares.add_argument("--equal-shares", action="store_true", help="give events equal times, unlike the protocol")
-    add_time_unit_option(parser)
-
-
-def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
-    from mev_wan.evaluation.records import place_events
-    from mev_wan.timeline.fields import located
-
-    takes = None if arguments.equal_shares else read_takes(arguments)[0]
-    with located(arguments.records):
-        return place_events(records, takes)
 
 
 def _draw(arguments: Namespace) -> None:
@@ -122,6 +105,7 @@ def _collect(arguments: Namespace) -> int:
 
 
 def _seeded_prompts(arguments: Namespace) -> list[tuple["Prompt", int]]:
-    from mev_wan.evaluation.records import read_records, with_seeds
+    from mev_wan.evaluation.prompts import with_seeds
+    from mev_wan.evaluation.records import read_records
 
     return with_seeds(read_prompts(read_records(arguments.records), arguments), arguments.seeds)

@@ -1,14 +1,12 @@
 """Score saved MEV-Eval answers again, with no judge."""
 
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mev_wan.cli.evaluation_options import SHOWN, show_list
 from mev_wan.errors import InputError
-
-SHOWN = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,13 +42,3 @@ def show_summary(summary: Mapping[str, Any], out: Path) -> int:
     missing = [f"{video['video_path']}: {video['error']}" for video in summary["missing"]["videos"]]
     show_list("Videos missing from the scores, as the judge gave no answer", missing, out / SUMMARY)
     return 1 if missing else 0
-
-
-def show_list(title: str, lines: Sequence[str], rest_in: Path | None = None) -> None:
-    """All of the lines, or the first few if a file has the rest."""
-    if rest_in and len(lines) > SHOWN:
-        shown = [*lines[:SHOWN], f"and {len(lines) - SHOWN:,} more, in {rest_in}"]
-    else:
-        shown = list(lines)
-    if lines:
-        print(f"{title} ({len(lines):,}):", *shown, sep="\n  ", file=sys.stderr)

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.quality import add_video_options, save_and_show, videos_from
-from mev_wan.cli.score import show_list
+from mev_wan.cli.evaluation_options import add_video_options, show_list, videos_from
+from mev_wan.cli.quality import save_and_show
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from mev_wan.evaluation.judging import Job, judge_videos
     from mev_wan.evaluation.matching import match_videos
     from mev_wan.evaluation.metrics import BTC, EEA, EOA, TGA, mev_metrics
-    from mev_wan.evaluation.records import place_events, read_records, write_records
+    from mev_wan.evaluation.prompts import place_events
+    from mev_wan.evaluation.records import read_records, write_records
     from mev_wan.evaluation.results import VideoResult, read_results
     from mev_wan.evaluation.scoring import Judgement, Scores
     from mev_wan.evaluation.summary import summarise, write_summary
@@ -47,7 +48,7 @@ _HOMES = {
     "judge_videos": "judging",
     "match_videos": "matching",
     "mev_metrics": "metrics",
-    "place_events": "records",
+    "place_events": "prompts",
     "read_records": "records",
     "read_results": "results",
     "summarise": "summary",

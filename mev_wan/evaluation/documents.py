@@ -18,8 +18,9 @@ def read_document(path: Path) -> Any:
 
 
 def validated(schema: type[Schema], value: object) -> Schema:
+    """A null counts as absent."""
     required = [name for name, field in schema.model_fields.items() if field.is_required()]
-    fields = as_mapping(value, ", ".join(required))
+    fields = {key: item for key, item in as_mapping(value, ", ".join(required)).items() if item is not None}
     if fields.get("format_version", 1) != 1:
         raise InputError(f"this mev-wan cannot read format {str(fields['format_version'])[:20]}; upgrade it")
     try:

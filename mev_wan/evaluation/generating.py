@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mev_wan.evaluation.matching import Sidecar
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.models.jobs import Job, Planner
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mev_wan.data.decoding import video_seconds
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.evaluation.result_files import Provenance
 from mev_wan.evaluation.result_folder import ResultFolder
 from mev_wan.evaluation.results import VideoResult

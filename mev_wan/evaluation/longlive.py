@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from mev_wan.atomic import atomic_path
 from mev_wan.errors import InputError
 from mev_wan.evaluation.names import Identity
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.progress import track
 from mev_wan.stored import read_stored, write_stored
 from mev_wan.timeline import Timeline

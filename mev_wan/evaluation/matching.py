@@ -1,5 +1,6 @@
 """Which record each video of a folder was made from."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,15 @@ from pydantic import BaseModel, ConfigDict
 
 from mev_wan.errors import InputError
 from mev_wan.evaluation.documents import read_document, validated
-from mev_wan.evaluation.names import Identity, Seed, VariantId
+from mev_wan.evaluation.names import Identity, Seed, VariantId, printable
 from mev_wan.evaluation.records import Record
 from mev_wan.evaluation.results import hidden
 from mev_wan.timeline.fields import as_mapping, located
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 UNMATCHED = "unmatched.json"
+
+logger = logging.getLogger(__name__)
 
 
 class Sidecar(BaseModel):
@@ -59,7 +62,7 @@ def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], 
             said = _identify(video)
             record = _record(said, by_prompt[said.uuid, said.prompt_variant_id])
         except InputError as error:
-            unmatched.videos_with_no_record.append(f"{video}: {error}")
+            unmatched.videos_with_no_record.append(printable(f"{video}: {error}"))
             continue
         if (other := matches.setdefault((record.key, said.seed), Match(video, record, said.seed)).video) != video:
             raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
@@ -85,8 +88,14 @@ def _identify(video: Path) -> Sidecar:
     named = Sidecar.of(identity).model_dump() if identity else {}
     if (sidecar := video.with_suffix(".json")).is_file():
         with located(sidecar.name):
-            content = read_document(sidecar)
-            given = as_mapping(content, "uuid") if isinstance(content, dict) else {}
+            try:
+                content = read_document(sidecar)
+                given = as_mapping(content, "uuid") if isinstance(content, dict) else {}
+            except InputError as error:
+                if not identity:
+                    raise
+                logger.warning("%s: %s. The video's name is used", sidecar, error)
+                given = {}
             if (uuid := given.get("uuid")) is not None:  # else it is another tool's
                 stated = {key: given[key] for key in Sidecar.model_fields if given.get(key) is not None}
                 return validated(Sidecar, named | stated if uuid == named.get("uuid") else stated)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.spreadsheet import write_table
+from mev_wan.evaluation.names import printable
 from mev_wan.stored import read_stored, write_stored
 
 QUALITY, VBENCH = "quality.json", "vbench.json"
@@ -58,7 +59,7 @@ class Measurements(BaseModel):
 
 
 def relative_name(video: Path, folder: Path) -> str:
-    return Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix().encode(errors="replace").decode()
+    return printable(Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix())
 
 
 def saved_scores(results: Path, videos: Sequence[Path]) -> dict[Path, dict[str, float]]:

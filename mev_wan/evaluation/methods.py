@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mev_wan.errors import InputError
 from mev_wan.evaluation.measurements import saved_scores
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.names import printable
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.evaluation.results import VideoResult, read_results
 
 MAX_METHODS = 12
@@ -39,7 +40,7 @@ def named_sources(words: Sequence[str]) -> dict[str, Path]:
         name, separator, path = word.partition("=")
         if not separator or Path(word).exists():
             name, path = end if ends.count(end) == 1 else word, word
-        if not (name := name.encode(errors="replace").decode().strip()) or not path:
+        if not (name := printable(name).strip()) or not path:
             raise InputError(f"{word}: write it as NAME=PATH")
         if name in sources:
             raise InputError(f"the name {name} is given twice; name each, as in NAME=PATH")

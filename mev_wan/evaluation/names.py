@@ -37,3 +37,8 @@ class Identity(NamedTuple):
 def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
     """Names a prompt across seeds and methods. It is the official record's id."""
     return f"{uuid}_{event_range}_v{variant_id}"
+
+
+def printable(text: object) -> str:
+    """A file's name need not be UTF-8, and JSON can spell half a surrogate pair. Our files can hold neither."""
+    return str(text).encode(errors="replace").decode()

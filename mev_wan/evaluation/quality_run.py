@@ -6,6 +6,7 @@ from pathlib import Path
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements, relative_name
+from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.quality import stretch_scores
 from mev_wan.evaluation.video_events import Asked
@@ -26,7 +27,7 @@ def measure_videos(
             if whole is None:
                 raise InputError(f"{video}: has one frame, and the scores compare frames")
         except InputError as error:
-            measured.failed.append(str(error).encode(errors="replace").decode())
+            measured.failed.append(printable(error))
             continue
         measured.videos.append(entry := blank_entry(playback, asked, out))
         entry.scores = whole

@@ -8,8 +8,8 @@ from typing import Any
 
 from mev_wan.atomic import atomic_path, clear_partial, write_text
 from mev_wan.errors import InputError
-from mev_wan.evaluation.names import Identity
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.names import Identity, printable
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.evaluation.result_files import (
     FAILURES,
     RAW,
@@ -59,8 +59,8 @@ class ResultFolder:
         shared |= record.model_dump(include={"prompt_variant_id", "prompt_variant_name"}) | {
             "seed": seed,
             "record_id": record.id,
-            "video_path": _printable(video),
-            "video_from_here": _printable(_relative(video, self._out if isinstance(answer, str) else self._raw)),
+            "video_path": printable(video),
+            "video_from_here": printable(_relative(video, self._out if isinstance(answer, str) else self._raw)),
             "normalized_duration_assignment": [
                 Region(
                     event_id=number,
@@ -74,7 +74,7 @@ class ResultFolder:
             "provenance": provenance,
         }
         if isinstance(answer, str):
-            self._entries[file] = SavedFailure(**shared, error=_printable(answer))
+            self._entries[file] = SavedFailure(**shared, error=printable(answer))
         else:
             judged = Judgement.from_answer(answer, record.event_count)
             metrics = judged.scores._asdict() | judged.counts._asdict()
@@ -114,11 +114,6 @@ def _relative(video: Path, folder: Path) -> str:
         return os.path.relpath(video.parent.resolve() / video.name, folder.resolve())
     except ValueError:  # on another of Windows' drives
         return str(video.absolute())
-
-
-def _printable(text: object) -> str:
-    """A file's name need not be UTF-8."""
-    return str(text).encode(errors="replace").decode()
 
 
 def _dumps(content: object) -> str:

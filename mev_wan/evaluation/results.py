@@ -1,5 +1,6 @@
 """Judged videos, read from the official evaluator's files or from ours. Imports no torch."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,10 @@ from mev_wan.evaluation.documents import read_document, validated
 from mev_wan.evaluation.names import Identity, prompt_key
 from mev_wan.evaluation.result_files import FAILURES, RAW, SUFFIX, Provenance, SavedEvent, SavedFailure, SavedResult
 from mev_wan.evaluation.scoring import Judgement, Scores
+from mev_wan.progress import track
 from mev_wan.timeline.fields import located
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,18 +66,19 @@ def read_results(source: str | Path) -> list[VideoResult]:
     if not source.is_dir():
         return [read_result(source)]
     files = sorted(file for file in source.rglob(f"*{SUFFIX}") if not hidden(file, source))
-    results: dict[tuple[str, int], tuple[Path, VideoResult]] = {}
-    for file in files:
-        result = read_result(file)
-        other, _ = results.setdefault((result.prompt_key, result.seed), (file, result))
-        if other != file:
+    judged = [read_result(file) for file in track(files, "Reading results", delay=2, leave=False)]
+    firsts: dict[tuple[str, int], Path] = {}
+    for file, result in zip(files, judged, strict=True):
+        other = firsts.setdefault((result.prompt_key, result.seed), file)
+        if other.parent != file.parent:
             raise InputError(f"{other} and {file} are for the same prompt and seed; give one method's results")
-    judged = [result for _, result in results.values()]
+        if other != file:  # the official evaluator counts both
+            logger.warning("%s and %s are for the same prompt and seed, and both count", other, file.name)
     answered = {result.video_path for result in judged}  # the official evaluator leaves old failures behind
     failed = {
         failure.video_path: failure
         for failure in _failures(source)
-        if failure.video_path not in answered and (failure.prompt_key, failure.seed) not in results
+        if failure.video_path not in answered and (failure.prompt_key, failure.seed) not in firsts
     }
     if not judged and not failed:
         raise InputError(f"{source}: holds no *{SUFFIX} file")

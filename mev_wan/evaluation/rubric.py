@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from mev_wan.evaluation.answer_schema import answer_schema
-from mev_wan.evaluation.records import Prompt
+from mev_wan.evaluation.prompts import Prompt
 from mev_wan.vlm import Question
 
 RUBRIC = "mev-wan-1"  # recorded in each result; a change of wording takes a new name

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from mev_wan.errors import InputError
+from mev_wan.evaluation.names import printable
 
 MAX_EVENTS = 100  # the pairs grow with the square
 WORST, BEST = 1.0, 5.0
@@ -61,7 +62,7 @@ class Judgement:
         if not 1 <= event_count <= MAX_EVENTS:
             raise InputError(f"a video is judged on 1 to {MAX_EVENTS} events, not {event_count}")
         executed, grounded = (
-            {_number(unit.get("event_id")): _verdict(unit, key) for unit in _units(answer, section)}
+            {_digits(unit.get("event_id")): _verdict(unit, key) for unit in _units(answer, section)}
             for section, key in (("event_execution", "executed"), ("temporal_grounding", "grounded"))
         )
         pairs = {
@@ -115,6 +116,11 @@ def _verdict(unit: Mapping[str, Any], key: str) -> Verdict:
     return Verdict(ok, _text(unit.get("evidence")))
 
 
+def _digits(value: Any) -> int | None:
+    """The official rule takes an event's id only in digits, so not as 1.0 or true, though it takes a pair's."""
+    return _number(value) if str(value).isdigit() else None
+
+
 def _number(value: Any) -> int | None:
     try:
         return int(value)
@@ -123,5 +129,4 @@ def _number(value: Any) -> int | None:
 
 
 def _text(value: object) -> str:
-    """JSON can spell half a surrogate pair, which no file can hold."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
+    return printable(value) if isinstance(value, str) else ""

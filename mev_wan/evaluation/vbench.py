@@ -12,6 +12,7 @@ from mev_wan.atomic import atomic_path
 from mev_wan.errors import InputError, describe
 from mev_wan.evaluation.documents import read_document
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements
+from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.quality_run import blank_entry
 from mev_wan.evaluation.video_events import Asked
@@ -52,7 +53,7 @@ def lay_out(videos: Mapping[Path, Asked], out: Path) -> Measurements:
                 prompts |= dict(_write_clips(playback, asked, number, draft / CLIPS))
                 layout.videos.append(blank_entry(playback, asked, out))
             except InputError as error:
-                layout.failed.append(str(error).encode(errors="replace").decode())
+                layout.failed.append(printable(error))
                 for clip in (draft / CLIPS).glob(f"{number:06d}_*"):
                     clip.unlink()
         if not layout.videos:

@@ -6,7 +6,7 @@ from pathlib import Path
 from mev_wan.data import Take
 from mev_wan.evaluation.draws import record_of
 from mev_wan.evaluation.judging import Job, judge_videos
-from mev_wan.evaluation.records import place_events
+from mev_wan.evaluation.prompts import place_events
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.timeline import Timeline
 from mev_wan.toy.pixel_judge import PixelJudge

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -132,6 +133,12 @@ def test_both_kinds_of_leftover_are_listed(evaluate, tmp_path):
     listed = json.loads((tmp_path / "out" / "unmatched.json").read_text())
     assert status == 0 and "holiday.mp4" in printed.err and "bb_e1-e3_v5" in printed.err
     assert listed["records_with_no_video"] == ["bb_e1-e3_v5"] and len(listed["videos_with_no_record"]) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
+def test_a_stray_video_with_a_latin_1_name_is_listed(evaluate, tmp_path):
+    (tmp_path / "videos" / "caf\udce9.mp4").touch()
+    assert evaluate()[0] == 0 and "caf?.mp4" in (tmp_path / "out" / "unmatched.json").read_text()
 
 
 def test_other_results_are_replaced_only_when_asked(evaluate, tmp_path):

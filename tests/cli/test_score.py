@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from mev_wan.evaluation import read_results
+from mev_wan.evaluation.methods import Method
+from mev_wan.evaluation.report.cases import line_up
 from tests.evaluation.protocol_files import answer, write_json, write_official_result
 from tests.fixtures import SHARED
 
@@ -88,3 +90,11 @@ def test_methods_are_not_mixed(cli, tmp_path):
         write_official_result(tmp_path / method / "raw", GOOD)
     assert "one method's results" in cli("score", tmp_path, "--out", tmp_path)[1].err
     assert "choose another folder" in cli("score", tmp_path / "ours", "--out", tmp_path / "theirs")[1].err
+
+
+def test_two_results_for_one_prompt_and_seed_both_count_and_both_show(cli, tmp_path, caplog):
+    write_official_result(tmp_path, GOOD).rename(tmp_path / "again.mev_eval.json")
+    write_official_result(tmp_path, POOR)
+    assert cli("score", tmp_path, "--out", tmp_path)[0] == 0 and "both count" in caplog.text
+    assert read_summary(tmp_path)["overall"]["eea"] == 0.75
+    assert [case.results[0].scores.eea for case in line_up([Method("a", read_results(tmp_path))])] == [0.5, 1]

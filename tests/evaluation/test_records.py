@@ -8,6 +8,7 @@ from mev_wan.data import read_annotations
 from mev_wan.errors import InputError
 from mev_wan.evaluation import draw_records, match_videos, place_events, read_records
 from mev_wan.evaluation.draws import record_of
+from mev_wan.evaluation.durations import read_durations
 from mev_wan.evaluation.names import Identity
 from tests.evaluation.protocol_files import CAPTIONS, annotated, record, video_name, write_json
 from tests.fixtures import SHARED
@@ -23,7 +24,7 @@ def takes_of(tmp_path, *videos):
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared data")
 def test_the_official_records_get_the_official_boundaries_and_can_be_rebuilt():
-    records, takes = read_records(SHARED / "mev/records.json"), read_annotations(SHARED / "mev/annotations.json")
+    records, takes = read_records(SHARED / "mev/records.json"), read_durations(SHARED / "mev/annotations.json")[0]
     assert [round(target.end, 4) for target in place_events(records, takes)[1].targets] == [0.1238, 0.3226, 0.7845, 1]
 
     official = json.loads((SHARED / "mev/records.json").read_text())[1]
@@ -38,18 +39,54 @@ def test_event_ids_may_be_ids_or_places(tmp_path, first_id, ids):
     assert [(target.start, target.end) for target in prompt.targets] == [(0, 0.6), (0.6, 1)]
 
 
-def test_events_that_are_not_annotated_are_refused(tmp_path):
+def ends(prompt):
+    return [round(target.end, 4) for target in prompt.targets]
+
+
+def test_events_that_are_not_annotated_get_equal_shares_unless_none_is(tmp_path, caplog):
     takes = takes_of(tmp_path, annotated("a"))
-    with pytest.raises(InputError, match="no video b"):
-        place_events(records_of(tmp_path, record("b")), takes)
-    with pytest.raises(InputError, match="lack some of events 2, 3, 4"):
-        place_events(records_of(tmp_path, record("a", event_range="e2-e4")), takes)
+    records = records_of(tmp_path, record("a"), record("b"), record("a", event_range="e2-e4"))
+    assert list(map(ends, place_events(records, takes))) == [[0.1667, 0.6667, 1], *[[0.3333, 0.6667, 1]] * 2]
+    assert "b_e1-e3_v5, a_e2-e4_v5" in caplog.text
+    with pytest.raises(InputError, match="events of no record"):
+        place_events(records[1:], takes)
+
+
+def test_an_unreadable_event_lends_its_place_to_no_other(tmp_path):
+    video = annotated("a")
+    video["events"][1]["end_time"] = "soon"
+    with pytest.raises(InputError, match="events of no record"):
+        place_events(records_of(tmp_path, record("a", CAPTIONS[:2])), takes_of(tmp_path, video))
+
+
+@pytest.mark.parametrize("more", [{}, {"start_time": 0, "end_time": 9, "caption": "x"}])
+def test_annotations_need_only_ids_and_durations_in_any_order(tmp_path, more):
+    events = [{"event_id": n, "duration": seconds} | more for n, seconds in [(3, 1), (1, 5), (10, "3"), (2, 0)]]
+    takes, skipped = read_durations(write_json(tmp_path / "mev.json", [{"uuid": "a", "duration": 6, "events": events}]))
+    (prompt,) = place_events(records_of(tmp_path, record("a", event_ids=[2, 3, 4])), takes)
+    assert (ends(prompt), skipped) == ([0, 0.25, 1], [])
+
+
+def test_a_record_may_be_repeated_and_hold_nulls(tmp_path):
+    bare = record("a", event_range=None, event_ids=None, prompt_variant_name=None, seeds=[1, 0])
+    (only,) = records_of(tmp_path, record("a", seeds=[0]), bare)
+    assert (only.id, only.seeds) == ("a_e1-e3_v5", [0, 1])
+
+
+def test_a_damaged_sidecar_leaves_the_name_to_decide(tmp_path, caplog):
+    for name in (video_name("a"), "other.mp4"):
+        (tmp_path / name).touch()
+        (tmp_path / name).with_suffix(".json").write_text('{"uuid": ')
+    matches, unmatched = match_videos(tmp_path, records_of(tmp_path, record("a")))
+    assert [match.video.name for match in matches] == [video_name("a")] and "name is used" in caplog.text
+    assert "other.json: line 1" in unmatched.videos_with_no_record[0]
 
 
 @pytest.mark.parametrize(
     ("second", "cause"),
     [
-        (record("a"), "record 2: has the same uuid"),
+        (record("a", CAPTIONS[::-1]), "record 2: is a_e1-e3_v5 again"),
+        (record("b" * 250), "record 2: .* file name"),
         (record("b", event_count=4), "record 2: has event_count 4"),
         (record("b", event_range="1-3"), "record 2: event_range must be"),
         (record("b", ["fine", " "]), r"record 2: event_captions\.1"),

@@ -48,6 +48,11 @@ def test_only_the_units_asked_for_count_and_each_once():
     assert scores(response, 2) == (0.5, 0, 1, 1)
 
 
+@pytest.mark.parametrize(("event_id", "counts"), [(1, 1), ("01", 1), (1.0, 0), (1.7, 0), (True, 0), (" 1", 0)])
+def test_an_events_id_counts_only_in_digits(event_id, counts):
+    assert scores({"event_execution": [{"event_id": event_id, "executed": True}]}, 1).eea == counts
+
+
 def test_one_event_has_no_pair_and_no_boundary():
     assert scores(answer([True]), 1) == (1, 0, 1, 0)
 

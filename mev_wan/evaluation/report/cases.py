@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import count, zip_longest
 from statistics import fmean
 
 from mev_wan.evaluation.methods import Method, has_captions
@@ -26,10 +26,11 @@ class Case:
 
 def line_up(methods: Sequence[Method]) -> list[Case]:
     """Equal seeds share a case, and a prompt's other videos fill as few as they can. Cases with no answer come last."""
-    prompts: dict[str, list[dict[int, VideoResult]]] = defaultdict(lambda: [{} for _ in methods])
+    prompts: dict[str, list[dict[tuple[int, int], VideoResult]]] = defaultdict(lambda: [{} for _ in methods])
     for column, method in enumerate(methods):
         for result in method.results:
-            prompts[result.prompt_key][column][result.seed] = result
+            own = prompts[result.prompt_key][column]
+            own[next((result.seed, repeat) for repeat in count() if (result.seed, repeat) not in own)] = result
     cases = []
     for _, by_seed in sorted(prompts.items()):
         seeds = sorted({seed for own in by_seed for seed in own})

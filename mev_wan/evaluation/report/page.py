@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mev_wan.atomic import write_text
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
+from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.report.cases import line_up
 from mev_wan.evaluation.report.media import Source, drop_unused_copies, gather_videos
 from mev_wan.evaluation.report.wording import BREAKDOWNS, MEANINGS, label
@@ -51,7 +52,7 @@ def write_report(
     )
     page = environment.get_template("page.html").render()
     write_stored(out / STATISTICS, comparison)  # first, since it marks the folder as a report's
-    write_text(out / PAGE, page.encode(errors="replace").decode())
+    write_text(out / PAGE, printable(page))
     drop_unused_copies(sources.values(), out)
     return comparison, sources
 

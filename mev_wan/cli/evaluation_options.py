@@ -1,0 +1,97 @@
+"""What the evaluation commands share: their options, reading what those name, and listing what was left out."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mev_wan.cli.options import add_time_unit_option
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.evaluation.methods import Method
+    from mev_wan.evaluation.prompts import Prompt
+    from mev_wan.evaluation.records import Record
+    from mev_wan.evaluation.video_events import Asked
+
+SHOWN = 10
+
+
+def add_prompt_options(parser: ArgumentParser, required: bool = True) -> None:
+    shares = parser.add_mutually_exclusive_group(required=required)
+    shares.add_argument("--annotations", type=Path, metavar="FILE", help="whose durations share out each video")
+    shares.add_argument("--equal-shares", action="store_true", help="give events equal times, unlike the protocol")
+    add_time_unit_option(parser)
+
+
+def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
+    from mev_wan.evaluation.durations import read_durations
+    from mev_wan.evaluation.prompts import place_events
+    from mev_wan.timeline.fields import located
+
+    if arguments.equal_shares:
+        return place_events(records, None)
+    takes, skipped = read_durations(arguments.annotations, arguments.time_unit)
+    show_list("Annotations left out", list(map(str, skipped)), "`mev-wan inspect --json`")
+    with located(arguments.annotations):
+        return place_events(records, takes)
+
+
+def _add_record_options(parser: ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--records", type=Path, metavar="FILE", help=purpose)
+    add_prompt_options(parser, required=False)
+
+
+def _records_from(arguments: Namespace) -> list["Record"]:
+    from mev_wan.evaluation.records import read_records
+
+    if bool(arguments.records) != bool(arguments.annotations or arguments.equal_shares):
+        raise InputError("--records goes with one of --annotations and --equal-shares")
+    return read_records(arguments.records) if arguments.records else []
+
+
+def add_method_options(parser: ArgumentParser) -> None:
+    parser.add_argument("methods", nargs="+", metavar="NAME=RESULTS", help="a folder of judged results for each method")
+    _add_record_options(parser, "for the captions, which the official evaluator's results lack")
+
+
+def methods_from(arguments: Namespace) -> list["Method"]:
+    from mev_wan.evaluation.methods import named_sources, read_methods
+
+    records = _records_from(arguments)
+    return read_methods(named_sources(arguments.methods), read_prompts(records, arguments) if records else ())
+
+
+def add_video_options(parser: ArgumentParser) -> None:
+    parser.add_argument("videos", type=Path, metavar="VIDEOS", help="a video, or a folder searched at any depth")
+    parser.add_argument(
+        "--results", type=Path, metavar="DIR", help="judged results, for the events (default: sidecars)"
+    )
+    _add_record_options(parser, "prompt records, for the events")
+
+
+def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
+    from mev_wan.evaluation.matching import match_videos
+    from mev_wan.evaluation.results import read_results
+    from mev_wan.evaluation.video_events import Asked, asked_in, videos_with_events
+
+    known = asked_in(read_results(arguments.results)) if arguments.results else {}
+    if records := _records_from(arguments):
+        matches, _ = match_videos(arguments.videos, records)
+        for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):
+            known[match.video.resolve()] = Asked(prompt.record.global_caption, prompt.targets)
+    videos = videos_with_events(arguments.videos, known)
+    if eventless := [video for video, asked in videos.items() if not asked.events]:
+        print(f"No events are known for {len(eventless):,} of the videos, such as {eventless[0]}: they are taken whole")
+    return videos
+
+
+def show_list(title: str, lines: Sequence[str], rest_in: Path | str | None = None) -> None:
+    """All of the lines, or the first few if a file has the rest."""
+    if rest_in and len(lines) > SHOWN:
+        shown = [*lines[:SHOWN], f"and {len(lines) - SHOWN:,} more, in {rest_in}"]
+    else:
+        shown = list(lines)
+    if lines:
+        print(f"{title} ({len(lines):,}):", *shown, sep="\n  ", file=sys.stderr)
