@@ -1,7 +1,6 @@
 import re
 import runpy
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +8,10 @@ from diffusers import FlowMatchEulerDiscreteScheduler, MochiPipeline, MochiTrans
 
 from mev_wan import Event, Timeline, add_event_branch, run_timeline, save_event_adapter
 from mev_wan.models.hosts import descriptions
+from tests.docs.pages import DOCS, ROOT, run_page
 from tests.fixtures import TEXT_DIM, disturb_adapter, relative_error
 from tests.models.hosts.tiny import TEXT_LENGTH, stock_model, stock_pipeline, text_parts
 
-ROOT = Path(__file__).parents[1]
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": TEXT_LENGTH}
 
 
@@ -30,10 +29,7 @@ def guide(tmp_path, monkeypatch):
     """The names that the guide's code blocks leave, run in order as they stand."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(descriptions, "_HOSTS", dict(descriptions._HOSTS))
-    page, names = ROOT / "docs" / "hosts.md", {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-        exec(compile(block, page, "exec"), names)
-    return names
+    return run_page(DOCS / "hosts.md")
 
 
 def test_the_guides_code_runs(guide):

@@ -1,0 +1,62 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from mev_wan.data import read_annotations, read_video
+from mev_wan.evaluation import read_results
+from mev_wan.training.cache import read_manifest
+from tests.docs.pages import DOCS, run_page
+
+GUIDES = DOCS / "guides"
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # doctor turns Triton's interpreter on
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter(cli):
+    run_page(GUIDES / "fine-tuning.md")
+    assert Path(read_json("mine.json")["adapter"]).samefile("runs/mine/adapter")
+    assert read_video("mine.mp4").shape == (49, 32, 32, 3)
+
+    spreadsheet, projects = ({t.id: t.timeline.events for t in read_annotations(p)} for p in ("events.csv", "clips"))
+    assert spreadsheet == projects
+    assert cli("prepare", "clips", "--videos", "clips", "--model", "nano", "--out", "cache/cut")[0] == 0
+    for cache in ("cache/mine", "cache/cut"):
+        assert [sample.take for sample in read_manifest(Path(cache)).samples] == ["first.mp4", "second.mp4"]
+
+
+def test_benchmarking_ends_in_tables_plots_and_times():
+    seconds = run_page(GUIDES / "benchmarking.md")["seconds"]
+    (folder,) = Path("runs/benchmarks").iterdir()
+    assert "dense mask" in (folder / "report.md").read_text(encoding="utf-8")
+    assert (folder / "op.png").is_file()
+    assert min(seconds["auto"], seconds["reference"]) > 0
+
+
+def test_comparing_ends_in_a_page_with_both_methods_videos():
+    run_page(GUIDES / "comparing-methods.md")
+    assert [len(read_results(f"results/{name}")) for name in ("flat", "timeline")] == [6, 6]
+    flat, timeline = (read_json(f"results/{name}/summary_metrics.json")["overall"] for name in ("flat", "timeline"))
+    assert timeline["tga"] >= max(flat["tga"], 0.9)
+    assert Path("report/index.html").is_file()
+    assert len(list(Path("report").rglob("*.mp4"))) == 12
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [("sh", "true\nfalse"), ("sh", "mev-wan inspect \\\n  absent.csv"), ("python", "assert False")],
+)
+def test_a_block_that_fails_fails_its_page(tmp_path, language, code):
+    page = tmp_path / "page.md"
+    page.write_text(f"```{language}\n{code}\n```\n")
+    with pytest.raises(AssertionError):
+        run_page(page)
