@@ -1,11 +1,15 @@
 """An answer's JSON schema, in the form that constrained decoders take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
 MAX_CHARACTERS, MAX_ITEMS = 400, 32
+# Gemini's subset of JSON schema lacks these, and OpenAI refuses them for some models.
+TEXT_BOUNDS = {"pattern": "", "minLength": "", "maxLength": "at most {} characters"}
+# Gemini unrolls these into its grammar, and refuses one with "too many states".
+LIST_BOUNDS = {"minItems": "at least {} items", "maxItems": "at most {} items"}
 
 
 def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
@@ -16,12 +20,19 @@ def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
         if "$ref" in node and node is not schema:  # services refuse a reference with anything beside it
             for name in set(node) - {"$ref"}:
                 del node[name]
-        if "const" in node:  # Gemini's subset of JSON schema has neither this nor maxLength
+        if "const" in node:  # Gemini's subset of JSON schema lacks it
             node["enum"] = [node.pop("const")]
-        if "maxLength" in node:
-            node["description"] = f"{node.get('description', '')} At most {node['maxLength']} characters.".lstrip()
         if "properties" in node:
             node |= {"required": list(node["properties"]), "additionalProperties": False}
+    return schema
+
+
+def service_schema(model: type[BaseModel], unbound: Mapping[str, str]) -> dict[str, Any]:
+    """Closed, and without the keywords in `unbound`. Their values are told in those words instead."""
+    schema = closed_schema(model)
+    for node in subschemas(schema):
+        if told := [words for key, text in unbound.items() if key in node and (words := text.format(node.pop(key)))]:
+            node["description"] = "; ".join(filter(None, [node.get("description"), *told]))
     return schema
 
 

@@ -63,7 +63,10 @@ def test_a_service_gets_the_schema_the_captions_as_data_and_enough_frames(evalua
     (call,) = server.calls
     given = json.loads(call.prompt.splitlines()[-1])
     assert given["events"][0] == {"event_id": 1, "caption": hostile, "from_second": 0, "to_second": 0.5}
-    assert call.schema["properties"]["event_order"]["properties"]["pairwise_order"]["minItems"] == 3
+    pairs = call.schema["properties"]["event_order"]["properties"]["pairwise_order"]
+    assert (
+        "at least 3" in pairs["description"] and "maxItems" not in pairs if kind == "gemini" else pairs["minItems"] == 3
+    )
     assert (call.parts[0]["videoMetadata"]["fps"] if kind == "gemini" else len(call.media) / 3) == 8  # 4 in 0.5 s
 
     (result,) = read_results(tmp_path / "out")

@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 VERSION = "fake-001"
 BLOCKED, FILTERED, TRUNCATED = object(), object(), object()  # the prompt refused; the answer withheld; cut short
+RUNS_ON = object()  # Gemini's offer to go on in another call
 HANG, DROP, GARBAGE = object(), object(), object()  # no reply; a closed connection; status 200 with no JSON
 
 
@@ -32,6 +33,7 @@ class Call:
     body: dict
     key: str
     time: float
+    headers: dict
 
     @property
     def parts(self):
@@ -96,7 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, {"file": self._file()}, {"x-goog-upload-status": "final"})
         kind = "gemini" if self.path.endswith(":generateContent") else "openai"
         key = self.headers.get("x-goog-api-key") or self.headers.get("authorization", "").removeprefix("Bearer ")
-        server.calls.append(call := Call(kind, json.loads(body), key, time.monotonic()))
+        server.calls.append(call := Call(kind, json.loads(body), key, time.monotonic(), dict(self.headers)))
         reply = server.reply(call)
         server.closing.wait(None if reply is HANG else server.delay)
         if reply is HANG or reply is DROP:
@@ -134,6 +136,8 @@ def _gemini(text):
     if text is BLOCKED:
         return {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}, "modelVersion": VERSION}
     candidate = {"finishReason": {FILTERED: "SAFETY", TRUNCATED: "MAX_TOKENS"}.get(text, "STOP")}
+    if text is RUNS_ON:
+        candidate = {"finishReason": "CONTINUATION", "continuationToken": "AAAA"}
     if isinstance(text, str):
         candidate["content"] = {"role": "model", "parts": [{"text": text}]}
     return {"candidates": [candidate], "modelVersion": VERSION}

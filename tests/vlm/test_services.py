@@ -133,11 +133,35 @@ def test_openai_gets_the_stretchs_frames_after_their_times(video):
     assert "private" not in str(call.body)
 
 
-def test_a_model_that_refuses_a_temperature_is_asked_without(video):
+def test_another_server_gets_nothing_of_the_openai_account(video, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}\nX-Gateway-Key: {KEY}")
+    with FakeServices(echo) as server:
+        assert model_at(server, "openai").ask(ask_for("q", video)).value.said == "q"
+    assert KEY not in str(server.calls[0].headers)
+
+
+@both
+def test_video_follows_no_redirect(kind, video):
+    with FakeServices(in_turn(Status(307, headers={"location": "/elsewhere"}))) as server:
+        with pytest.raises(InputError, match="base URL is wrong"):
+            model_at(server, kind).ask(ask_for("q", video))
+        assert len(server.calls) == 1
+
+
+def test_gemini_is_not_paid_to_run_on(video):
+    with FakeServices(in_turn(fake.RUNS_ON)) as server:
+        assert model_at(server, "gemini").ask(ask_for("q", video)).reason == "truncated"
+    assert len(server.calls) == 1
+
+
+@both
+def test_a_model_that_refuses_a_temperature_is_asked_without(kind, video):
+    refusal = Status(400, {"message": "Unsupported value: 'temperature' does not support 0 with this model."})
     with FakeServices(
-        lambda c: Status(400, {"param": "temperature"}) if "temperature" in c.body else echo(c)
+        lambda c: refusal if "temperature" in c.body.get("generationConfig", c.body) else echo(c)
     ) as server:
-        model = model_at(server, "openai")
+        model = model_at(server, kind)
         assert [model.ask(ask_for(words, video)).sampling["temperature"] for words in "ab"] == [None, None]
     assert len(server.calls) == 3
 

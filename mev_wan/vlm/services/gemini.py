@@ -7,11 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
-from mev_wan.vlm.schemas import closed_schema
+from mev_wan.vlm.schemas import LIST_BOUNDS, TEXT_BOUNDS, service_schema
 from mev_wan.vlm.services.clip import encode_clip, plain_mp4
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 
@@ -41,28 +42,30 @@ class GeminiModel(Service):
         from google.genai import types
 
         frames = replace(frames, count=min(frames.count, max(1, math.floor(MAX_FPS * frames.seconds))))
-        config = types.GenerateContentConfig(
-            temperature=0,
+        config = partial(
+            types.GenerateContentConfig,
             response_mime_type="application/json",
-            response_json_schema=closed_schema(question.schema),
+            response_json_schema=service_schema(question.schema, TEXT_BOUNDS | LIST_BOUNDS),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+            automatic_continuation=False,  # the SDK would buy more calls for an answer that runs on
         )
         whole = plain_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
         with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
             video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
-            reply = self._client.models.generate_content(
-                model=self._model, contents=[video, question.prompt], config=config
+            request = partial(
+                self._client.models.generate_content, model=self._model, contents=[video, question.prompt]
             )
+            reply, temperature = self._coldest(lambda **sampling: request(config=config(**sampling)))
 
         # None of these raises: the SDK only gives None for the text.
         if reply.prompt_feedback and reply.prompt_feedback.block_reason:
             return Failure("blocked", reply.prompt_feedback.block_reason.value)
         finish = reply.candidates[0].finish_reason if reply.candidates else None
-        if finish == "MAX_TOKENS":
+        if finish in ("MAX_TOKENS", "CONTINUATION"):
             return Failure("truncated", "the answer reached the model's limit of tokens")
         if finish and finish not in ("STOP", *_PASSING_FINISHES):
             return Failure("blocked", finish.value)
-        sampling = frames.sampling() | {"max_side": None if whole else MAX_SIDE}
+        sampling = frames.sampling() | {"temperature": temperature, "max_side": None if whole else MAX_SIDE}
         return parse_answer(question, reply.text or "", reply.model_version or self._model, sampling)
 
     @contextmanager

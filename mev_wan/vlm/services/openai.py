@@ -2,14 +2,18 @@
 
 import base64
 import io
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
 
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
-from mev_wan.vlm.schemas import closed_schema, subschemas
+from mev_wan.vlm.schemas import TEXT_BOUNDS, service_schema, subschemas
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
+
+_PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+_NOT_STRICT = {"prefixItems", "oneOf", "allOf", "uniqueItems"}  # strict mode refuses a schema with one
 
 
 class OpenAIModel(Service):
@@ -18,27 +22,37 @@ class OpenAIModel(Service):
     kind = sdk = "openai"
     key_variables = ("OPENAI_API_KEY",)
     default_max_frames = 128
-    _takes_temperature = True
 
     def _connect(self, key: str) -> Any:
-        from openai import OpenAI
+        from openai import DefaultHttpxClient, OpenAI
 
-        return OpenAI(api_key=key, base_url=self._base_url, timeout=self._timeout, max_retries=0)
+        def keep_to_key(request: Any) -> None:
+            """The SDK adds the account's ids and OPENAI_CUSTOM_HEADERS, which are not for another server."""
+            for name in request.headers.keys() - _PLAIN_HEADERS:
+                del request.headers[name]
+            request.headers["authorization"] = f"Bearer {key}"
+
+        hooks = {"request": [keep_to_key] if self._base_url else []}
+        http = DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)  # the frames would follow to any host
+        return OpenAI(api_key=key, base_url=self._base_url, timeout=self._timeout, max_retries=0, http_client=http)
 
     def _call(self, question: Question, frames: Frames) -> Answer | Failure:
         content: list[dict[str, Any]] = []
         for label, picture in zip(frames.labels(), frames.pictures(MAX_SIDE), strict=True):
             content += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": _url(picture)}}]
         content.append({"type": "text", "text": question.prompt})
-        schema = closed_schema(question.schema)
-        strict = not any("prefixItems" in node or node.get("additionalProperties") for node in subschemas(schema))
-        reply, temperature = self._complete(
+        schema = service_schema(question.schema, TEXT_BOUNDS)
+        strict = not any(node.keys() & _NOT_STRICT or node.get("additionalProperties") for node in subschemas(schema))
+        request = partial(
+            self._client.chat.completions.create,
+            model=self._model,
             messages=[{"role": "user", "content": content}],
             response_format={
                 "type": "json_schema",
                 "json_schema": {"name": "answer", "schema": schema, "strict": strict},
             },
         )
+        reply, temperature = self._coldest(request)
 
         if not getattr(reply, "choices", None):  # the SDK hands back whatever came with status 200
             return Failure("malformed", "the service's reply holds no answer", transient=True)
@@ -49,20 +63,6 @@ class OpenAIModel(Service):
             return Failure("truncated", "the answer reached the server's limit of tokens")
         sampling = frames.sampling() | {"temperature": temperature, "max_side": MAX_SIDE}
         return parse_answer(question, choice.message.content or "", reply.model or self._model, sampling)
-
-    def _complete(self, **request: Any) -> tuple[Any, float | None]:
-        """The reply and its temperature: 0, or None for a reasoning model that allows only its own."""
-        from openai import BadRequestError
-
-        create = self._client.chat.completions.create
-        if self._takes_temperature:
-            try:
-                return create(model=self._model, temperature=0, **request), 0
-            except BadRequestError as error:
-                if error.param != "temperature":
-                    raise
-                self._takes_temperature = False
-        return create(model=self._model, **request), None
 
     def _refusal(self, error: Exception) -> Failure | str | None:
         from openai import APIStatusError

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
@@ -37,6 +38,7 @@ class Service(VisionLanguageModel):
         self._max_frames = max_frames or self.default_max_frames
         self._key_variables = (SERVER_KEY,) if base_url else self.key_variables
         self._client: Any = None
+        self._takes_temperature = True
         self._connecting = threading.Lock()
 
     @abstractmethod
@@ -77,6 +79,18 @@ class Service(VisionLanguageModel):
                 raise InputError(f"{self.name}: {self._shown(meaning)}") from None
             outcome = meaning
         return outcome if isinstance(outcome, Answer) else replace(outcome, detail=self._shown(outcome.detail))
+
+    def _coldest(self, request: Callable[..., Any]) -> tuple[Any, float | None]:
+        """The reply and its temperature: 0, or None for a model that allows only its own."""
+        if self._takes_temperature:
+            try:
+                return request(temperature=0), 0
+            except Exception as error:
+                refusal = self._refusal(error)
+                if not isinstance(refusal, Failure) or refusal.transient or "temperature" not in str(error).lower():
+                    raise
+                self._takes_temperature = False
+        return request(), None
 
     def _by_status(self, status: int, message: str, retry_after: float | None) -> Failure | str:
         detail = f"HTTP {status}: {message}"
