@@ -46,7 +46,3 @@ def fitted_size(footage: Footage, take: Take, long_side: int) -> tuple[int, int]
     height, width = footage.size(take)
     scale = long_side / max(height, width) / 2
     return 2 * math.ceil(round(height * scale, 6)), 2 * math.ceil(round(width * scale, 6))
-
-
-def spans_key(take: Take) -> list[tuple[float, float]]:
-    return [(event.start, event.end) for event in take.timeline.events]

@@ -17,6 +17,17 @@ TIMES = "times"
 PERSON = "person"
 MODEL = "model-labelled"
 
+Span = tuple[float, float]
+
+
+def spans_of(take: Take) -> list[Span]:
+    return [(event.start, event.end) for event in take.timeline.events]
+
+
+def records_of(take: Take) -> list[EventRecord]:
+    """One for each event, even of a take that was made by hand."""
+    return list(take.records or [EventRecord()] * len(take.timeline.events))
+
 
 def by_model(name: str) -> str:
     return f"{MODEL}: {name}"
@@ -30,8 +41,7 @@ def makers(fields: Mapping[str, Any]) -> dict[str, str]:
 
 def with_event_labels(take: Take, index: int, labels: Mapping[str, Any], by: str) -> Take:
     """`labels` go under MEV's names, such as caption, focus_object, has_animal or vbench_scores."""
-    events = list(take.timeline.events)
-    records = list(take.records or [EventRecord()] * len(events))
+    events, records = list(take.timeline.events), records_of(take)
     records[index] = replace(records[index], fields=_marked(records[index].fields, labels, list(labels), by))
     if "caption" in labels:
         events[index] = replace(events[index], caption=labels["caption"].strip() or UNCAPTIONED)

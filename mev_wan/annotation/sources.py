@@ -6,6 +6,7 @@ from pathlib import Path
 from mev_wan.annotation.inputs import printable
 from mev_wan.data import Skipped
 from mev_wan.data.catalog import VIDEO_SUFFIXES
+from mev_wan.data.decoding import video_seconds
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 
@@ -36,6 +37,10 @@ def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
     for name in odd:
         del videos[name]
     return videos, [Skipped(printable(name), "its name is not UTF-8 or starts with a space; rename it") for name in odd]
+
+
+def media_seconds(media: Media) -> float:
+    return max(round(video_seconds(media), 3), 1e-3)
 
 
 def _is_alias(path: Path, folder: Path) -> bool:

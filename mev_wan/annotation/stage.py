@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -57,6 +58,7 @@ class Stage(Outputs):
     def __init__(self, out: Path, name: str, settings: Mapping[str, Any] | None = None, kind: str = "labels") -> None:
         super().__init__(out, kind)
         self._name, self._settings = name, settings
+        self.stopping = Event()  # Ctrl-C reaches only the main thread, so long work in others must watch this
 
     def run(
         self, items: Mapping[str, Item], work: Callable[[Item], Any], key: Callable[[Item], Any], threads: int = 1
@@ -103,7 +105,9 @@ class Stage(Outputs):
                 assert kept is not None
                 results.add(kept)
         finally:
+            self.stopping.set()
             pool.shutdown(cancel_futures=True)
+            self.stopping.clear()
         return results
 
     def digests(self, files: Iterable[Media]) -> list[str]:

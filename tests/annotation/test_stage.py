@@ -1,3 +1,5 @@
+from threading import Event
+
 import pytest
 
 from mev_wan import InputError
@@ -81,3 +83,19 @@ def test_a_changed_or_foreign_file_is_never_replaced(tmp_path):
     with pytest.raises(InputError, match="was changed"), Stage(out, "any").writing(out) as draft:
         draft.write_text("third")
     assert out.read_text() == "corrected"
+
+
+def test_ctrl_c_stops_the_work_in_other_threads(tmp_path):
+    stage, begun, stopped = Stage(tmp_path / "out.json", "any"), Event(), []
+
+    def work(name):
+        if name == "first":
+            begun.wait(10)
+        else:
+            begun.set()
+            stopped.append(stage.stopping.wait(10))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stage.run({name: name for name in ("first", "slow")}, work, str, threads=2)
+    assert (stopped, list(tmp_path.iterdir())) == ([True], [])

@@ -11,8 +11,8 @@ from mev_wan.annotation.audit.frames import video_features
 from mev_wan.annotation.audit.page import Video, render_page
 from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs
 from mev_wan.annotation.audit.sheet import PairSheet
-from mev_wan.annotation.clips import spans_key
 from mev_wan.annotation.inputs import list_failures
+from mev_wan.annotation.marks import spans_of
 from mev_wan.annotation.stage import Stage
 from mev_wan.annotation.vectors import unpack
 from mev_wan.data import Footage, Skipped, Splits, Take
@@ -54,7 +54,7 @@ def audit(
         raise InputError(f"{manifest}: has none of these takes; run `mev-wan dataset split` on them first")
 
     def key(take: Take) -> object:
-        return stage.digests(footage.media(take)), footage.is_whole(take) or spans_key(take)
+        return stage.digests(footage.media(take)), footage.is_whole(take) or spans_of(take)
 
     encoder.load()
     if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):

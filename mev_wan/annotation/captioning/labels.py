@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
-from mev_wan.annotation.marks import MODEL, PERSON, makers, with_event_labels, with_global_labels
-from mev_wan.data import EventRecord, Take
+from mev_wan.annotation.marks import MODEL, PERSON, Span, makers, records_of, with_event_labels, with_global_labels
+from mev_wan.data import Take
 from mev_wan.data.takes import UNCAPTIONED
 
 CONFIRMED = f"confirmed by a {PERSON}"
-Span = tuple[float, float]
 
 
 class Label(NamedTuple):
@@ -45,8 +44,7 @@ def video_labels(take: Take) -> list[Label]:
 
 def event_labels(take: Take) -> Iterator[list[Label]]:
     """A list for each event."""
-    records = take.records or [EventRecord()] * len(take.timeline.events)
-    for event, record, (span, twin) in zip(take.timeline.events, records, _places(take), strict=True):
+    for event, record, (span, twin) in zip(take.timeline.events, records_of(take), _places(take), strict=True):
         values, marks = {**record.fields, "caption": event.caption}, makers(record.fields)
         yield [
             Label(span, name, _value(values.get(name)), marks.get(name, ""), twin) for name in EventLabels.model_fields
@@ -63,7 +61,7 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
     for label in labels:
         groups.setdefault((label.span, label.twin, label.maker), {})[label.field] = label.value
     places = {place: index for index, place in enumerate(_places(take))}
-    events, records = list(take.timeline.events), list(take.records or [EventRecord()] * len(take.timeline.events))
+    events, records = list(take.timeline.events), records_of(take)
     for (span, twin, maker), values in groups.items():
         if span is None:
             take = with_global_labels(take, values, maker)

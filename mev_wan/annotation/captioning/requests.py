@@ -7,7 +7,8 @@ from typing import NamedTuple
 from mev_wan.annotation.answer_sheets import short_digest
 from mev_wan.annotation.captioning.labels import Label, event_labels, video_labels
 from mev_wan.annotation.captioning.questions import EVENT_PROMPT, VIDEO_PROMPT, EventLabels, VideoLabels
-from mev_wan.annotation.clips import annotated_span, even_times, event_clips, fitted_size, spans_key
+from mev_wan.annotation.clips import annotated_span, even_times, event_clips, fitted_size
+from mev_wan.annotation.marks import spans_of
 from mev_wan.annotation.stage import Stage
 from mev_wan.data import Footage, Take, write_video
 from mev_wan.vlm import Question
@@ -42,7 +43,7 @@ def requests_for(take: Take, footage: Footage, stage: Stage) -> Iterator[Request
 
 def _joined(take: Take, footage: Footage, stage: Stage) -> Path:
     """A model is shown one file, so the events' files are joined into a small one."""
-    path = stage.folder / "joined" / f"{short_digest(stage.digests(footage.media(take)), spans_key(take))}.mp4"
+    path = stage.folder / "joined" / f"{short_digest(stage.digests(footage.media(take)), spans_of(take))}.mp4"
     if not path.exists():
         start, end = annotated_span(take)
         times = even_times(start, end, min((end - start) * VIDEO_FPS, JOINED_FRAMES))

@@ -10,9 +10,9 @@ from mev_wan.annotation.captioning.carry import with_reviews
 from mev_wan.annotation.captioning.labels import Label, all_labels, answered, with_labels
 from mev_wan.annotation.captioning.requests import Request, requests_for
 from mev_wan.annotation.captioning.sheet import cell_text, sheet_rows, write_sheet
-from mev_wan.annotation.clips import event_clips, fitted_size, spans_key
+from mev_wan.annotation.clips import event_clips, fitted_size
 from mev_wan.annotation.inputs import list_failures, printable
-from mev_wan.annotation.marks import by_model
+from mev_wan.annotation.marks import by_model, spans_of
 from mev_wan.annotation.release_labels import with_tables_inside
 from mev_wan.annotation.shares import share
 from mev_wan.annotation.stage import Stage
@@ -99,7 +99,7 @@ class Captioner:
         return [flow.camera_moves(clip.frames(flow.FPS, size)) for clip in event_clips(self._footage, take)]
 
     def _flow_key(self, take: Take) -> object:
-        return self._stage.digests(self._footage.media(take)), spans_key(take)
+        return self._stage.digests(self._footage.media(take)), spans_of(take)
 
     def _key(self, take: Take) -> object:
         return self._flow_key(take), [label.place for label in all_labels(take) if label.is_open]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from mev_wan.annotation.curating.funnel import PASSED, Report, Verdict, count_fu
 from mev_wan.annotation.curating.limits import Limits
 from mev_wan.annotation.marks import LABELLED_BY, by_model, cut_take
 from mev_wan.annotation.shares import share
-from mev_wan.annotation.sources import find_videos
+from mev_wan.annotation.sources import find_videos, media_seconds
 from mev_wan.annotation.stage import Stage
 from mev_wan.data import Take, write_annotations
 from mev_wan.data.media import Media
@@ -75,8 +76,17 @@ class Curation:
         return self._measuring.digests([media])
 
     def _filter(self, videos: Mapping[str, Media]) -> dict[str, Verdict]:
-        results = self._measuring.run_alone(videos, measures.measure, self._key, self._threads)
-        verdicts = {name: _unreadable(name, reason) for name, reason in results.failed}
+        # Raw footage runs to hours, and its length costs no decoding.
+        lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._key, self._threads)
+        verdicts = {
+            name: Verdict(video=name, rejected_by="statistics", reasons=self._limits.length_faults(seconds))
+            for name, seconds in lengths.done.items()
+            if seconds > self._limits.max_seconds
+        }
+        rest = {name: videos[name] for name in lengths.done if name not in verdicts}
+        measure = partial(measures.measure, stopping=self._measuring.stopping)
+        results = self._measuring.run_alone(rest, measure, self._key, self._threads)
+        verdicts |= {name: _unreadable(name, reason) for name, reason in lengths.failed + results.failed}
         for name, result in results.done.items():
             faults = self._limits.faults(found := measures.Measures(**result))
             verdicts[name] = Verdict(

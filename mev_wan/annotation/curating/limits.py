@@ -32,12 +32,15 @@ class Limits:
             if getattr(self, f"min_{name}") > getattr(self, f"max_{name}"):
                 raise InputError(f"min_{name} is above max_{name}, so no video could pass")
 
+    def length_faults(self, seconds: float) -> dict[str, str]:
+        if seconds > self.max_seconds:
+            return {"too long": f"{seconds:g} s, over {self.max_seconds:g}"}
+        return {"too short": f"{seconds:g} s, under {self.min_seconds:g}"} if seconds < self.min_seconds else {}
+
     def faults(self, found: "Measures") -> dict[str, str]:
         """Every limit that a video breaks, as a reason and its detail."""
         side, cuts = min(found.height, found.width), ", ".join(f"{cut:g}" for cut in found.cuts)
         checks = {
-            "too short": (found.seconds < self.min_seconds, f"{found.seconds:g} s, under {self.min_seconds:g}"),
-            "too long": (found.seconds > self.max_seconds, f"{found.seconds:g} s, over {self.max_seconds:g}"),
             "low resolution": (side < self.min_side, f"{side} pixels, under {self.min_side:g}"),
             "static": (found.motion < self.min_motion, f"motion {found.motion:g}, under {self.min_motion:g}"),
             "blurred": (found.sharpness < self.min_sharpness, f"{found.sharpness:g}, under {self.min_sharpness:g}"),
@@ -45,4 +48,6 @@ class Limits:
             "bright": (found.brightness > self.max_brightness, f"{found.brightness:g}, over {self.max_brightness:g}"),
             "cuts": (len(found.cuts) > self.max_cuts, f"at {cuts} s"),
         }
-        return {reason: detail for reason, (broken, detail) in checks.items() if broken}
+        return self.length_faults(found.seconds) | {
+            reason: detail for reason, (broken, detail) in checks.items() if broken
+        }

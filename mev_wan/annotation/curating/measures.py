@@ -1,6 +1,7 @@
 """A video's statistics and cuts, from one pass over its frames."""
 
 import math
+from threading import Event
 
 import numpy as np
 from pydantic import BaseModel
@@ -29,7 +30,7 @@ class Measures(BaseModel):
     cuts: list[float]
 
 
-def measure(media: Media) -> Measures:
+def measure(media: Media, stopping: Event | None = None) -> Measures:
     """Raises `InputError` if the file is damaged. Memory holds one frame, and a number for each."""
     cv2, scenedetect = require("cv2", "annotate"), require("scenedetect", "annotate")
     detector, flow = scenedetect.AdaptiveDetector(min_scene_len=1), Flow()
@@ -37,6 +38,8 @@ def measure(media: Media) -> Measures:
     cuts, speeds, sharpness, brightness = [], [], [], []
     start = flow_time = 0.0
     for index, shown in enumerate(timed_frames(media, Seeker(lambda: 0.0, None))):
+        if stopping and stopping.is_set():
+            raise KeyboardInterrupt
         if index == 0:
             height, width = Picture(None)(shown).shape[:2]
             small, large = (Picture(_within(height, width, area)) for area in (CUT_PIXELS, SHARPNESS_PIXELS))

@@ -5,17 +5,16 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from mev_wan.annotation.segment_prompts import SCHEMAS, Target
 from mev_wan.errors import InputError, describe
+from mev_wan.timeline.documents import load_yaml
+from mev_wan.timeline.fields import located
 from mev_wan.training import recipe as adapter_recipe
+from mev_wan.training.recipe import _Folder, _Section
 
 RECIPES = adapter_recipe.RECIPES / "segmenter"
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class DataSettings(_Section):
@@ -35,10 +34,10 @@ class OptimizerSettings(_Section):
 
 class SegmenterRecipe(_Section):
     model: str
-    annotations: Path
-    videos: Path
-    out: Path
-    split: Path | None = None
+    annotations: _Folder
+    videos: _Folder
+    out: _Folder
+    split: _Folder | None = None
     time_unit: str | None = None
     targets: list[Target] = Field(default=list(SCHEMAS), min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -58,7 +57,10 @@ def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> SegmenterRec
     shipped = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
     if not (path := Path(name) if Path(name).is_file() else shipped.get(str(name))):
         raise InputError(f"{name}: no such file; the shipped recipes are {', '.join(shipped)}")
-    tree = adapter_recipe._with_bases(path)
+    with located(path):  # the adapter's reader knows only its own shipped recipes
+        own = load_yaml(path, adapter_recipe.MAX_BYTES)
+    base = own.get("base") if isinstance(own, dict) else None
+    tree = adapter_recipe._with_bases(path, shipped.get(base) if isinstance(base, str) else None)
     for key, value in adapter_recipe._pairs(overrides):
         change = reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
         tree = adapter_recipe._merged(tree, change)

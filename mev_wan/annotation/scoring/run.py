@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from mev_wan.annotation.captioning.carry import with_reviews
-from mev_wan.annotation.clips import Clip, annotated_span, even_times, event_clips, fitted_size, spans_key
+from mev_wan.annotation.clips import Clip, annotated_span, even_times, event_clips, fitted_size
 from mev_wan.annotation.inputs import list_failures
-from mev_wan.annotation.marks import MODEL, by_model, makers, with_event_labels
+from mev_wan.annotation.marks import MODEL, by_model, makers, records_of, spans_of, with_event_labels
 from mev_wan.annotation.release_labels import with_tables_inside
 from mev_wan.annotation.scoring.joint import JointEncoder
 from mev_wan.annotation.scoring.recall import recall_at
 from mev_wan.annotation.stage import Stage
 from mev_wan.annotation.vectors import pack, unpack
-from mev_wan.data import EventRecord, Footage, Skipped, Take, write_annotations
+from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.labels import SCORES, labels_of
 from mev_wan.data.takes import PROMPT_KEYS
 from mev_wan.evaluation.features import FrameEncoder
@@ -82,7 +82,7 @@ def score(
         return found
 
     def key(take: Take) -> object:
-        return stage.digests(footage.media(take)), spans_key(take), _unscored(take), joint and take.prompts
+        return stage.digests(footage.media(take)), spans_of(take), _unscored(take), joint and take.prompts
 
     for model in filter(None, (encoder, joint)):
         model.load()
@@ -112,10 +112,9 @@ def score(
 
 def _unscored(take: Take) -> list[int]:
     """Scores that came with the file, such as MEV's own from VBench, are neither replaced nor mixed with ours."""
-    records = take.records or [EventRecord()] * len(take.timeline.events)
     return [
         index
-        for index, record in enumerate(records)
+        for index, record in enumerate(records_of(take))
         if not labels_of(record).scores or makers(record.fields).get(SCORES, "").startswith(MODEL)
     ]
 

@@ -6,15 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from mev_wan.data import Take
+from mev_wan.annotation.marks import Span
 
-Span = tuple[float, float]
 EPSILON = 1e-9  # 1.1 − 0.6 is a little over 0.5 in floating point
 SLACK = 0.5  # seconds: a gap or an overlap up to this is one boundary, loosely marked
-
-
-def spans_of(take: Take) -> list[Span]:
-    return [(event.start, event.end) for event in take.timeline.events]
 
 
 def boundaries(spans: Sequence[Span]) -> list[float]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mev_wan.annotation.segmenting.boundaries import Span, boundaries, spans_of
+from mev_wan.annotation.marks import Span, spans_of
+from mev_wan.annotation.segmenting.boundaries import boundaries
 from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.data import Skipped, Take
 from mev_wan.errors import InputError

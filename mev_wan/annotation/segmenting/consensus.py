@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mev_wan.annotation.marks import LABELLED_BY, MODEL, TIMES, by_model, makers
-from mev_wan.annotation.segmenting.boundaries import (
-    EPSILON,
-    Span,
-    boundaries,
-    match,
-    match_times,
-    spans_of,
-    temporal_iou,
-)
+from mev_wan.annotation.marks import LABELLED_BY, MODEL, TIMES, Span, by_model, makers, spans_of
+from mev_wan.annotation.segmenting.boundaries import EPSILON, boundaries, match, match_times, temporal_iou
 from mev_wan.data import UNCAPTIONED, EventRecord, Take
 from mev_wan.data.formats.entries import stated_length
 from mev_wan.errors import InputError

@@ -13,7 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from mev_wan.annotation.segmenting.boundaries import Span, boundaries, match, match_times, temporal_iou
+from mev_wan.annotation.marks import Span
+from mev_wan.annotation.segmenting.boundaries import boundaries, match, match_times, temporal_iou
 from mev_wan.errors import InputError
 
 Spans = Sequence[Span] | Tensor

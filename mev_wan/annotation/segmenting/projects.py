@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 
 from mev_wan.annotation.inputs import list_failures
 from mev_wan.annotation.marks import LABELLED_BY, PERSON, TIMES
@@ -63,7 +63,7 @@ def _corrected(proposal: Take, project: Path, name: str) -> Take:
         raise InputError(str(faults[0]))  # the rest alone would pass for a deleted segment
     list_failures(skipped, len(takes))
     (saved,) = takes
-    if PurePosixPath(saved.id).name != name:
+    if saved.id != PureWindowsPath(name).name:
         raise InputError(f"{project}: is a project for {saved.id}")
     proposed = {
         (event.start, event.end): record.fields

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from mev_wan.annotation.marks import Span
 from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, ExplainedSpan, Target, segment_prompt
-from mev_wan.annotation.segmenting.boundaries import Span, boundaries, temporal_iou
+from mev_wan.annotation.segmenting.boundaries import boundaries, temporal_iou
 from mev_wan.annotation.segmenting.windows import stitch, windows
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError

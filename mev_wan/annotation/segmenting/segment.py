@@ -11,10 +11,9 @@ from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
 from mev_wan.annotation.segmenting.projects import EXPLANATION, Projects
 from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
 from mev_wan.annotation.shares import share
-from mev_wan.annotation.sources import find_videos
+from mev_wan.annotation.sources import find_videos, media_seconds
 from mev_wan.annotation.stage import Results, Stage
 from mev_wan.data import Footage, Skipped, Take, write_annotations
-from mev_wan.data.decoding import video_seconds
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 from mev_wan.progress import track
@@ -59,7 +58,7 @@ class Segmentation:
         if isinstance(segmenter := self._segmenter, EmbeddedSegmenter):
             segmenter.load()
             results = self._stage.run(
-                self._videos, lambda media: (_seconds(media), segmenter.boundaries(media), []), self._key
+                self._videos, lambda media: (media_seconds(media), segmenter.boundaries(media), []), self._key
             )
         else:
             results = self._ask(segmenter, ask_options)
@@ -103,7 +102,7 @@ class Segmentation:
     def _questions(
         self, segmenter: PromptedSegmenter, videos: Mapping[str, Media]
     ) -> tuple[dict[str, tuple[float, list[Question]]], list[Skipped]]:
-        lengths = Stage(self._out, "timing").run_alone(videos, _seconds, self._key)
+        lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._key)
         return {id: (end, segmenter.questions(videos[id], end)) for id, end in lengths.done.items()}, lengths.failed
 
     def _ask(self, segmenter: PromptedSegmenter, options: Mapping[str, Any]) -> Results | None:
@@ -134,7 +133,3 @@ def _by_hand(take: Take) -> bool:
     covered = sum(event.duration for event in take.timeline.events)
     marked = any(PERSON in makers(record.fields).values() for record in take.records)
     return marked or covered < take.fields.get("duration", 0) - 1e-3
-
-
-def _seconds(media: Media) -> float:
-    return max(round(video_seconds(media), 3), 1e-3)

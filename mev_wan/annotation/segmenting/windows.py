@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from mev_wan.annotation.segmenting.boundaries import SLACK, Span
+from mev_wan.annotation.marks import Span
+from mev_wan.annotation.segmenting.boundaries import SLACK
 
 OVERLAP = 0.25  # of a window, at least
 

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+from threading import Event
 
 import numpy as np
 import pytest
@@ -52,8 +53,8 @@ def verdicts(out):
 
 
 def test_each_fault_has_its_reason_and_each_video_is_decoded_once(footage, tmp_path, cli, monkeypatch):
-    opened, open_video = [], decoding.open_video
-    monkeypatch.setattr(decoding, "open_video", lambda media: opened.append(media) or open_video(media))
+    decoded, frames = [], decoding._timed_frames
+    monkeypatch.setattr(decoding, "_timed_frames", lambda media, *rest: decoded.append(media) or frames(media, *rest))
     status, output = cli("dataset", "curate", footage, "--out", out := tmp_path / "kept.json", *SMALL)
     reasons, report = verdicts(out)
     assert status == 0
@@ -71,17 +72,17 @@ def test_each_fault_has_its_reason_and_each_video_is_decoded_once(footage, tmp_p
     assert [level["videos"] for level in report["funnel"]] == [9, 8, 1]
     assert "cuts (at 1.25 s)" in output.out
     assert "Rejected broken.mp4: unreadable" in output.out
-    assert len(opened) == 9
+    assert len(decoded) == len(set(decoded)) == 8
     (take,) = read_annotations(out)
     assert Footage(footage).seconds(take) == take.timeline.duration == 2
     with (tmp_path / "kept.report.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["video"] == "'=short.mp4"
     assert (tmp_path / "kept.funnel.png").read_bytes()[1:4] == b"PNG"
 
-    opened.clear()
+    decoded.clear()
     assert cli("dataset", "curate", footage, "--out", out, *SMALL, "--max-cuts=1", "--max-seconds=inf")[0] == 0
     assert verdicts(out)[0]["cut.mp4"] == []
-    assert [media.path.name for media in opened] == ["broken.mp4"]
+    assert decoded == []
 
     out.write_text(out.read_text() + "\n")
     assert "was changed" in cli("dataset", "curate", footage, "--out", out)[1].err
@@ -89,6 +90,12 @@ def test_each_fault_has_its_reason_and_each_video_is_decoded_once(footage, tmp_p
 
 def test_motion_is_in_widths_a_second(footage):
     assert measure(Media(footage / "day 1" / "good.MP4")).motion == pytest.approx(8 / 64, rel=0.2)
+
+
+def test_measuring_stops_when_told(footage):
+    (stopping := Event()).set()
+    with pytest.raises(KeyboardInterrupt):
+        measure(Media(footage / "cut.mp4"), stopping)
 
 
 def test_triage_over_two_ranks_asks_each_video_once(footage, tmp_path, cli, monkeypatch):
@@ -147,3 +154,10 @@ def test_the_bunny_is_kept_and_the_cuts_in_bikes_are_found(tmp_path, cli):
     assert cli("dataset", "curate", SHARED / "footage", "--out", out := tmp_path / "kept.json")[0] == 0
     assert [take.id for take in read_annotations(out)] == ["bigbuckbunny.mp4"]
     assert verdicts(out)[1]["videos"][1]["measures"]["cuts"] == pytest.approx([1.2, 3.04, 5.48, 7.48, 9.68], abs=0.1)
+
+
+def test_a_video_that_is_too_long_is_not_decoded(tmp_path, cli, monkeypatch):
+    write_video(tmp_path / "in" / "film.mp4", np.zeros((20, 16, 16, 3), np.uint8), 1)
+    monkeypatch.setattr("mev_wan.annotation.curating.measures.measure", lambda *_, **__: pytest.fail("decoded"))
+    _, output = cli("dataset", "curate", tmp_path / "in", "--out", tmp_path / "out.json", "--max-seconds=10")
+    assert "Rejected film.mp4: too long (20 s, over 10)" in output.out

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,3 +150,9 @@ def test_bad_settings_get_one_message(change, cause, data, tmp_path, cli):
         "dataset", "train-segmenter", "smolvlm2", *settings(data, tmp_path, change.format(out=tmp_path))
     )
     assert status == 1 and cause in printed.err and not any(tmp_path.iterdir())
+
+
+def test_a_recipe_may_build_on_a_shipped_one_and_name_the_home_folder(tmp_path):
+    (tmp_path / "mine.yaml").write_text("base: smolvlm2\nout: ~/run\n")
+    recipe = read_recipe(tmp_path / "mine.yaml")
+    assert (recipe.model, recipe.out) == (read_recipe("smolvlm2").model, Path.home() / "run")

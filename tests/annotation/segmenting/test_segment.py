@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mev_wan import Event, Timeline
-from mev_wan.annotation.marks import makers
+from mev_wan.annotation.marks import makers, spans_of
 from mev_wan.annotation.segmenting import embedded
-from mev_wan.annotation.segmenting.boundaries import boundaries, spans_of
+from mev_wan.annotation.segmenting.boundaries import boundaries
 from mev_wan.annotation.segmenting.windows import stitch, windows
 from mev_wan.data import UNCAPTIONED, read_annotations, write_video
 from mev_wan.data.media import Media
