@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.registry import CASES, trial_label
@@ -87,17 +86,13 @@ def _run(arguments: argparse.Namespace, began: float) -> Results:
 
 
 def _publish(results: Results, folder: Path) -> None:
+    from benchmarks.plots import write_plots
     from benchmarks.report import markdown
 
     text = markdown(results)
     write_text(folder / "report.md", text)
     print(text)
-    if find_spec("matplotlib"):
-        from benchmarks.plots import write_plots
-
-        write_plots(results, folder)
-    else:
-        print("No plots: they need matplotlib, from the `bench` extra.", file=sys.stderr)
+    write_plots(results, folder)
     print(f"Saved in {folder}", file=sys.stderr)
 
 

@@ -28,8 +28,9 @@ def markdown(results: Results) -> str:
     if results.cut:
         heading = f"## Cut to fit {results.minutes:g} minutes"
         sections += [heading, _bullets(map(trial_label, results.cut)), "`--minutes 0` runs them all."]
-    verdicts = [_verdict_row(judge(target, results)) for target in TARGETS]
-    scope = "Rows that do not say CPU or name a command are for a GPU, at 480×832×81 in bfloat16 with 5 events."
+    cases = {each.trial.case for each in results.measurements} | {trial.case for trial in results.cut}
+    verdicts = [_verdict_row(judge(target, results)) for target in TARGETS if target.size.case in cases]
+    scope = "Unless a row says otherwise, it is for a GPU, at 480×832×81 in bfloat16 with 5 events."
     sections += ["## Targets", scope, _table(("what", "target", "measured", "verdict"), verdicts)]
     return "\n\n".join(sections) + "\n"
 

@@ -64,7 +64,6 @@ def _check_model(arguments: Namespace) -> int:
 def _check_kernels(arguments: Namespace) -> int:
     import rich
     import torch
-    from rich.markup import escape
     from rich.table import Table
 
     from mev_wan.models.devices import device_name, pick_device
@@ -84,13 +83,15 @@ def _check_kernels(arguments: Namespace) -> int:
         "block fusions": check_fusions(device),
         "window": check_window(device),
     }
-    table = Table("Op", "Back end", "dtype", "Result", "Worst error", "")
+    table = Table("Op", "Back end", "dtype", "Result", "Worst error")
     for op, results in checks.items():
         for check in results:
             name = "triton (interpreted)" if interpreted and check.backend == "triton" else check.backend
             error = "" if check.error is None else f"{check.error:.1e}"
-            table.add_row(op, name, str(check.dtype).removeprefix("torch."), check.status, error, escape(check.reason))
+            table.add_row(op, name, str(check.dtype).removeprefix("torch."), check.status, error)
     rich.print(table)
+    for backend, reason in dict.fromkeys((c.backend, c.reason) for cs in checks.values() for c in cs if c.reason):
+        print(f"{backend}: {reason}")
 
     working = working_sdpa_backends(device)
     print(f"Self-attention (torch SDPA, bfloat16) works with: {', '.join(working) or 'nothing'}")

@@ -13,9 +13,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs=REMAINDER, help="any of the recipe's keys, such as --out runs/b --trainer.max_steps 100"
     )
+    parser.set_defaults(print_help=parser.print_help)
 
 
 def run(arguments: Namespace) -> int:
+    if {"-h", "--help"} & {*arguments.overrides}:
+        return arguments.print_help() or 0
+
     from mev_wan.training.cache import read_manifest
     from mev_wan.training.recipe import read_recipe
 

@@ -91,5 +91,7 @@ class TemporalCrossAttention(nn.Module):
 
     def project(self, tokens: Tensor) -> Keys:
         """The keys and values of packed tokens [B,E,S,C]. They are the same at every denoising step."""
+        if tokens.shape[-1] != self.key.in_features:
+            raise ValueError(f"event tokens are {tokens.shape[-1]} wide, but context_dim is {self.key.in_features}")
         rows, shape = tokens.flatten(1, 2), (*tokens.shape[:3], self.num_heads, -1)
         return Keys(self.key_norm(self.key(rows)).view(shape), self.value(rows).view(shape))

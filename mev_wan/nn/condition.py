@@ -1,5 +1,6 @@
 """Events as tensors. These are tuples, so they pass through checkpointing, compile and offload hooks."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class EventCondition(NamedTuple):
         padded_spans = torch.zeros(*shape[:2], 2)
         for b, sample in enumerate(zip(captions, spans, strict=True)):
             for e, (caption, span) in enumerate(zip(*sample, strict=True)):
+                if not -math.inf < span[0] < span[1] < math.inf:
+                    raise ValueError(f"event {e} of sample {b} must end after it starts, but spans {tuple(span)}")
                 tokens[b, e, : len(caption)] = caption
                 token_mask[b, e, : len(caption)] = True
                 padded_spans[b, e] = torch.as_tensor(span)

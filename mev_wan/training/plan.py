@@ -72,11 +72,12 @@ class Plan:
         return [Timeline(group.prompt, group.events).flat_prompt(), *cut_captions(group.events)]
 
     def texts(self) -> set[str]:
-        texts: set[str] = set()
-        for take, groups in self.takes:
-            texts.update(self.prompt_texts(take).values())
-            for group in groups:
-                texts.update((event.caption for event in group.events), self.baseline_texts(group))
+        return {text for take, groups in self.takes for text in self.texts_of(take, groups)}
+
+    def texts_of(self, take: Take, groups: list[EventGroup]) -> set[str]:
+        texts = set(self.prompt_texts(take).values())
+        for group in groups:
+            texts.update((event.caption for event in group.events), self.baseline_texts(group))
         return texts
 
 

@@ -11,6 +11,7 @@ from mev_wan.data import Footage, Splits, update_splits
 from mev_wan.errors import InputError
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.text import check_vocabulary
+from mev_wan.timeline.fields import located
 from mev_wan.training.cache import MANIFEST, Manifest, Sample
 from mev_wan.training.caching import ledger
 from mev_wan.training.caching.disk import missing_keys
@@ -30,7 +31,10 @@ def prepare(plan: Plan, footage: Footage, model: ModelFolder, out: Path, device:
 
     Under torchrun or srun every rank makes this call, does a share of the work, and gets the whole manifest.
     """
-    check_vocabulary(model.small_tokenizer(), sorted(plan.texts()))
+    if (tokenizer := model.small_tokenizer()) is not None:
+        for take, groups in plan.takes:
+            with located(f"take {take.id}"):
+                check_vocabulary(tokenizer, sorted(plan.texts_of(take, groups)))
     ranks = Ranks.from_environment()
     with ranks.joined(), ExitStack() as held:
         encoders = Encoders(model, ranks.device(device), plan.settings.max_sequence_length)

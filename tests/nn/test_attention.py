@@ -122,3 +122,11 @@ def test_the_layer_compiles_whole_with_its_binding():
     with torch.no_grad():
         compiled = torch.compile(layer, backend="eager", fullgraph=True)
         torch.testing.assert_close(compiled(x, events, times), layer(x, events, times))
+
+
+def test_a_reversed_span_and_tokens_of_another_width_are_named():
+    with pytest.raises(ValueError, match="event 0 of sample 0 must end after it starts"):
+        EventCondition.from_captions([[torch.ones(2, 8)]], [[(2, 1)]])
+    events = EventCondition.from_captions([[torch.ones(2, 8)]], [[(0, 1)]])
+    with pytest.raises(ValueError, match="8 wide, but context_dim is 16"):
+        TemporalCrossAttention(16, 2)(torch.ones(1, 2, 16), events, torch.tensor([[0.2, 0.7]]))

@@ -31,7 +31,7 @@ def find_videos(source: str, revision: str | None = None) -> Path:
     """The root of the release that `source` is, or lies in."""
     path = _download(source, revision, [*_TABLES, "videos/*"]) if _is_on_hub(source) else Path(source).absolute()
     root = path.parent.parent if path.is_file() and path.parent.name in ("annotations", "metadata") else path
-    if not (root / "videos").is_dir():
+    if not (root / "videos").is_dir() and not any(root.glob("*.llc")):  # LosslessCut saves beside the video
         raise InputError(f"{source}: name the folder of its videos with --videos")
     return root
 
