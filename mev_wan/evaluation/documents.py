@@ -7,14 +7,18 @@ from pydantic import ValidationError
 
 from mev_wan.errors import InputError, describe
 from mev_wan.stored import Schema
-from mev_wan.timeline.documents import load_json
+from mev_wan.timeline.documents import parse_json, read_bytes
 from mev_wan.timeline.fields import as_mapping
 
 MAX_BYTES = 256 << 20
+MAX_MARKS = 4_000_000  # tiny values take twenty times their size in memory
 
 
 def read_document(path: Path) -> Any:
-    return load_json(path, MAX_BYTES)
+    data = read_bytes(path, MAX_BYTES)
+    if len(data) > MAX_MARKS and sum(map(data.count, b",[{")) > MAX_MARKS:
+        raise InputError(f"the file has more than the limit of {MAX_MARKS:,} commas and opening brackets")
+    return parse_json(data)
 
 
 def validated(schema: type[Schema], value: object) -> Schema:

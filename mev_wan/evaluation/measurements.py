@@ -64,15 +64,15 @@ def relative_name(video: Path, folder: Path) -> str:
 
 def saved_scores(results: Path, videos: Sequence[Path]) -> dict[Path, dict[str, float]]:
     """The scores of `videos` in any such file in the folder `results`, or one level below it."""
-    wanted = {video.resolve(): video for video in videos}
+    files = [file for name in (QUALITY, VBENCH) for at in (name, f"[!.]*/{name}") for file in sorted(results.glob(at))]
+    wanted = {video.resolve(): video for video in videos} if files else {}
     found: dict[Path, dict[str, float]] = {}
-    for name in (QUALITY, VBENCH):
-        for file in sorted([*results.glob(name), *results.glob(f"[!.]*/{name}")]):
-            saved = {(file.parent / one.video).resolve(): one.scores for one in read_stored(file, Measurements).videos}
-            if not (shared := saved.keys() & wanted.keys()):
-                logger.warning("%s is left out, as it is for none of the judged videos", file)
-            for video in shared:
-                found.setdefault(wanted[video], {}).update(saved[video])
+    for file in files:
+        saved = {(file.parent / one.video).resolve(): one.scores for one in read_stored(file, Measurements).videos}
+        if not (shared := saved.keys() & wanted.keys()):
+            logger.warning("%s is left out, as it is for none of the judged videos", file)
+        for video in shared:
+            found.setdefault(wanted[video], {}).update(saved[video])
     return found
 
 

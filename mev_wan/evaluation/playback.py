@@ -17,22 +17,26 @@ FINE_CRF = 12  # people and quality models must judge the video, and not our enc
 MAX_FPS = 240
 
 
+def is_h264_mp4(path: Path) -> bool:
+    """In yuv420p, which every browser plays. Reads only the header, and raises InputError for what is no video."""
+    with open_video(Media(path)) as (container, stream):
+        codec = stream.codec_context
+        return "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+
+
 @dataclass(frozen=True)
 class Playback:
     path: Path
     fps: float
     num_frames: int
-    is_h264_mp4: bool  # in yuv420p, which every browser plays
 
     @classmethod
     def open(cls, path: Path, fps: float | None = None) -> "Playback":
         """Decodes nothing. Raises InputError for what is no video."""
         media = Media(path)
-        with open_video(media) as (container, stream):
+        with open_video(media) as (_, stream):
             fps = fps or min(float(stream.average_rate or stream.guessed_rate or 25), MAX_FPS)
-            codec = stream.codec_context
-            usual = "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
-        return cls(path, fps, max(1, round(video_seconds(media) * fps)), usual)
+        return cls(path, fps, max(1, round(video_seconds(media) * fps)))
 
     @property
     def seconds(self) -> float:

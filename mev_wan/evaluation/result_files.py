@@ -1,6 +1,6 @@
 """What a `*.mev_eval.json` file, or an entry of `failures.json`, holds: the official keys, and ours after them."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -9,6 +9,8 @@ from mev_wan.evaluation.scoring import MAX_EVENTS
 SUFFIX = ".mev_eval.json"
 RAW = "raw"
 FAILURES = "failures.json"
+
+PathText = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 class Region(BaseModel):
@@ -46,13 +48,13 @@ class SavedFailure(BaseModel):
     event_range: str | None = None
     prompt_variant_id: int | None = None
     prompt_variant_name: str | None = None
-    video_path: str
+    video_path: PathText
     record_id: str | None = None
     normalized_duration_assignment: list[Region] = []
     error: str | None = None
 
     format_version: Literal[1] = 1
-    video_from_here: str | None = None  # relative to this file's folder, so that both can move together
+    video_from_here: PathText | None = None  # relative to this file's folder, so that both can move together
     global_caption: str = ""
     events: list[SavedEvent] = []
     provenance: Provenance | None = None

@@ -94,8 +94,10 @@ class ResultFolder:
         if failed := [entry.model_dump() for file, entry in self._entries.items() if file not in answered]:
             write_text(self._out / FAILURES, _dumps(failed))
         for file, result in answered.items():
-            with atomic_path(file) as draft:  # no wait for the disk: the saved answer can make this again
-                draft.write_text(_dumps(result.model_dump(exclude={"error"})), encoding="utf-8")
+            data = _dumps(result.model_dump(exclude={"error"})).encode()
+            if not file.exists() or file.read_bytes() != data:
+                with atomic_path(file) as draft:  # no wait for the disk: the saved answer can make this again
+                    draft.write_bytes(data)
         results = [
             from_saved(entry, self._raw if file in answered else self._out) for file, entry in self._entries.items()
         ]

@@ -4,9 +4,11 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from mev_wan.data.collector import collector_paused
 from mev_wan.errors import InputError
 from mev_wan.evaluation.documents import read_document, validated
 from mev_wan.evaluation.names import Identity, prompt_key
@@ -66,7 +68,8 @@ def read_results(source: str | Path) -> list[VideoResult]:
     if not source.is_dir():
         return [read_result(source)]
     files = sorted(file for file in source.rglob(f"*{SUFFIX}") if not hidden(file, source))
-    judged = [read_result(file) for file in track(files, "Reading results", delay=2, leave=False)]
+    with collector_paused():
+        judged = [read_result(file) for file in track(files, "Reading results", delay=2, leave=False)]
     firsts: dict[tuple[str, int], Path] = {}
     for file, result in zip(files, judged, strict=True):
         other = firsts.setdefault((result.prompt_key, result.seed), file)
@@ -134,6 +137,6 @@ def _failures(source: Path) -> Iterator[VideoResult]:
 def _find_video(saved: SavedFailure, folder: Path) -> Path:
     """An official path is relative to wherever the evaluator ran: here, or most likely above the results."""
     folder = folder.resolve()
-    places = [os.path.normpath(folder / saved.video_from_here)] if saved.video_from_here else []
-    places += [saved.video_path, *(str(base / saved.video_path) for base in folder.parents)]
+    near = [os.path.normpath(folder / saved.video_from_here)] if saved.video_from_here else []
+    places = chain(near, [saved.video_path], (str(base / saved.video_path) for base in folder.parents))
     return Path(next(filter(os.path.isfile, places), saved.video_path))

@@ -1,8 +1,10 @@
 """MEV-Eval's scoring rule, from a judge's answer to EEA, EOA, TGA and BTC."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ MAX_EVENTS = 100  # the pairs grow with the square
 WORST, BEST = 1.0, 5.0
 TRUE_WORDS = frozenset({"true", "yes", "1", "correct", "executed", "grounded"})
 LEFT_OUT = "(left out of the judge's answer)"
+
+logger = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -95,7 +99,7 @@ class Judgement:
             len(self.boundaries),
         )
 
-    @property
+    @cached_property
     def scores(self) -> Scores:
         """One event has no pair and no boundary, and the official rule then gives 0."""
         executed, grounded, in_order, pairs, rated, boundaries = self.counts
@@ -118,7 +122,16 @@ def _verdict(unit: Mapping[str, Any], key: str) -> Verdict:
 
 def _digits(value: Any) -> int | None:
     """The official rule takes an event's id only in digits, so not as 1.0 or true, though it takes a pair's."""
-    return _number(value) if str(value).isdigit() else None
+    if str(value).isdigit():
+        return _number(value)
+    if (number := _number(value)) is not None and number >= 0:
+        _warn_of_ids()
+    return None
+
+
+@cache
+def _warn_of_ids() -> None:
+    logger.warning("An answer writes an event_id like 1.0, and not in plain digits. The official rule counts it false")
 
 
 def _number(value: Any) -> int | None:

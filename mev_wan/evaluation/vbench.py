@@ -13,7 +13,7 @@ from mev_wan.errors import InputError, describe
 from mev_wan.evaluation.documents import read_document
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements
 from mev_wan.evaluation.names import printable
-from mev_wan.evaluation.playback import Playback
+from mev_wan.evaluation.playback import Playback, is_h264_mp4
 from mev_wan.evaluation.quality_run import blank_entry
 from mev_wan.evaluation.video_events import Asked
 from mev_wan.progress import track
@@ -112,7 +112,7 @@ def _write_clips(playback: Playback, asked: Asked, number: int, folder: Path) ->
     """Yields each clip's name and prompt."""
     if playback.num_frames < MIN_FRAMES:
         raise InputError(f"{playback.path}: has under {MIN_FRAMES} frames")
-    if playback.is_h264_mp4:
+    if is_h264_mp4(playback.path):
         shutil.copyfile(playback.path, folder / _name(number, 0))
     else:
         playback.write(folder / _name(number, 0))

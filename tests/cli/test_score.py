@@ -73,6 +73,7 @@ def test_with_no_answer_there_is_no_score(cli, tmp_path):
     ("changes", "cause"),
     [
         ({"gemini_response": None}, "gemini_response"),
+        ({"video_path": "a\0.mp4"}, "video_path"),
         ({"event_count": 10**6}, "event_count"),
         ({"format_version": 2}, "cannot read format 2"),
         ({"normalized_duration_assignment": [{"event_id": 1, "start_ratio": 0, "end_ratio": 1}]}, "lists 1"),
@@ -98,3 +99,8 @@ def test_two_results_for_one_prompt_and_seed_both_count_and_both_show(cli, tmp_p
     assert cli("score", tmp_path, "--out", tmp_path)[0] == 0 and "both count" in caplog.text
     assert read_summary(tmp_path)["overall"]["eea"] == 0.75
     assert [case.results[0].scores.eea for case in line_up([Method("a", read_results(tmp_path))])] == [0.5, 1]
+
+
+def test_a_file_of_countless_tiny_values_is_refused_unparsed(cli, tmp_path):
+    (tmp_path / "a.mev_eval.json").write_text("[" + "{}," * 2_000_000)
+    assert "limit of 4,000,000" in cli("score", tmp_path, "--out", tmp_path)[1].err

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mev_wan.evaluation import Judgement
+from mev_wan.evaluation import Judgement, scoring
 from tests.evaluation.protocol_files import answer
 
 
@@ -49,8 +49,10 @@ def test_only_the_units_asked_for_count_and_each_once():
 
 
 @pytest.mark.parametrize(("event_id", "counts"), [(1, 1), ("01", 1), (1.0, 0), (1.7, 0), (True, 0), (" 1", 0)])
-def test_an_events_id_counts_only_in_digits(event_id, counts):
+def test_an_events_id_counts_only_in_digits(event_id, counts, caplog):
+    scoring._warn_of_ids.cache_clear()
     assert scores({"event_execution": [{"event_id": event_id, "executed": True}]}, 1).eea == counts
+    assert ("plain digits" in caplog.text) != counts
 
 
 def test_one_event_has_no_pair_and_no_boundary():

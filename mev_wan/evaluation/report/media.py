@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from mev_wan.atomic import atomic_path
 from mev_wan.errors import InputError
-from mev_wan.evaluation.playback import Playback
+from mev_wan.evaluation.playback import Playback, is_h264_mp4
 from mev_wan.progress import track
 
 MEDIA = "media"
@@ -26,10 +26,10 @@ class Source(NamedTuple):
 
 def gather_videos(videos: Iterable[Path], out: Path) -> dict[Path, Source]:
     """One that is under `out` already stays where it is. Only what opens as a video is copied."""
-    sources = {}
+    sources, out = {}, out.resolve()
     for video in track(list(dict.fromkeys(videos)), "Gathering videos", delay=2):
         try:
-            sources[video] = Source(url=quote(bytes(_gather(video, out.resolve()))))
+            sources[video] = Source(url=quote(bytes(_gather(video, out))))
         except InputError as error:
             sources[video] = Source(fault=str(error).replace(str(video), video.name))
     return sources
@@ -45,15 +45,15 @@ def drop_unused_copies(sources: Iterable[Source], out: Path) -> None:
 def _gather(video: Path, out: Path) -> Path:
     if not video.is_file():
         raise InputError(f"{video}: not found")
-    playback, real = Playback.open(video), video.resolve()
-    if playback.is_h264_mp4 and real.is_relative_to(out):
+    plays, real = is_h264_mp4(video), video.resolve()
+    if plays and real.is_relative_to(out):
         return real.relative_to(out)
     with video.open("rb") as file:  # named by content, so an earlier page works until the new one replaces it
         copy = out / MEDIA / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.mp4"
     if not copy.exists():
-        if playback.is_h264_mp4:
+        if plays:
             with atomic_path(copy) as draft:
                 shutil.copyfile(video, draft)
         else:
-            playback.write(copy)
+            Playback.open(video).write(copy)
     return copy.relative_to(out)
