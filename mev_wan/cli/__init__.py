@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from mev_wan.cli.options import add_commands
-from mev_wan.errors import DivergenceError, InputError
+from mev_wan.errors import DivergenceError, InputError, StoppedError
 
+TRY_AGAIN = 75  # EX_TEMPFAIL
 COMMANDS = (
     *("demo", "generate", "preview", "doctor"),
     *("inspect", "dataset", "prepare", "train", "export"),
@@ -23,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         return arguments.run(arguments) or 0
-    except (InputError, DivergenceError, OSError) as error:
+    except (InputError, DivergenceError, StoppedError, OSError) as error:
         print(f"mev-wan: {error}", file=sys.stderr)
-        return 1
+        return TRY_AGAIN if isinstance(error, StoppedError) else 1
     except KeyboardInterrupt:
         return 130

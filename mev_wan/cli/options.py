@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
-from argparse import ArgumentParser
+from argparse import REMAINDER, Action, ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 
 def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
@@ -21,6 +22,18 @@ def add_model_options(parser: ArgumentParser, frames_help: str) -> None:
     parser.add_argument("--width", type=int, help="in pixels (default: the model's)")
     parser.add_argument("--num-frames", type=int, help=frames_help)
     add_device_option(parser)
+
+
+def add_recipe_arguments(parser: ArgumentParser, shipped: str, example: str) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or a shipped recipe such as {shipped}")
+    parser.add_argument("overrides", nargs=REMAINDER, action=_Overrides, help=f"the recipe's keys, such as {example}")
+
+
+class _Overrides(Action):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, words: Any, option: str | None = None) -> None:
+        if {"-h", "--help"} & {*words}:
+            parser.parse_args(["--help"])
+        namespace.overrides = words
 
 
 def add_device_option(parser: ArgumentParser) -> None:

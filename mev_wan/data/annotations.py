@@ -39,7 +39,7 @@ def read_annotations(
     on_skip: Callable[[Skipped], object] | None = None,
     *,
     time_unit: str | None = None,
-    uncaptioned: bool | Literal["marked"] | None = None,
+    uncaptioned: bool | Literal["marked"] = "marked",
 ) -> list[Take]:
     """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
 
@@ -47,14 +47,12 @@ def read_annotations(
     of a table whose header states none.
 
     `uncaptioned` says which events with no caption are kept, with `UNCAPTIONED` for one: all, none, or those "marked"
-    as waiting for one by a dataset stage. The default is "marked", or none if `on_skip` is there to hear of them.
+    as waiting for one by a dataset stage.
     """
     path = Path(path)
     if time_unit is not None and per_second(time_unit) is None:
         raise InputError(f"the time unit must be s, ms or a frame rate such as 25fps, not {time_unit!r}")
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
-    if uncaptioned is None:
-        uncaptioned = "marked" if on_skip is None else False
     with collector_paused():
         with located(path):
             entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
@@ -92,8 +90,10 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
 def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
     """LosslessCut's projects or, with none there, CSV files. An unreadable file costs only its own video."""
     found = sorted(file for file in folder.rglob("*") if not file.name.startswith(".") and file.is_file())
-    kinds = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
-    if not (files := next(filter(None, kinds), None)):
+    projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
+    for table in tables if projects else ():
+        yield Skipped(str(table.relative_to(folder)), "a CSV beside LosslessCut projects; give it a folder of its own")
+    if not (files := projects or tables):
         raise InputError(f"holds no LosslessCut project (.llc), no .csv file and no {RELEASE_FILES[0]}")
     entries = []
     for file in files:

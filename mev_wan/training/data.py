@@ -113,12 +113,12 @@ def make_loader(batches: CachedBatches, order: BatchOrder, numbers: range, worke
         batch_size=None,
         sampler=_Draws(order, numbers),
         num_workers=workers,
-        worker_init_fn=_outlive_stop_signals,
+        worker_init_fn=outlive_stop_signals,
         pin_memory=torch.cuda.is_available(),
     )
 
 
-def _outlive_stop_signals(_: int) -> None:
+def outlive_stop_signals(_: int) -> None:
     """SLURM signals every process of a job, and the step under way still needs its batches."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

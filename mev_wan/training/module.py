@@ -1,12 +1,8 @@
 """The Lightning module: flow matching on a Wan transformer whose adapter alone is trainable."""
 
-import math
 from typing import Any
 
 import torch
-from lightning import LightningModule
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor
 from torch.nn.functional import mse_loss
 from torch.optim import Optimizer
@@ -18,9 +14,12 @@ from mev_wan.training.data import Batch
 from mev_wan.training.flow import sample_flow
 from mev_wan.training.parallel import parallelise
 from mev_wan.training.recipe import Recipe
+from mev_wan.training.schedule import ScheduledModule
 
 
-class EventFlowMatching(LightningModule):
+class EventFlowMatching(ScheduledModule):
+    recipe: Recipe
+
     def __init__(self, transformer: MEVWanTransformer3DModel, recipe: Recipe, shift: float, steps: int) -> None:
         super().__init__()
         self.transformer, self.recipe, self.shift, self.steps = transformer, recipe, shift, steps
@@ -68,21 +67,3 @@ class EventFlowMatching(LightningModule):
         ]
         fused = self.trainer.precision != "16-mixed"  # there, gradients must be unscaled before they are clipped
         return torch.optim.AdamW([group for group in groups if group["params"]], weight_decay=0.0, fused=fused)
-
-    def learning_rate(self, step: int) -> float:
-        """A linear warm-up under a cosine decay. It follows from the step alone, so there is no state to restore."""
-        settings = self.recipe.optimizer
-        cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
-        decay = settings.final_rate_factor + (1 - settings.final_rate_factor) * cosine
-        return settings.learning_rate * min(1.0, (step + 1) / (settings.warmup_steps + 1)) * decay
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = self.learning_rate(self.global_step) * group["rate_factor"]
-
-    def configure_gradient_clipping(
-        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
-    ) -> None:
-        """Lightning's mixed precision refuses to clip for a fused optimizer, even in bfloat16, which has no scaler."""
-        algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
-        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)

@@ -107,7 +107,7 @@ def plan_groups(
     buckets = buckets or Buckets.of(settings)
     grouping = Grouping(buckets, min_events, max_events, longest_only, max_speedup, subset or Subset())
     skipped: list[Skipped] = []
-    annotated = read_annotations(annotations, on_skip=skipped.append, time_unit=time_unit)
+    annotated = read_annotations(annotations, on_skip=skipped.append, time_unit=time_unit, uncaptioned=False)
     grouping.subset.check(annotated)
     takes = [(take, groups) for take in annotated if (groups := grouping.groups(take, skipped))]
     if not takes:

@@ -34,11 +34,10 @@ class Supervisor(Callback):
         self.unproven = len(folder.checkpoints()) > 1
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.state = TrainingState(module.transformer, trainer.optimizers[0], module.recipe.ema_decay)
         if trainer.strategy.broadcast(self.position) != self.position:
             raise InputError(f"{self.folder.path}: the ranks see different checkpoints; all must share this folder")
+        self._take_state(module, trainer.optimizers[0])
         if self.position.step:
-            self.state.restore(*self.folder.load())
             if self.position.loss_scaler:
                 trainer.precision_plugin.load_state_dict(self.position.loss_scaler)
             # Lightning restores its counters only from its own pickles.
@@ -46,6 +45,11 @@ class Supervisor(Callback):
             loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.position.step
             loop._batches_that_stepped = self.position.step
         self.stop.listen()
+
+    def _take_state(self, module: Any, optimizer: torch.optim.Optimizer) -> None:
+        self.state = TrainingState(module.transformer, optimizer, module.recipe.ema_decay)
+        if self.position.step:
+            self.state.restore(*self.folder.load())
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         self.losses.append(outputs["loss"].detach())  # each is already divided by the number to accumulate
@@ -104,10 +108,12 @@ class Supervisor(Callback):
             if finished:
                 save_adapter(self.folder.adapter, self.config, adapter)
             else:
-                position = self.position.model_copy(update={"loss_scaler": trainer.precision_plugin.state_dict()})
-                self.folder.save(position, self.config, adapter, rest)
+                self.folder.save(self._saved_position(trainer), self.config, adapter, rest)
         self.unproven = True
         trainer.strategy.barrier()
+
+    def _saved_position(self, trainer: Trainer) -> Position:
+        return self.position.model_copy(update={"loss_scaler": trainer.precision_plugin.state_dict()})
 
     def _diverged(self, trainer: Trainer, cause: str) -> None:
         if self.unproven and trainer.is_global_zero:

@@ -1,7 +1,5 @@
 """The sequence in docs/pipeline.md, from real footage to a trained adapter, with tiny models."""
 
-import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +7,7 @@ import pytest
 from mev_wan.training.cache import read_manifest
 from tests.annotation.scoring.folders import write_joint_folder
 from tests.annotation.scripted import Scripted
+from tests.docs.pages import DOCS, run_page
 from tests.fixtures import SHARED
 
 
@@ -18,10 +17,8 @@ def label(question):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
-def test_the_documented_sequence(tmp_path, cli, monkeypatch, stock_folder):
+def test_the_documented_sequence(tmp_path, monkeypatch, stock_folder):
     pytest.importorskip("scenedetect")
-    page = (Path(__file__).parents[2] / "docs" / "pipeline.md").read_text()
-    script = re.search(r"```sh\n(.*?)```", page.partition("## The sequence")[2], re.DOTALL)[1].replace("\\\n", "")
     tiny = write_joint_folder(tmp_path / "tiny", "Siglip")
     quicker = {
         "segment": ["--encoder", tiny, "--penalty", 0.1],
@@ -33,10 +30,7 @@ def test_the_documented_sequence(tmp_path, cli, monkeypatch, stock_folder):
     Scripted(monkeypatch, label)
     monkeypatch.chdir(tmp_path)
     Path("footage").symlink_to(SHARED / "footage")
-    for line in script.splitlines():
-        words = shlex.split(line, comments=True)[1:]
-        status, printed = cli(*words, *quicker.get(words[words[0] == "dataset"], []))
-        assert status == 0, f"{line}\n{printed.err}"
+    run_page(DOCS / "pipeline.md", lambda words: quicker.get(words[words[0] == "dataset"], []))
     samples = read_manifest(Path("cache/mine")).samples
     assert {(sample.take, sample.split, len(sample.prompts)) for sample in samples} == {
         ("bigbuckbunny.mp4", "train", 3)

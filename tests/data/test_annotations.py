@@ -107,3 +107,11 @@ def test_another_kind_of_file_is_an_error(tmp_path, text):
 def test_real_annotations(shared_data, name, sizes):
     takes = read_annotations(shared_data / name, lambda skip: pytest.fail(str(skip)))
     assert [len(take.timeline.events) for take in takes] == sizes
+
+
+def test_a_csv_beside_projects_is_listed(tmp_path):
+    (tmp_path / "a-proj.llc").write_text("{mediaFileName: 'a.mp4', cutSegments: [{start: 0, end: 1, name: 'hop'}]}")
+    (tmp_path / "b.csv").write_text("0,1,skip\n")
+    skipped = []
+    assert [take.id for take in read_annotations(tmp_path, skipped.append)] == ["a"]
+    assert "b.csv" in str(*skipped)

@@ -17,7 +17,7 @@ def test_overrides_take_each_usual_form_and_keep_their_neighbours():
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        ("cache: a\nout: b\noptimiser: {}", [], "optimiser: Extra inputs"),
+        ("cache: a\nout: b\noptimiser: {}", [], "optimiser: no such key; did you mean optimizer"),
         ("cache: a\nout: b\nout: c", [], "out is given twice"),
         ("cache: a", [], "out: Field required"),
         ("- a", [], "a mapping of settings"),

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
@@ -12,10 +11,12 @@ from torch.optim import Optimizer
 from mev_wan.annotation.finetune.batches import Batch
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
 from mev_wan.errors import InputError
-from mev_wan.training.module import EventFlowMatching
+from mev_wan.training.schedule import ScheduledModule
 
 
-class SegmenterTuning(LightningModule):
+class SegmenterTuning(ScheduledModule):
+    recipe: SegmenterRecipe
+
     def __init__(self, network: Any, recipe: SegmenterRecipe, steps: int) -> None:
         super().__init__()
         self.network, self.recipe, self.steps = network, recipe, steps
@@ -51,11 +52,3 @@ class SegmenterTuning(LightningModule):
             {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
         ]
         return torch.optim.AdamW(groups, fused=self.trainer.precision != "16-mixed")
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = self.learning_rate(self.global_step)
-
-    # The adapter's schedule and clipping, which read only `recipe.optimizer`, `steps` and the trainer.
-    learning_rate: Any = EventFlowMatching.learning_rate
-    configure_gradient_clipping: Any = EventFlowMatching.configure_gradient_clipping

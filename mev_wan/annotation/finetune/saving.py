@@ -33,16 +33,10 @@ class SegmenterSupervisor(Supervisor):
         super().__init__(folder, None, None, batches_a_step, monitors)  # type: ignore[arg-type]
         self.base, self.result = base, folder.model
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.state: Any = _State(module, trainer.optimizers[0])
-        if trainer.strategy.broadcast(self.position) != self.position:
-            raise InputError(f"{self.folder.path}: the ranks see different checkpoints; all must share this folder")
+    def _take_state(self, module: Any, optimizer: torch.optim.Optimizer) -> None:
+        self.state: Any = _State(module, optimizer)
         if self.position.step:
             self.state.restore(self.folder.checkpoints()[-1])
-            loop = trainer.fit_loop.epoch_loop  # Lightning restores its counters only from its own pickles
-            loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.position.step
-            loop._batches_that_stepped = self.position.step
-        self.stop.listen()
 
     def _save(self, trainer: Trainer, finished: bool) -> None:
         module = self.state.module
@@ -53,7 +47,7 @@ class SegmenterSupervisor(Supervisor):
             self._save_model(module, tensors)
         elif trainer.is_global_zero:
             with atomic_path(self.folder.path / "checkpoints" / f"step-{self.position.step:06d}", True) as draft:
-                write_stored(draft / POSITION, self.position)
+                write_stored(draft / POSITION, self._saved_position(trainer))
                 save_tensors(draft / STATE, tensors)
         self.unproven = True
         trainer.strategy.barrier()

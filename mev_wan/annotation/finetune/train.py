@@ -17,7 +17,7 @@ from mev_wan.annotation.finetune.saving import SegmenterFolder, SegmenterSupervi
 from mev_wan.atomic import write_text
 from mev_wan.errors import InputError, StoppedError
 from mev_wan.locks import locked
-from mev_wan.training.data import _outlive_stop_signals
+from mev_wan.training.data import outlive_stop_signals
 from mev_wan.training.monitors import Progress
 from mev_wan.training.recipe import ParallelSettings, Recipe
 from mev_wan.training.run_folder import RunRecord
@@ -72,7 +72,7 @@ def _run(recipe: SegmenterRecipe, corpus: Corpus, base: Path, trainer: Trainer) 
         batch_size=None,
         sampler=range(start.batches + trainer.global_rank, last, trainer.world_size),
         num_workers=recipe.data.num_workers,
-        worker_init_fn=_outlive_stop_signals,
+        worker_init_fn=outlive_stop_signals,
     )
     trainer.fit(SegmenterTuning(network, recipe, steps), loader)
     if supervisor.position.step != steps:

@@ -1,20 +1,15 @@
 """Fine-tune a vision-language model to find events, or go on with a run that stopped."""
 
-import sys
-from argparse import REMAINDER, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 
-from mev_wan.cli.train import TRY_AGAIN
-from mev_wan.errors import StoppedError
+from mev_wan.cli.options import add_recipe_arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe: qwen3-vl or smolvlm2")
-    parser.add_argument(
-        "overrides", nargs=REMAINDER, help="any of the recipe's keys, such as --annotations a.json --videos footage"
-    )
+    add_recipe_arguments(parser, "qwen3-vl or smolvlm2", "--annotations a.json --videos footage")
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     from mev_wan.annotation.finetune.corpus import read_corpus
     from mev_wan.annotation.finetune.recipe import read_recipe
     from mev_wan.vlm import open_model
@@ -25,9 +20,4 @@ def run(arguments: Namespace) -> int:
 
     from mev_wan.annotation.finetune.train import train_segmenter
 
-    try:
-        print(train_segmenter(recipe, corpus))
-    except StoppedError as error:
-        print(f"mev-wan: {error}", file=sys.stderr)
-        return TRY_AGAIN
-    return 0
+    print(train_segmenter(recipe, corpus))

@@ -1,0 +1,122 @@
+"""Reading a recipe of any kind: a YAML file over its `base`, then the command line's overrides."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from functools import reduce
+from os.path import expanduser
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from mev_wan.errors import InputError, describe
+from mev_wan.timeline.documents import RepeatedKey, load_yaml
+from mev_wan.timeline.fields import located
+
+_PACKAGE = Path(__file__).parents[1]
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, or clone
+MAX_BYTES = 1 << 20
+MAX_BASES = 8
+MAX_VALUES = 10_000
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def _expanded(path: Path) -> Path:
+    """No shell reads a recipe, or the `~` in `--out=~/run`."""
+    return Path(expanduser(path))  # noqa: PTH111 (pathlib's own raises for an unknown user)
+
+
+Folder = Annotated[Path, AfterValidator(_expanded)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, overrides: Sequence[str]) -> Schema:
+    """A YAML file or the name of one in `shipped`, then overrides: `--trainer.max_steps 5` or `trainer.max_steps=5`."""
+    path = _find(Path(name), shipped)
+    changes: dict[str, Any] = {}
+    for key, value in _pairs(overrides):
+        changes = _merged(changes, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
+    base = changes.pop("base", None)
+    sections = {"trainer", *(key for key, field in schema.model_fields.items() if isinstance(field.default, BaseModel))}
+    tree = _merged(_with_bases(path, shipped, sections, None if base is None else _find(Path(base), shipped)), changes)
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = " with its overrides" if _holds(changes, fault["loc"]) else ""
+        if fault["type"] == "extra_forbidden":
+            key = ".".join(map(str, fault["loc"]))
+            known = [*schema.model_fields, *(f"{name}.{inner}" for name in sections for inner in _keys(tree.get(name)))]
+            hint = [f"; did you mean {close}?" for close in get_close_matches(key, set(known) - {key}, 1)]
+            raise InputError(f"{path}{where}: {key}: no such key{''.join(hint)}") from None
+        given = f" (given {fault['input'][:60]!r})" if isinstance(fault["input"], str) else ""
+        raise InputError(f"{path}{where}: {describe(error)}{given}") from None
+
+
+def _keys(section: Any) -> list[Any]:
+    return list(section) if isinstance(section, dict) else []
+
+
+def _holds(tree: Any, keys: Sequence[str | int]) -> bool:
+    return not keys or (isinstance(tree, dict) and keys[0] in tree and _holds(tree[keys[0]], keys[1:]))
+
+
+def _with_bases(
+    path: Path, shipped: Path, sections: set[str], base: Path | None = None, depth: int = 0
+) -> dict[str, Any]:
+    """The file's settings over those of the recipe that it names as its `base`."""
+    with located(path):
+        tree = load_yaml(path, MAX_BYTES)
+        _check(tree)
+        # A section whose lines are all commented out changes nothing.
+        tree = {key: value for key, value in tree.items() if value is not None or key not in sections}
+        if (name := tree.pop("base", None)) is not None and base is None:
+            base = _find(Path(str(name)), shipped, path.parent)
+        if base is not None and depth == MAX_BASES:
+            raise InputError(f"more than {MAX_BASES} recipes are each the base of the last; do they form a loop?")
+    return tree if base is None else _merged(_with_bases(base, shipped, sections, depth=depth + 1), tree)
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. Naming a class replaces the earlier one, with its arguments."""
+    result = dict(under)
+    for key, value in over.items():
+        merges = isinstance(value, dict) and isinstance(under.get(key), dict) and "class_path" not in value
+        result[key] = _merged(under[key], value) if merges else value
+    return result
+
+
+def _find(path: Path, folder: Path, beside: Path = Path()) -> Path:
+    if (file := beside / _expanded(path)).is_file():
+        return file
+    shipped = {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
+    if str(path) not in shipped:
+        raise InputError(f"{path}: no such file; the shipped recipes are {', '.join(shipped)}")
+    return shipped[str(path)]
+
+
+def _check(tree: Any) -> None:
+    if not isinstance(tree, dict):
+        raise InputError("a recipe is a mapping of settings")
+    values = [tree]
+    for value in values:  # grows as it goes
+        if isinstance(value, RepeatedKey):
+            raise InputError(f"{value.key} is given twice")
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_VALUES:
+            raise InputError(f"more than {MAX_VALUES:,} values, once its aliases are expanded")
+
+
+def _pairs(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    words = iter(overrides)
+    for word in words:
+        key, equals, text = word.removeprefix("--").partition("=")
+        value = text if equals else next(words, None)
+        if value is None or not (equals or word.startswith("--")):
+            raise InputError(f"{word}: an override is --key value or key=value")
+        yield key.replace("-", "_"), None if value == "null" else value
