@@ -113,5 +113,5 @@ def test_a_csv_beside_projects_is_listed(tmp_path):
     (tmp_path / "a-proj.llc").write_text("{mediaFileName: 'a.mp4', cutSegments: [{start: 0, end: 1, name: 'hop'}]}")
     (tmp_path / "b.csv").write_text("0,1,skip\n")
     skipped = []
-    assert [take.id for take in read_annotations(tmp_path, skipped.append)] == ["a"]
+    assert [take.id for take in read_annotations(tmp_path, skipped.append)] == ["a.mp4"]
     assert "b.csv" in str(*skipped)
