@@ -80,7 +80,8 @@ def main() -> None:
     cases: list[tuple[str, Sampling, int, Callable[[], None]]] = []
     for height, width, frames in STEPS[device.type]:
         settings = Sampling(height=height, width=width, num_frames=frames)
-        cases.append(("step", settings, footprint.denoising(settings), partial(step, model, settings)))
+        estimate = footprint.denoising(settings, device.type == "cuda")
+        cases.append(("step", settings, estimate, partial(step, model, settings)))
     for height, width, frames in DECODES[device.type]:
         settings = Sampling(height=height, width=width, num_frames=frames)
         for name, tiled in (("decode", False), ("tiled decode", True)):

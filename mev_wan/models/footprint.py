@@ -41,13 +41,14 @@ class Footprint:
     def grid(self) -> VideoGrid:
         return VideoGrid.from_configs(self.vae, self.transformer)
 
-    def denoising(self, settings: Sampling, compiled: bool = False) -> int:
+    def denoising(self, settings: Sampling, on_gpu: bool, compiled: bool = False) -> int:
         """A block's feed-forward layer is the peak, with dense and with windowed self-attention."""
         grid, config = self.grid, self.transformer
         patches = (settings.height // grid.height_step) * (settings.width // grid.width_step)
         dim, hidden = config["num_attention_heads"] * config["attention_head_dim"], config["ffn_dim"]
-        # The patches, the block's input, its running sum and that sum's norm; the hidden layer, and its GELU.
-        channels = 3 * dim + hidden if compiled else 4 * dim + 2 * hidden
+        # The patches, the block's input, its running sum and that sum's norm; the hidden layer, and its GELU,
+        # which a GPU may apply as it writes the product.
+        channels = 3 * dim + hidden if compiled else 4 * dim + (1 if on_gpu else 2) * hidden
         return grid.latent_frames(settings.num_frames) * patches * channels * self.item_size
 
     def decoding(self, settings: Sampling, tiled: bool, on_gpu: bool) -> int:

@@ -33,7 +33,7 @@ class Budget:
     compiled: bool = False
 
     def need(self, settings: Sampling, headroom: float = 1.0) -> int:
-        denoising = int(headroom * self.footprint.denoising(settings, self.compiled))
+        denoising = int(headroom * self.footprint.denoising(settings, self.on_gpu, self.compiled))
         decoding = int(headroom * self.footprint.decoding(settings, self.tiled, self.on_gpu))
         if self.on_gpu:
             return self.footprint.on_gpu(denoising, decoding, self.offload)

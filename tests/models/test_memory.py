@@ -52,8 +52,8 @@ def test_the_estimate_is_below_the_measured_peak(device):
 
 def test_advice_is_the_least_change_that_fits():
     minute, card = Sampling(num_frames=961), Budget(WAN, 24 * GIB, on_gpu=True)
-    assert card.need(minute) == 14 * GIB + 241 * 30 * 52 * (4 * 1536 + 2 * 8960) * 2
-    assert replace(card, free=48 * GIB).advice(minute).startswith("What should fit: --offload model; or --num-frames 7")
+    assert card.need(minute) == 14 * GIB + 241 * 30 * 52 * (4 * 1536 + 8960) * 2
+    assert replace(card, free=36 * GIB).advice(minute).startswith("What should fit: --offload model; or --num-frames 7")
     assert replace(card, free=12 * GIB).advice(Sampling()).startswith("What should fit: --offload model --vae-tiling")
     assert replace(card, free=8 * GIB).advice(Sampling()).startswith("What should fit: --offload group --vae-tiling")
     assert "No request" in replace(card, free=GIB).advice(minute)
