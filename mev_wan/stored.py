@@ -12,18 +12,21 @@ from mev_wan.atomic import write_text
 from mev_wan.errors import InputError, describe
 
 Schema = TypeVar("Schema", bound=BaseModel)
+MAX_BYTES = 1 << 30
 
 
 def read_stored(path: Path, schema: type[Schema]) -> Schema:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path}: the file is larger than the limit of {MAX_BYTES >> 20:,} MiB")
         return schema.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text") from None
+        raise InputError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
     except ValidationError as error:
         for fault in error.errors():
-            if fault["loc"] == ("format_version",):
+            if fault["loc"] == ("format_version",) and type(fault["input"]) is int:
                 raise InputError(f"{path}: this mev-wan cannot read format {fault['input']!r}; upgrade it") from None
         raise InputError(f"{path}: {describe(error)}") from None
 

@@ -23,6 +23,8 @@ def run(arguments: Namespace) -> None:
     from mev_wan.models.adapter_config import find_adapter
 
     adapter, config = find_adapter(arguments.adapter)
+    if arguments.out.is_file() or arguments.out.resolve() == Path.cwd():
+        raise InputError(f"--out {arguments.out}: it must name a new folder")
     if arguments.out.exists() and any(arguments.out.iterdir()):
         raise InputError(f"{arguments.out}: it is not empty; choose another --out")
 

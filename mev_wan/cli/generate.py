@@ -14,6 +14,8 @@ from mev_wan.errors import InputError
 if TYPE_CHECKING:
     from mev_wan.models.jobs import Job
     from mev_wan.models.setup import Setup
+    from mev_wan.models.sidecar import Sidecar
+    from mev_wan.timeline.files import NamedTimeline
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".gif", ".mkv", ".mov", ".webm")  # any other name is a folder's
 
@@ -60,10 +62,8 @@ def add_generation_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from mev_wan.models.jobs import Planner
-    from mev_wan.models.sidecar import read_sidecar
-    from mev_wan.timeline import read_timelines
 
-    files = [(read_sidecar(path), read_timelines(path, arguments.switch_frames)) for path in arguments.timelines]
+    files = read_files(arguments)
     single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".mp4", VIDEO_SUFFIXES)
     planner, jobs = cache(Planner), []
     for sidecar, timelines in files:
@@ -75,9 +75,21 @@ def run(arguments: Namespace) -> None:
     run_jobs(jobs, arguments)
 
 
+def read_files(arguments: Namespace) -> list[tuple["Sidecar | None", list["NamedTimeline"]]]:
+    """Each file's record, if it is one, and its timelines."""
+    from mev_wan.models.sidecar import read_sidecar
+    from mev_wan.timeline.files import MAX_BYTES, read_timelines
+
+    paths = arguments.timelines
+    return [(read_sidecar(path, MAX_BYTES), read_timelines(path, arguments.switch_frames)) for path in paths]
+
+
 def is_one_file(out: Path, count: int, suffix: str, file_suffixes: Sequence[str]) -> bool:
     """Whether `--out` names the file itself, and not a folder for the results of `count` timelines."""
-    if out.is_dir() or out.suffix.lower() not in file_suffixes:
+    is_folder = out.is_dir() or out.suffix.lower() not in file_suffixes
+    if file := next(filter(Path.is_file, (out, *out.parents) if is_folder else out.parents), None):
+        raise InputError(f"--out {out}: {file} is a file, and not a folder")
+    if is_folder:
         return False
     if count > 1:
         raise InputError(f"--out {out}: with several timelines it must be a folder")

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.generate import VIDEO_SUFFIXES, add_timeline_arguments, is_one_file
+from mev_wan.cli.generate import VIDEO_SUFFIXES, add_timeline_arguments, is_one_file, read_files
 from mev_wan.errors import InputError
 
 FILE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", *VIDEO_SUFFIXES)  # any other name is a folder's
@@ -23,10 +23,8 @@ def run(arguments: Namespace) -> None:
     from mev_wan.models.jobs import Planner, check_targets, fit_settings
     from mev_wan.models.sampling import Sampling, VideoGrid
     from mev_wan.models.setup import Setup
-    from mev_wan.models.sidecar import read_sidecar
-    from mev_wan.timeline import read_timelines
 
-    files = [(read_sidecar(path), read_timelines(path, arguments.switch_frames)) for path in arguments.timelines]
+    files = read_files(arguments)
     single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".png", FILE_SUFFIXES)
     defaults, grid, preset = Sampling(), VideoGrid.from_configs({}, {"patch_size": (1, 2, 2)}), None
     if arguments.model is not None:

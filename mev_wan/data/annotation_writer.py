@@ -10,8 +10,8 @@ from typing import Any
 from mev_wan.atomic import atomic_path
 from mev_wan.data.formats.columns import EXTRA, Kind, Owner, column_named, name_of
 from mev_wan.data.formats.entries import Fields, id_field
-from mev_wan.data.formats.sheets import FORMULA
 from mev_wan.data.labels import SCORES
+from mev_wan.data.spreadsheet import as_text
 from mev_wan.data.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, global_captions
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event
@@ -76,11 +76,9 @@ def _write_json(path: Path, videos: list[Fields]) -> None:
 
 def _write_csv(path: Path, videos: list[Fields]) -> None:
     def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        if len(value) >= csv.field_size_limit():
+        if isinstance(value, str) and len(value) >= csv.field_size_limit():
             raise InputError(f"a cell of {len(value):,} characters is too long for CSV; write JSON or Parquet")
-        return f"'{value}" if FORMULA.match(value) else value
+        return as_text(value)
 
     names, rows = _table(videos)
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel misreads accents

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import plain_hash
@@ -32,7 +32,7 @@ class Splits(BaseModel):
 
     format_version: Literal[1] = 1
     seed: int = 0
-    fractions: tuple[float, float, float] = FRACTIONS
+    fractions: tuple[FiniteFloat, FiniteFloat, FiniteFloat] = FRACTIONS
     videos: dict[str, Split]
     content: dict[str, tuple[str, ...]] = {}
     withdrawn: dict[str, tuple[str, ...]] = {}  # by a digest of the id: copies stay out after the file is deleted

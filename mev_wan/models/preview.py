@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -71,14 +72,15 @@ def draw(attention: Attention, title: str) -> Figure:
     above, below = figure.subplots(2, sharex=True, height_ratios=[0.9, rows])
     heading = f"{_short(title, 60)}: {edges[-1]:.2f} s, a column for each latent frame"
     figure.suptitle(f"{heading}\n{_short(timeline.prompt, 130)}".strip(), parse_math=False, fontsize=11)
-    tops = attention.shares.cumsum(1)
+    tops, strips, humps, colours = attention.shares.cumsum(1), [], [], []
     for index, (weights, shares) in enumerate(zip(attention.weights.T, attention.shares.T, strict=True)):
         if len(reached := np.flatnonzero(weights)):
-            frames = np.r_[reached[0] : reached[-1] + 1, reached[-1]]  # a step needs a value at its last edge too
-            times, top = edges[reached[0] : reached[-1] + 2], tops[frames, index]
-            style: dict[str, Any] = {"step": "post", "facecolor": COLOURS[index % len(COLOURS)]}
-            above.fill_between(times, top - shares[frames], top, **style)
-            below.fill_between(times, index + 0.4 - 0.8 * weights[frames], index + 0.4, **style)
+            frames, times = slice(reached[0], reached[-1] + 1), edges[reached[0] : reached[-1] + 2]
+            strips.append(_steps(times, tops[frames, index], -shares[frames]))
+            humps.append(_steps(times, index + 0.4, -0.8 * weights[frames]))
+            colours.append(COLOURS[index % len(COLOURS)])
+    for axes, shapes in ((above, strips), (below, humps)):
+        axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
     above.set(xlim=(0, edges[-1]), ylim=(0, 1), facecolor="0.88")
     above.set_yticks([0.5], ["each frame's events\n(grey: the prompt alone)"], fontsize=9)
     _label_events(below, timeline)
@@ -94,11 +96,19 @@ def draw(attention: Attention, title: str) -> Figure:
     return figure
 
 
+def _steps(edges: NDArray[Any], base: NDArray[Any] | float, heights: NDArray[Any]) -> NDArray[Any]:
+    """The outline of bars that stand side by side between `edges`."""
+    times = edges.repeat(2)[1:-1]
+    near, far = (np.c_[times, (base + side * heights).repeat(2)] for side in (0, 1))
+    return np.r_[near, far[::-1]]
+
+
 def _label_events(axes: Axes, timeline: Timeline) -> None:
     events = timeline.events
-    starts, durations = [event.start for event in events], [event.duration for event in events]
+    boxes = [_steps(np.array([event.start, event.end]), n - 0.4, np.array([0.8])) for n, event in enumerate(events)]
     width = 0.9 if len(events) <= MOST_LABELS else 0.2
-    axes.barh(range(len(events)), durations, 0.8, starts, fill=False, linewidth=width, zorder=2, clip_on=False)
+    outlines = PolyCollection(boxes, facecolors="none", edgecolors="black", linewidths=width, zorder=2, clip_on=False)
+    axes.add_collection(outlines, autolim=False)
     labelled = range(0, len(events), -(-len(events) // MOST_LABELS))
     labels = [
         textwrap.fill(_short(f"{n + 1}. {events[n].caption}", 2 * LABEL_WIDTH - 16), LABEL_WIDTH) for n in labelled

@@ -3,10 +3,12 @@
 import gc
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
+from mev_wan.models import wan_text
 from mev_wan.models.generation import stream
 from mev_wan.models.jobs import Job
 from mev_wan.models.loading import load_setup
@@ -29,7 +31,7 @@ def produce(jobs: Sequence[Job], runtime: Runtime | None = None) -> Iterator[Pat
             gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
         if runtime.check_memory:
             check_memory(group, runtime)
-        with plain_out_of_memory(group):
+        with plain_out_of_memory(group), _no_second_report():
             yield from _produce(setup, group, runtime)
 
 
@@ -46,6 +48,20 @@ def _produce(setup: Setup, jobs: Sequence[Job], runtime: Runtime) -> Iterator[Pa
             job = jobs[first + index]
             write_outputs(job, video.pieces, Sidecar.of(job, video.method, cut_short[first + index]))
             yield job.target
+
+
+@contextmanager
+def _no_second_report() -> Iterator[None]:
+    """The pipeline also logs each text that it cuts short, but knows neither its file nor its event."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "tokens of" not in record.msg
+
+    wan_text.logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        wan_text.logger.removeFilter(is_news)
 
 
 def _report_cut_short(pipe: MEVWanPipeline, job: Job) -> list[CutShort]:

@@ -75,9 +75,9 @@ class Sidecar(Setup):
         )
 
 
-def read_sidecar(path: Path) -> Sidecar | None:
+def read_sidecar(path: Path, max_bytes: int = MAX_LINES_BYTES) -> Sidecar | None:
     """None if the file is anything else."""
-    return read_stored(path, Sidecar) if SIDECAR_KEY in _document(path) else None
+    return read_stored(path, Sidecar) if SIDECAR_KEY in _document(path, max_bytes) else None
 
 
 def sidecar_path(video: Path) -> Path:
@@ -131,10 +131,10 @@ def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
     raise InputError(f"{video}: {names[0].name} and {names[1].name} are both your own files; choose another name")
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _document(path: Path, max_bytes: int = MAX_LINES_BYTES) -> dict[str, Any]:
     """Empty for whatever is not a JSON file that holds a mapping."""
     try:
-        document = load_json(path, MAX_LINES_BYTES) if path.suffix.lower() == ".json" and path.is_file() else None
+        document = load_json(path, max_bytes) if path.suffix.lower() == ".json" and path.is_file() else None
     except InputError:
         return {}
     return document if isinstance(document, dict) else {}

@@ -14,6 +14,7 @@ from mev_wan.errors import InputError
 MAX_DEPTH = 16
 MAX_ALIASES = 1_000
 MAX_NODES = 20_000
+MAX_REPEATED = 1 << 20  # characters that aliases stand for
 
 
 class RepeatedKey(dict[str, Any]):
@@ -96,20 +97,30 @@ def marked_mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _TextLoader(yaml.BaseLoader):
-    depth = aliases = nodes = 0
+    depth = aliases = nodes = repeated = 0
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.lengths: dict[str | None, int] = {}  # of each anchor's text, with its own aliases written out
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         self.nodes += 1
-        self.aliases += self.check_event(yaml.AliasEvent)
+        event, repeated_before = self.peek_event(), self.repeated
+        if is_alias := isinstance(event, yaml.AliasEvent):
+            self.aliases += 1
+            self.repeated += self.lengths.get(event.anchor, 0)
         for count, limit, unit in (
             (self.depth, MAX_DEPTH, "levels of nesting"),
             (self.aliases, MAX_ALIASES, "aliases"),
             (self.nodes, MAX_NODES, "keys and values"),
+            (self.repeated, MAX_REPEATED, "characters repeated by aliases"),
         ):
             if count > limit:
-                raise InputError(f"line {self.peek_event().start_mark.line + 1}: more than {limit:,} {unit}")
-        node = super().compose_node(parent, index)
+                raise InputError(f"line {event.start_mark.line + 1}: more than {limit:,} {unit}")
+        node: Any = super().compose_node(parent, index)
+        if not is_alias:
+            self.lengths[event.anchor] = node.end_mark.index - node.start_mark.index + self.repeated - repeated_before
         self.depth -= 1
         return node
 

@@ -45,6 +45,8 @@ def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[N
             raise InputError(f"a file holds between 1 and {MAX_TIMELINES:,} timelines, not {len(lines):,}")
         found = []
         for count, (number, line) in enumerate(lines, 1):
+            if len(line) > MAX_BYTES:
+                raise InputError(f"line {number}: it is longer than the limit of {MAX_BYTES >> 20} MiB")
             document = parse_json(line, number)
             name = path.stem if len(lines) == 1 else f"{path.stem}-{count:04d}"
             with located(f"line {number}"):

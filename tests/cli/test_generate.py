@@ -110,7 +110,8 @@ def test_a_caption_cut_short_is_reported_by_file_and_event(cli, caplog):
     edit_json(Path(model, "sampling.json"), sampling={"height": 32, "width": 32, "max_sequence_length": 6})
     Path("b.txt").write_text(f"{LEFT} | {UP} {UP}")
     assert cli("generate", "b.txt", "--model", model, "--steps", 1, "--num-frames", 5, "--out", "v")[0] == 0
-    assert f"b.txt: event 2 ('{f'{UP} {UP}'[:40]}'…) is cut short: only 6 of its 11 tokens are read" in caplog.messages
+    (report,) = [message for message in caplog.messages if "tokens" in message]
+    assert report == f"b.txt: event 2 ('{f'{UP} {UP}'[:40]}'…) is cut short: only 6 of its 11 tokens are read"
     assert json.loads(Path("v/b.json").read_text())["cut_short"] == [{"what": "event 2", "tokens": 11, "read": 6}]
 
 
