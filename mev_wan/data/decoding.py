@@ -21,7 +21,7 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         try:
             # With no protocol allowed, a playlist cannot pull in other files or URLs.
             options = {"protocol_whitelist": "none"}
-            with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+            with av.open(file.native(), "r", container_options=options, metadata_errors="replace") as container:
                 streams = [
                     s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition
                 ]

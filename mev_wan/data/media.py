@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from mev_wan.errors import InputError
 from mev_wan.timeline.fields import located
+
+MAX_COPIED = 64 << 20  # bytes of a tar member
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,13 @@ class Window(io.RawIOBase):
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
         self._file, self._offset, self.size, self._position = file, offset, size, 0
+
+    def native(self) -> BinaryIO:
+        """These bytes with no Python behind them, in which PyAV would swallow a Ctrl-C and then report damage."""
+        if self._offset == 0:
+            return io.FileIO(self._file.fileno(), closefd=False)  # nameless, so that no suffix sways FFmpeg's guess
+        self._file.seek(self._offset)
+        return io.BytesIO(self._file.read(self.size)) if self.size <= MAX_COPIED else cast(BinaryIO, self)
 
     def readable(self) -> bool:
         return True
