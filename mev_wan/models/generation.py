@@ -20,7 +20,7 @@ class Video(NamedTuple):
 
 
 def stream(
-    pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: str
+    pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: Any
 ) -> Iterator[tuple[int, Video]]:
     """Each request's index and its video, which is decoded as it is read. `options` go to the pipeline."""
     pipe.set_progress_bar_config(desc="Denoising", leave=False)
@@ -43,7 +43,7 @@ def stream(
 
 
 def generate(
-    pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: str
+    pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: Any
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each request's index and all its uint8 [T,H,W,3] frames."""
     for index, video in stream(pipe, requests, title, **options):
