@@ -6,7 +6,7 @@ also cheaper than turning the queries. Tables and masks are made once, outside t
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,8 +80,8 @@ def flex(table: KeyTable, q: Tensor) -> Baseline:
     blocks = create_block_mask(lambda f, h, i, j: live[f, j], frames, None, q.shape[1] // frames, slots, q.device)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        by_head = (x.transpose(1, 2) for x in table.fold(q, k, v))
-        out = flex_attention(*by_head, lambda score, f, h, i, j: score + bias[f, j], blocks)  # type: ignore[call-overload]
+        query, key, value = (x.transpose(1, 2) for x in table.fold(q, k, v))
+        out: Any = flex_attention(query, key, value, lambda score, f, h, i, j: score + bias[f, j], blocks)
         return out.transpose(1, 2).reshape(q.shape)
 
     return Baseline(attend, (table, bias, live))

@@ -1,6 +1,7 @@
 """Windowed self-attention, against FlexAttention on the same frames and against dense attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +28,10 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         mask = torch.compile(create_block_mask)(
             lambda b, h, i, j: sees[i // size, j // size], None, None, count * size, count * size, rig.device
         )
-        compiled = torch.compile(flex_attention)
+        compiled: Any = torch.compile(flex_attention)
 
         def attend(*tensors: Tensor) -> Tensor:
-            return compiled(*(x.transpose(1, 2) for x in tensors), block_mask=mask).transpose(1, 2)  # type: ignore
+            return compiled(*(x.transpose(1, 2) for x in tensors), block_mask=mask).transpose(1, 2)
 
         return job(attend)
 

@@ -9,12 +9,12 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from mev_wan.atomic import atomic_path
-from mev_wan.errors import DivergenceError, InputError
-from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterDesign, AdapterHeader
+from mev_wan.errors import InputError
+from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterDesign, AdapterHeader, first_not_finite, write_adapter
 from mev_wan.models.lora import AccumulatingLoraLinear, LoraLinear
 from mev_wan.models.offload import is_offloaded
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
-from mev_wan.stored import open_tensors, save_tensors, write_stored
+from mev_wan.stored import open_tensors
 
 LORA_NAME = "events"
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
@@ -71,13 +71,6 @@ def save_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]
         write_adapter(draft, config, tensors)
 
 
-def write_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]) -> None:
-    if broken := _first_not_finite(tensors):
-        raise DivergenceError(f"{broken} is not finite, so the adapter was not saved")
-    write_stored(folder / CONFIG, config)
-    save_tensors(folder / WEIGHTS, tensors)
-
-
 def load_adapter(
     model: Any,
     folder: Path,
@@ -110,17 +103,13 @@ def load_adapter(
     for name in sorted(shapes.keys() | weights.keys()):
         if name not in weights or shapes.get(name) != weights[name].shape:
             raise InputError(f"{folder / WEIGHTS}: {name} is missing, or does not fit the settings in {CONFIG}")
-    if broken := _first_not_finite(weights):
+    if broken := first_not_finite(weights):
         raise InputError(f"{folder / WEIGHTS}: {broken} is not finite")
 
     add(model, config.design)
     with torch.no_grad():
         for name, parameter in adapter_parameters(model).items():
             parameter.copy_(weights[name])
-
-
-def _first_not_finite(weights: dict[str, Tensor]) -> str | None:
-    return next((name for name, weight in weights.items() if not weight.isfinite().all()), None)
 
 
 def _is_fused_copy(name: str) -> bool:

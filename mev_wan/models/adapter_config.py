@@ -1,14 +1,17 @@
-"""An adapter folder's settings, which can be read and checked without loading torch."""
+"""An adapter's files, which can be read, checked and written without loading a model."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
-from mev_wan.errors import InputError
+from mev_wan.errors import DivergenceError, InputError
 from mev_wan.models.folder import NANO
 from mev_wan.models.sampling import Sampling
-from mev_wan.stored import open_tensors, read_stored
+from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
@@ -74,3 +77,14 @@ def find_adapter_for(host: str, name: str | Path) -> tuple[Path, AdapterHeader]:
         raise InputError(f"{folder}: made for {header.base}, a {header.host}, and not for a {host}")
     with open_tensors(folder / WEIGHTS, "numpy"):
         return folder, header
+
+
+def write_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, "Tensor"]) -> None:
+    if broken := first_not_finite(tensors):
+        raise DivergenceError(f"{broken} is not finite, so the adapter was not saved")
+    write_stored(folder / CONFIG, config)
+    save_tensors(folder / WEIGHTS, tensors)
+
+
+def first_not_finite(weights: dict[str, "Tensor"]) -> str | None:
+    return next((name for name, weight in weights.items() if not weight.isfinite().all()), None)

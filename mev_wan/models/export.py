@@ -10,9 +10,7 @@ from torch import Tensor
 
 from mev_wan.atomic import atomic_path, write_text
 from mev_wan.errors import InputError
-from mev_wan.models.adapter import write_adapter
-from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig
-from mev_wan.models.wan_pipeline import MEVWanPipeline
+from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.stored import open_tensors, save_tensors
 
 Form = Literal["adapter", "diffusers", "comfyui", "merged"]
@@ -79,6 +77,8 @@ def _for_comfyui(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str,
 
 
 def _merge(adapter: Path, model: str, out: Path, allow_other_base: bool) -> None:
+    from mev_wan.models.wan_pipeline import MEVWanPipeline  # seconds that the other forms need not wait
+
     pipe = MEVWanPipeline.from_pretrained(model, dtype=torch.float32)
     pipe.load_event_adapter(adapter, allow_other_base)
     pipe.fuse_lora()

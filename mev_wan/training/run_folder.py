@@ -9,8 +9,7 @@ from torch import Tensor
 
 from mev_wan.atomic import PARTIAL, atomic_path, clear_partial
 from mev_wan.errors import InputError
-from mev_wan.models.adapter import write_adapter
-from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig
+from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
 
 RUN, POSITION, STATE = "run.json", "training.json", "training.safetensors"

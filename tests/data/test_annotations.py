@@ -97,7 +97,7 @@ def test_a_broken_take_costs_only_itself_and_is_logged(write, caplog, broken, ca
 @pytest.mark.parametrize("text", ["[]", "{}", '{"videos": 3}', '{"videos": []}', '{"videos": [{"url": 1}]}', "a,b"])
 def test_another_kind_of_file_is_an_error(tmp_path, text):
     (tmp_path / "a.json").write_text(text)
-    with pytest.raises(InputError, match=r"a\.json: .*not (annotations in a known format|valid JSON)"):
+    with pytest.raises(InputError, match=r"a\.json: .*(not annotations in a known format|not valid JSON|no events)"):
         read_annotations(tmp_path / "a.json")
 
 

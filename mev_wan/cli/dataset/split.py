@@ -44,3 +44,5 @@ def run(arguments: Namespace) -> None:
     print(f"{arguments.out}: {', '.join(f'{count:,} {name}' for name, count in splits.counts().items())}")
     if arguments.exclude:
         print(f"Excluded {sum(take.id not in splits for take in takes):,} of {len(takes):,} takes")
+        if unmatched := sorted(excluded - {take.id for take in takes} - set(hashes.values())):
+            print(f"These exclusions are not an id, nor a hashed file: {', '.join(unmatched)}", file=sys.stderr)

@@ -45,7 +45,7 @@ def json_entries(path: Path) -> Iterator[Entry | Skipped]:
                 yield from waiting
                 waiting.clear()
                 yield entry
-    if not recognised:
+    if number and not recognised:
         raise InputError(f"not annotations in a known format: no entry has any of the keys {', '.join(_LAYOUTS)}")
     yield from waiting
 
