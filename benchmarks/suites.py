@@ -19,7 +19,7 @@ FORWARD_TFLOP = {17: 33, 81: 293, 161: 940, 241: 1946}  # Wan 1.3B at 480×832
 
 
 def gpu() -> list[Trial]:
-    """Estimates are for an H100: they assume that a whole model averages 400 TFLOP/s, and guess at compilation."""
+    """Estimates are for an H100 or H200: a whole model averages 400 TFLOP/s or more, and compiling adds seconds."""
 
     def whole_model(case: str, frames: int = 81, events: int = 5, compiling: int = 0, repeats: int = 3) -> Trial:
         forwards = {"forward": 1, "guided_step": 2, "lora_step": 4, "generate": 4}[case]
@@ -32,22 +32,22 @@ def gpu() -> list[Trial]:
     op, layer, attention = Trial(case="op"), Trial(case="layer"), Trial(case="self_attention", repeats=5)
     long_take = LONG_TAKE.but(warmups=1, repeats=2)
     targets = [
-        *(op.but(backward=backward, compiled=True, repeats=20, estimate=25) for backward in PASSES),
+        *(op.but(backward=backward, compiled=True, repeats=20, estimate=18) for backward in PASSES),
         layer.but(repeats=20),
         Trial(case="startup", warmups=1, repeats=3, estimate=16),
-        whole_model("guided_step", compiling=40),
-        whole_model("lora_step", compiling=60),
+        whole_model("guided_step", compiling=15),
+        whole_model("lora_step", compiling=40),
         Trial(case="binding", warmups=1, repeats=3, estimate=10),
         Trial(case="fast", warmups=1, repeats=1, estimate=50),
         *(long_take.but(frames=frames, estimate=estimate) for frames, estimate in ((481, 14), (961, 35))),
         long_take.but(case="growth", estimate=6),
     ]
     other_cases = [
-        *(Trial(case="window", frames=481, backward=b, compiled=True, repeats=3, estimate=20) for b in PASSES),
+        *(Trial(case="window", frames=481, backward=b, compiled=True, repeats=3, estimate=14) for b in PASSES),
         layer.but(backward=True),
         *(attention.but(backward=backward, estimate=3) for backward in PASSES),
         whole_model("forward"),
-        *(Trial(case=name, backward=b, compiled=True, estimate=5) for name in FUSIONS for b in PASSES),
+        *(Trial(case=name, backward=b, compiled=True, estimate=2) for name in FUSIONS for b in PASSES),
         whole_model("generate", repeats=2),
     ]
     other_sizes = [

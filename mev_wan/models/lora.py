@@ -24,7 +24,7 @@ class AccumulatingLoraLinear(LoraLinear):
         down, up = self.lora_A[names[0]], self.lora_B[names[0]]
         rows = x.flatten(0, -2)
         device, base = x.device.type, None if torch.compiler.is_compiling() else bare_linear(self.base_layer)
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        dtype = torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
         frozen = base is not None and all(w.dtype == dtype and not w.requires_grad for w in base.parameters())
         if base is not None and frozen and isinstance(self.lora_dropout[names[0]], nn.Identity):
             factors = down.weight.to(dtype), (up.weight * self.scaling[names[0]]).to(dtype)

@@ -8,7 +8,10 @@ from diffusers import WanPipeline
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.data import read_video
+from mev_wan.models.adapter_config import AdapterConfig
 from mev_wan.models.folder import NANO, ModelFolder
+from mev_wan.models.sampling import SamplingFile
+from mev_wan.stored import read_stored
 from mev_wan.toy import world
 from mev_wan.toy.demo import run_demo
 from mev_wan.toy.experiment import evaluate
@@ -48,8 +51,8 @@ def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
         build_nano(tmp_path / "nano", Budget(2, 2, 2, 2, 2))
     built = {path.relative_to(tmp_path / "nano") for path in (tmp_path / "nano").rglob("*")}
     assert built == {path.relative_to(NANO) for path in NANO.rglob("*")}
-    for name in ("sampling.json", "adapter/adapter.json"):
-        assert json.loads((tmp_path / "nano" / name).read_text()) == json.loads((NANO / name).read_text())
+    for name, schema in (("sampling.json", SamplingFile), ("adapter/adapter.json", AdapterConfig)):
+        assert read_stored(tmp_path / "nano" / name, schema) == read_stored(NANO / name, schema)
     MEVWanPipeline.from_pretrained(tmp_path / "nano").load_event_adapter(tmp_path / "nano" / "adapter")
 
 

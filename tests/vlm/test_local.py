@@ -1,6 +1,7 @@
 import shutil
 from typing import Literal
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,13 +9,14 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from safetensors.torch import load_file, save_file
 
+from mev_wan.data import write_video
 from mev_wan.errors import InputError
 from mev_wan.vlm import ask_all, count_unanswered, open_model
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.chat import Chat
 from mev_wan.vlm.local.folder import fetch
 from mev_wan.vlm.local.loading import load
-from tests.fixtures import SHARED, relative_error
+from tests.fixtures import relative_error
 from tests.vlm.clips import ask_for
 from tests.vlm.tiny_qwen import write_tiny_qwen
 
@@ -117,16 +119,17 @@ def test_damaged_weights_are_refused(damage, qwen, video, tmp_path):
         open_model(f"local:{weights.parent}").ask(ask_for("q", video))
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared footage")
-def test_smolvlm_sees_the_rabbit():
-    class Animal(BaseModel):
-        animal: Literal["dog", "fish", "rabbit", "horse"]
+def test_smolvlm_answers_from_the_picture(tmp_path):
+    class Seen(BaseModel):
+        colour: Literal["red", "green", "blue"]
 
     source = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     try:
         fetch(source)
     except InputError:
         pytest.skip("the model cannot be downloaded")
-    (bunny,) = (SHARED / "footage").glob("*bunny*.mp4")
-    answer = open_model(f"local:{source}", max_frames=1).ask(ask_for("Which animal is this?", bunny, schema=Animal))
-    assert answer.value.animal == "rabbit"
+    model = open_model(f"local:{source}", max_frames=1)
+    for colour, pixel in (("red", (220, 20, 20)), ("blue", (20, 20, 220))):
+        write_video(tmp_path / f"{colour}.mp4", np.full((4, 64, 64, 3), pixel, np.uint8), 4)
+        question = ask_for("What colour is the picture?", tmp_path / f"{colour}.mp4", schema=Seen)
+        assert model.ask(question).value.colour == colour

@@ -36,7 +36,9 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if not x.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # on a GPU, torch 2.11 garbles F.rms_norm's width if that is symbolic
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    if not x.is_cpu:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     # On the CPU F.rms_norm is not one op, and writes out every square before it takes their mean.
     mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]

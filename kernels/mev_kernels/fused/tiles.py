@@ -26,7 +26,7 @@ _HALF = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,  # the same registers and LDS
     "sm_80": Tiles(Tile(64, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4, stages=2)),
-    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4), Tile(32, 64, 4, stages=3)),
+    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4, registers=168), Tile(32, 64, 4, stages=3)),
 }
 _DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
 _FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
