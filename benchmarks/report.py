@@ -6,7 +6,7 @@ from benchmarks.registry import CASES, size_label, trial_label
 from benchmarks.results import Measurement, Results, Timing
 from benchmarks.targets import TARGETS, Verdict, judge
 
-COLUMNS = ("size", "contender", "median", "range", "rounds", "relative time", "kernels alone", "peak memory", "error")
+COLUMNS = ("size", "contender", "median", "range", "rounds", "relative time", "peak memory", "error")
 
 
 def markdown(results: Results) -> str:
@@ -69,7 +69,6 @@ def _timing_row(timing: Timing, first: Timing) -> list[str]:
         f"{duration(min(timing.seconds))} – {duration(max(timing.seconds))}",
         str(len(timing.seconds)),
         f"{timing.median / first.median:.2f}×",
-        "" if timing.device_seconds is None else duration(timing.device_seconds),
         "" if peak is None else f"{peak / 1e9:.2f} GB" if peak >= 999.5e6 else f"{peak / 1e6:.3g} MB",
         "" if timing.error is None else f"{timing.error:.1e}{' **wrong**' * timing.wrong}",
     ]

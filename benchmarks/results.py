@@ -20,7 +20,6 @@ class Timing(BaseModel):
     name: str
     setting: str = ""
     seconds: list[float] = []  # a call's, in each round
-    device_seconds: float | None = None  # of a short call on a GPU: its kernels alone, without the waits between them
     peak_bytes: int | None = None
     error: float | None = None  # ‖result − reference‖ / ‖reference‖, the worst over outputs and gradients
     reason: str = ""

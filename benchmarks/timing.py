@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contest import Contest, Job, Outputs, UnavailableError
 from benchmarks.memory import run_watching_memory
@@ -42,8 +41,6 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
             break
         for entrant in reversed(entrants) if turn % 2 else entrants:
             entrant.take_turn()
-    for entrant in entrants if rig.on_gpu else ():  # last, as the profiler slows the launches that follow it
-        entrant.time_kernels()
     return Measurement(trial=trial, timings=timings, note=contest.note)
 
 
@@ -75,15 +72,6 @@ class _Entrant:
                 self.calls = math.ceil(SHORTEST_SAMPLE / seconds)
                 seconds = self._sample()
             self.timing.seconds.append(seconds / self.job.steps)
-
-    def time_kernels(self) -> None:
-        """A short call may wait on Python, which in a model runs ahead of the GPU."""
-        if self.calls == 1 or self.timing.reason:
-            return
-        with self.job.context(), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-            self._sample()
-        microseconds = sum(event.self_device_time_total for event in profiler.key_averages())
-        self.timing.device_seconds = microseconds / 1e6 / self.calls
 
     def _sample(self) -> float:
         self.rig.synchronize()

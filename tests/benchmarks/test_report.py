@@ -36,7 +36,7 @@ def test_the_op_is_judged_against_each_baseline_at_its_best():
     text = report(Trial(case="op"), timings)
     assert verdicts(text) == ["2.50× met", "4.00× missed"]
     assert "forward: speed against the dense mask | ≥ 5× | 4.00× | missed" in text
-    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 1.00× |  | 2.50 GB | 2.0e-03 |" in text
+    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 1.00× | 2.50 GB | 2.0e-03 |" in text
     assert "| dense mask (slow) | 8.00 s | 8.00 s – 8.00 s | 1 | 8.00× |" in text
     assert "**wrong**" in text and "- xformers: not installed" in text
     assert "NVIDIA H100" in text.splitlines()[0] and "torch 2.11" in text
