@@ -1,6 +1,5 @@
-# One NVIDIA H100, with our default binding. Not run on the card.
+# One NVIDIA H100, with our default binding. Not run on the card; on an H200, compiling made a step no faster.
 base: wan-1.3b
-compile: true
 samples:
   every: 1000
 trainer:
