@@ -21,7 +21,6 @@ jobs:
           - torch==2.13.0 triton==3.7.1
     steps:
       - uses: actions/checkout@v4
-      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
         env:
           PINS: ${{ matrix.pins }}

@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 
 def bare_linear(module: Any) -> nn.Linear | None:
     """The layer whose weights alone give `module`'s result: no hook must run, and no LoRA is left to add."""
-    if _is_hooked(module):
+    if is_hooked(module):
         return None
     if hasattr(module, "base_layer"):
         return bare_linear(module.base_layer) if module.merged and not module.disable_adapters else None
     return module if type(module) is nn.Linear and type(module.weight) is nn.Parameter else None
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     """Offload hooks replace `forward` on the instance, and fetch the weights only there."""
     return "forward" in vars(module) or bool(module._forward_pre_hooks or module._forward_hooks)
 
@@ -42,9 +41,10 @@ class _LowRankPart(torch.autograd.Function):
         return nn.functional.linear(low, up, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, low, down, up, weight = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which the saved product has no graph for
+            low = rows @ down.T
         low_grad = grad @ up
         rows_grad = (low_grad @ down).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
         return rows_grad, low_grad.T @ rows, grad.T @ low, None, None

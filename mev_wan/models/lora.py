@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from mev_wan.models.linear import bare_linear, frozen_linear_with_lora
+from mev_wan.models.linear import bare_linear, frozen_linear_with_lora, is_hooked
 from mev_wan.models.offload import is_offloaded
 
 MAX_ROUNDING = 0.05  # of an update, for it to be merged
@@ -19,9 +19,9 @@ class AccumulatingLoraLinear(LoraLinear):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = _plain_adapters(self)
-        if args or kwargs or len(names) != 1 or self._hooked(names[0]):
+        if args or kwargs or len(names) != 1 or x.ndim < 2 or any(map(is_hooked, self._factors(names[0]))):
             return super().forward(x, *args, **kwargs)
-        down, up = self.lora_A[names[0]], self.lora_B[names[0]]
+        down, up = self._factors(names[0])
         rows = x.flatten(0, -2)
         device, base = x.device.type, None if torch.compiler.is_compiling() else bare_linear(self.base_layer)
         dtype = torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
@@ -33,9 +33,8 @@ class AccumulatingLoraLinear(LoraLinear):
         low_rank = nn.functional.linear(self.lora_dropout[names[0]](rows).to(y.dtype), down.weight.to(y.dtype))
         return y.addmm_(low_rank, up.weight.to(y.dtype).T, alpha=self.scaling[names[0]]).unflatten(0, x.shape[:-1])
 
-    def _hooked(self, name: str) -> bool:
-        """An offload hook fetches A's weight only when A itself is called."""
-        return hasattr(self.lora_A[name], "_hf_hook") or hasattr(self.lora_A[name], "_diffusers_hook")
+    def _factors(self, name: str) -> tuple[nn.Linear, nn.Linear]:
+        return self.lora_A[name], self.lora_B[name]
 
 
 @contextmanager
@@ -56,13 +55,15 @@ def merged_lora(model: nn.Module, device: torch.device) -> Iterator[None]:
                 rounded = merged.to(weight.dtype)
                 if rounded is not merged and (rounded - merged).norm() > MAX_ROUNDING * (merged - base).norm():
                     continue  # bfloat16 would round much of so small an update away
-                originals.append((layer, weight.data.cpu()))  # off the GPU, which has no room for two copies
+                with torch.inference_mode(False):  # or the restored weight could never be trained through again
+                    originals.append((layer, weight.data.cpu()))  # off the GPU, which has no room for two copies
                 weight.data, layer.merged_adapters = rounded, names
         yield
     finally:
-        for layer, original in originals:
-            weight = layer.base_layer.weight
-            weight.data, layer.merged_adapters = original.to(weight.device), []
+        with torch.inference_mode(False):
+            for layer, original in originals:
+                weight = layer.base_layer.weight
+                weight.data, layer.merged_adapters = original.to(weight.device), []
 
 
 def _plain_adapters(layer: LoraLinear) -> list[str]:

@@ -38,11 +38,14 @@ def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, over
     """A YAML file or the name of one in `shipped`, then overrides: `--trainer.max_steps 5` or `trainer.max_steps=5`."""
     path = _find(Path(name), shipped)
     changes: dict[str, Any] = {}
-    for key, value in _pairs(overrides):
+    # A class goes first, or it would replace the arguments given before it.
+    for key, value in sorted(_pairs(overrides), key=lambda pair: not pair[0].endswith(".class_path")):
         changes = _merged(changes, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
     base = changes.pop("base", None)
     sections = {"trainer", *(key for key, field in schema.model_fields.items() if isinstance(field.default, BaseModel))}
-    tree = _merged(_with_bases(path, shipped, sections, None if base is None else _find(Path(base), shipped)), changes)
+    tree = _merged(
+        _with_bases(path, shipped, sections, None if base is None else _find(Path(str(base)), shipped)), changes
+    )
     try:
         return schema.model_validate(tree)
     except ValidationError as error:

@@ -41,7 +41,7 @@ class TrainingState:
         tensors: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
             # Adam has no state until its first update, and float16's loss scaler may skip the first steps.
-            state = self.optimizer.state.get(weight) or _fresh_state(weight)
+            state = self.optimizer.state.get(weight) or fresh_state(weight)
             tensors |= {f"{key}/{name}": state[key] for key in (*MOMENTS, "step")}
             if self.average:
                 tensors[f"weight/{name}"] = weight
@@ -65,5 +65,5 @@ class TrainingState:
             average.copy_(held)
 
 
-def _fresh_state(weight: Tensor) -> dict[str, Tensor]:
+def fresh_state(weight: Tensor) -> dict[str, Tensor]:
     return {key: torch.zeros_like(weight) for key in MOMENTS} | {"step": torch.tensor(0.0)}

@@ -245,3 +245,24 @@ def test_a_gpu_gives_the_cpu_s_samples_and_gradients(dtype, tolerance):
 
     for found, expected in zip(results("cuda", dtype), results("cpu", torch.float32), strict=True):
         assert relative_error(found, expected) < tolerance
+
+
+def test_a_lora_layer_has_peft_s_second_derivatives_and_runs_its_hooks(model):
+    layer = model.blocks[0].attn1.to_q
+    x = torch.randn(5, layer.in_features, requires_grad=True)
+    factors = [weight for weight in layer.parameters() if weight.requires_grad]
+
+    def penalty_gradients(forward):
+        (slope,) = torch.autograd.grad(forward(layer, x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), factors)
+
+    assert_all_close(penalty_gradients(type(layer).forward), penalty_gradients(LoraLinear.forward))
+    layer.lora_B["events"].register_forward_hook(lambda _, __, out: 0 * out)
+    assert torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_sampling_in_inference_mode_leaves_weights_that_can_train(model, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # a copy, as from a GPU
+    with torch.inference_mode(), merged_lora(model, torch.device("cpu")):
+        assert model.blocks[0].attn1.to_q.merged
+    assert all(grad.isfinite().all() for grad in gradients(model, *inputs()))

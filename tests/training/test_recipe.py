@@ -65,3 +65,8 @@ def test_a_tilde_is_the_home_folder_and_an_emptied_section_changes_nothing(tmp_p
     (tmp_path / "mine.yaml").write_text("base: ~/lab.yaml\ntrainer:\ndata:\n  # batch_size: 2\n")
     expected = read_recipe("nano", [f"cache={tmp_path}/cache", f"out={tmp_path}/run"])
     assert read_recipe(tmp_path / "mine.yaml", ["--out=~/run"]) == expected
+
+
+def test_a_class_keeps_arguments_given_before_it():
+    words = "cache=a", "out=b", "trainer.profiler.init_args.filename=x", "trainer.profiler.class_path=SimpleProfiler"
+    assert read_recipe("nano", words).trainer["profiler"]["init_args"] == {"filename": "x"}

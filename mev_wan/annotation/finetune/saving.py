@@ -15,7 +15,7 @@ from mev_wan.errors import InputError
 from mev_wan.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.parallel import laid_out_like, whole
 from mev_wan.training.run_folder import POSITION, STATE, RunFolder
-from mev_wan.training.state import MOMENTS
+from mev_wan.training.state import MOMENTS, fresh_state
 from mev_wan.training.supervisor import Monitor, Supervisor
 from mev_wan.vlm.local.folder import BUDGET_FILE, TEXT_FILES, FrameBudget
 
@@ -79,7 +79,7 @@ class _State:
         return {
             f"{key}/{name}": tensor
             for name, weight in self.module.trained().items()
-            for key, tensor in {"weight": weight, **self.optimizer.state[weight]}.items()
+            for key, tensor in {"weight": weight, **(self.optimizer.state.get(weight) or fresh_state(weight))}.items()
         }
 
     @torch.no_grad()
