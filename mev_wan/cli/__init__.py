@@ -1,6 +1,8 @@
 """The `mev-wan` command. Each subcommand imports its heavy libraries only once its input has been checked."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -17,6 +19,7 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _skip_full_collections()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
     add_commands(parser, __name__, COMMANDS)
@@ -29,3 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return TRY_AGAIN if isinstance(error, StoppedError) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _skip_full_collections() -> None:
+    """Scanning all that torch and diffusers import, as it grows and again at exit, takes seconds and frees little."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
