@@ -10,7 +10,7 @@ from benchmarks.contest import OURS, STOCK, Contender, Contest, Job, Outputs
 from benchmarks.rig import Rig
 from benchmarks.trial import Trial
 from benchmarks.wan import model_contenders, our_model
-from mev_wan.models.shortcuts import MAX_WINDOW
+from mev_wan.models.sampling import MAX_WINDOW
 from mev_wan.models.window import TimeWindow
 
 TIMESTEP = 700.0

@@ -11,7 +11,7 @@ from benchmarks.contest import OURS, Contender, Contest, Job, tensor_job
 from benchmarks.rig import Rig
 from benchmarks.trial import Trial
 from mev_kernels.window import MIN_WINDOW, dense_attention, plan_window, run_length, window_attention
-from mev_wan.models.shortcuts import MAX_WINDOW
+from mev_wan.models.sampling import MAX_WINDOW
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:

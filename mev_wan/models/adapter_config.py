@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.models.folder import NANO
-from mev_wan.models.sampling import Sampling
+from mev_wan.models.sampling import Sampling, WindowSize
 from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class AdapterDesign(BaseModel):
     lora_rank: int = Field(default=32, ge=0, le=4096)  # 0: the branch alone
     lora_alpha: PositiveFloat = 32
     event_preset: Literal["default", "paper", "hard-mask", "plain-rope", "flat"] = "default"  # flat: the LoRA alone
-    window: int | None = Field(default=None, ge=5, le=21)  # latent frames that self-attention reads; None for all
+    window: WindowSize | None = None  # latent frames that self-attention reads; None for all
 
     @model_validator(mode="after")
     def _adds_something(self) -> Self:

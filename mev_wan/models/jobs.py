@@ -97,10 +97,10 @@ def check_targets(targets: Iterable[tuple[Path, str]]) -> None:
 
 def share(jobs: Sequence[Job], rank: int, count: int) -> list[Job]:
     """One process's jobs: the dearest first, each to whoever has least. Every process works out the same shares."""
-    loads, mine = [0.0] * count, []
-    for index in sorted(range(len(jobs)), key=lambda index: -_cost(jobs[index])):
+    costs, loads, mine = [_cost(job) for job in jobs], [0.0] * count, []
+    for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
         owner = loads.index(min(loads))
-        loads[owner] += _cost(jobs[index])
+        loads[owner] += costs[index]
         if owner == rank:
             mine.append(index)
     return [jobs[index] for index in sorted(mine)]

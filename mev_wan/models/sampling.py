@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -11,6 +11,9 @@ from mev_wan.stored import read_stored
 from mev_wan.timeline import Timeline, nearest_frame_count
 
 FILENAME = "sampling.json"
+MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
+
+WindowSize = Annotated[int, Field(ge=5, le=MAX_WINDOW)]  # mev_kernels.window's minimum; importing it would load torch
 
 
 class Sampling(BaseModel):
@@ -50,7 +53,7 @@ class SamplingFile(BaseModel):
     sampling: Sampling
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
     base_frames: PositiveInt | None = None  # what the base was trained on, if a merged adapter set `sampling`
-    window: int | None = Field(default=None, ge=5, le=21)  # that a merged adapter was trained with
+    window: WindowSize | None = None  # that a merged adapter was trained with
 
 
 class _ModelIndex(BaseModel):

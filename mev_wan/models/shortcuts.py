@@ -9,10 +9,10 @@ from diffusers import FasterCacheConfig, MagCacheConfig, PyramidAttentionBroadca
 
 from mev_kernels.window import MIN_WINDOW
 from mev_wan.errors import InputError
+from mev_wan.models.sampling import MAX_WINDOW
 
 SELF_ATTENTIONS = ("auto", "dense", "windowed")
 PRESETS = ("exact", "fast")
-MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
 EXACT_SHARE = 0.2  # of the steps: the first ones settle the layout, so `fast` computes them all
 REUSED_STEPS = 2  # after each computed one
 

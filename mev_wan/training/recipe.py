@@ -38,12 +38,15 @@ class FlowSettings(Section):
     drop_conditions: float = Field(default=0.1, ge=0, lt=1)
 
 
-class OptimizerSettings(Section):
+class ScheduleSettings(Section):
     learning_rate: PositiveFloat = 1e-4
-    gate_rate_factor: PositiveFloat = 20
     weight_decay: float = Field(default=0.01, ge=0)
     warmup_steps: int = Field(default=100, ge=0)
     final_rate_factor: float = Field(default=0.1, ge=0, le=1)
+
+
+class OptimizerSettings(ScheduleSettings):
+    gate_rate_factor: PositiveFloat = 20
 
 
 class Recipe(Section):

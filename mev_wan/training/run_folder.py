@@ -1,5 +1,6 @@
 """A run's folder: what the run is, its checkpoints, and its result. Nothing in it is pickled."""
 
+import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
 
 RUN, POSITION, STATE = "run.json", "training.json", "training.safetensors"
+
+logger = logging.getLogger(__name__)
 
 
 class RunRecord(BaseModel):
@@ -47,6 +50,16 @@ class RunFolder:
                     f"{self.path}: it holds an earlier run, whose {key} is {earlier.get(key)} and not {value}; "
                     f"choose another --out{hint}"
                 )
+
+    def starting_position(self, record: RunRecord, allow_changes: bool, steps: int) -> Position | None:
+        """Where a run of `steps` goes on from, once it is seen to be this folder's. None if it has finished."""
+        self.check(record, allow_changes)
+        if self.adapter.exists():
+            logger.warning("%s: this run has already finished", self.path)
+            return None
+        if (start := self.position()).step >= steps:
+            raise InputError(f"{self.path}: the run is already at step {start.step}, and trainer.max_steps is {steps}")
+        return start
 
     def open(self, record: RunRecord) -> None:
         """Record the run, and clear what a killed one left half-written."""

@@ -49,13 +49,9 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
     batches_a_step = replicas * trainer.accumulate_grad_batches
 
     folder, record = RunFolder(recipe.out), _record(recipe, model, samples, trainer, batches_a_step)
-    folder.check(record, recipe.allow_changes)
-    if folder.adapter.exists():
-        logger.warning("%s: this run has already finished", recipe.out)
+    steps = trainer.max_steps
+    if (start := folder.starting_position(record, recipe.allow_changes, steps)) is None:
         return folder.adapter
-    start, steps = folder.position(), trainer.max_steps
-    if start.step >= steps:
-        raise InputError(f"{recipe.out}: the run is already at step {start.step}, and trainer.max_steps is {steps}")
 
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(trainer.precision, torch.float32)
     transformer = _load_transformer(model, recipe, dtype)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from mev_wan.annotation.segment_prompts import SCHEMAS, Target
 from mev_wan.training import recipe_files
-from mev_wan.training.recipe import ValidationSettings
+from mev_wan.training.recipe import ScheduleSettings, ValidationSettings
 from mev_wan.training.recipe_files import Folder, Section, read_recipe_file
 
 RECIPES = recipe_files.RECIPES / "segmenter"
@@ -22,11 +22,9 @@ class DataSettings(Section):
     num_workers: int = Field(default=0, ge=0)
 
 
-class OptimizerSettings(Section):
+class OptimizerSettings(ScheduleSettings):
     learning_rate: PositiveFloat = 1e-5
-    weight_decay: float = Field(default=0.01, ge=0)
     warmup_steps: int = Field(default=50, ge=0)
-    final_rate_factor: float = Field(default=0.1, ge=0, le=1)
 
 
 class SegmenterRecipe(Section):

@@ -43,13 +43,9 @@ def train_segmenter(recipe: SegmenterRecipe, corpus: Corpus) -> Path:
 def _run(recipe: SegmenterRecipe, corpus: Corpus, base: Path, trainer: Trainer) -> Path:
     batches_a_step = trainer.world_size * trainer.accumulate_grad_batches
     folder, record = SegmenterFolder(recipe.out), _record(recipe, corpus, base, trainer, batches_a_step)
-    folder.check(record, recipe.allow_changes)
-    if folder.model.exists():
-        logger.warning("%s: this run has already finished", recipe.out)
+    steps = trainer.max_steps
+    if (start := folder.starting_position(record, recipe.allow_changes, steps)) is None:
         return folder.model
-    start, steps = folder.position(), trainer.max_steps
-    if start.step >= steps:
-        raise InputError(f"{recipe.out}: the run is already at step {start.step}, and trainer.max_steps is {steps}")
 
     network, chat = load(base, recipe.data.max_side, torch.float32)  # small updates vanish in bfloat16
     shared = corpus.footage, chat, recipe.data.max_frames, network.config.get_text_config().max_position_embeddings

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mev_wan.data.annotations import WORKBOOKS
 from mev_wan.data.formats.cells import read_number
 from mev_wan.data.formats.columns import Column
 from mev_wan.data.formats.sheets import open_sheet
@@ -13,7 +14,6 @@ from mev_wan.evaluation.ratings.questions import Item, Key
 from mev_wan.evaluation.scoring import BEST, WORST
 from mev_wan.timeline.fields import located
 
-WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 UNANSWERED = frozenset({"", "-", "?", "n/a", "na", "skip"})
 _NEEDED = ("item", "answer")
 
