@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
+from mev_wan.content import hash_value
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.models.folder import NANO
 from mev_wan.models.sampling import Sampling, WindowSize
@@ -46,6 +47,11 @@ class AdapterHeader(BaseModel):
     base: str
     base_shape: dict[str, int]
     design: AdapterDesign
+    trained_on: list[str] | None = None  # `video_mark`s of its training videos; None where it does not know them
+
+    def was_trained_on(self, *names: str) -> bool:
+        """Whether it knows a training video by any of these ids or content hashes."""
+        return not {*map(video_mark, names)}.isdisjoint(self.trained_on or ())
 
     def check_shape(self, folder: Path, base: str, transformer_config: dict[str, Any]) -> None:
         for key, value in self.base_shape.items():
@@ -58,6 +64,11 @@ class AdapterConfig(AdapterHeader):
 
     flow_shift: PositiveFloat
     sampling: Sampling
+
+
+def video_mark(name: str) -> str:
+    """A video's id or content hash, hashed, so that a published adapter does not list its owner's files."""
+    return hash_value(name)[:16]
 
 
 def find_adapter(name: str | Path) -> tuple[Path, AdapterConfig]:

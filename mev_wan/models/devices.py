@@ -16,7 +16,10 @@ def pick_device(name: str | None = None) -> torch.device:
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    """Half precision on a GPU. Before sm_80, bfloat16 would force attention onto its quadratic-memory path."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
 def device_name(device: torch.device) -> str:

@@ -1,6 +1,5 @@
 """A Wan model in diffusers' layout: finding it, and reading what it says of itself without loading any weights."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from tokenizers import Tokenizer
 
+from mev_wan.content import hash_model_files
 from mev_wan.errors import InputError
 from mev_wan.models.sampling import Sampling, VideoGrid, read_sampling
 from mev_wan.stored import open_tensors
@@ -100,17 +100,9 @@ class ModelFolder:
             raise InputError(f"{path}: cannot be read ({error})") from None
 
     def fingerprint(self, *components: str) -> str:
-        """A hash of the components' files. Of a large file it reads 256 pieces, which any retraining changes."""
-        digest = hashlib.sha256()
         root = self.fetch(components)
-        for path in sorted(file for part in components for file in (root / part).iterdir() if file.is_file()):
-            size, piece = path.stat().st_size, 1 << 16
-            digest.update(f"{path.relative_to(root).as_posix()}:{size}".encode())
-            with path.open("rb") as file:
-                for position in range(0, size, max(piece, size // 256)):
-                    file.seek(position)
-                    digest.update(file.read(piece))
-        return digest.hexdigest()
+        files = [file for part in components for file in (root / part).glob("*") if file.is_file()]
+        return hash_model_files(root, files)
 
 
 def shift_key(scheduler_class: str) -> str:

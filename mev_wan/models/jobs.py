@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from mev_wan.errors import InputError
-from mev_wan.models.adapter_config import find_adapter
+from mev_wan.models.adapter_config import AdapterConfig, find_adapter
 from mev_wan.models.folder import NANO, ModelFolder
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.setup import Setup
@@ -37,15 +37,19 @@ class Planner:
             raise InputError("--flat is the baseline without an adapter: leave out --adapter")
         self.model = ModelFolder.find(setup.model)
         self.grid, self.defaults = self.model.grid, self.model.sampling
-        self.event_preset: str | None = None  # the adapter's
+        self.adapter: AdapterConfig | None = None
         adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
         if adapter != "none":
             folder, config = find_adapter(adapter)
             config.check_shape(folder, self.model.name, self.model.config("transformer"))
-            self.defaults, self.event_preset = config.sampling, config.design.event_preset
+            self.defaults, self.adapter = config.sampling, config
             adapter = "nano" if folder == NANO / "adapter" else folder.resolve()
         loras = tuple(lora.found() for lora in setup.loras)
         self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
+
+    @property
+    def event_preset(self) -> str | None:
+        return self.adapter and self.adapter.design.event_preset
 
     def job(
         self,

@@ -1,0 +1,46 @@
+"""Knowing files and values by their content, so that a result can say what it was made from.
+
+A result stores `Sources`: a hash under a name that a user would know, such as "the adapter". Whoever reuses the result
+hashes the same things again, and `first_change` names what differs. Stored files hold these hashes, so they are fixed.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+Sources = dict[str, str]
+
+_PIECE, _PIECES = 1 << 16, 256
+
+
+def hash_file(path: Path) -> str:
+    """As `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_value(value: object, sort_keys: bool = True) -> str:
+    """The SHA-256 of a value's JSON."""
+    return hashlib.sha256(json.dumps(value, sort_keys=sort_keys, default=str).encode()).hexdigest()
+
+
+def hash_model_files(root: Path, files: Iterable[Path]) -> str:
+    """One hash for a model's files under `root`, in a fraction of a second at any size.
+
+    Of a file over 16 MiB it reads 256 evenly spaced pieces, which training changes and copying does not.
+    """
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        size = path.stat().st_size
+        digest.update(f"{path.relative_to(root).as_posix()}:{size}".encode())
+        with path.open("rb") as file:
+            for position in range(0, size, max(_PIECE, size // _PIECES)):
+                file.seek(position)
+                digest.update(file.read(_PIECE))
+    return digest.hexdigest()
+
+
+def first_change(recorded: Mapping[str, object], current: Mapping[str, object]) -> str | None:
+    """The name of the first source that is new, gone or different."""
+    return next((name for name in {**current, **recorded} if recorded.get(name) != current.get(name)), None)
