@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mev_wan.atomic import PARTIAL, atomic_path, clear_partial
 from mev_wan.errors import InputError
-from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, write_adapter
+from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
 
 RUN, POSITION, STATE = "run.json", "training.json", "training.safetensors"
@@ -73,6 +73,11 @@ class RunFolder:
 
     def position(self) -> Position:
         return read_stored(latest[0] / POSITION, Position) if (latest := self.checkpoints()[-1:]) else Position()
+
+    def trained_on(self) -> list[str]:
+        """The marks of the videos that the latest checkpoint has seen. The data may have changed since."""
+        latest = self.checkpoints()[-1:]
+        return (read_stored(latest[0] / CONFIG, AdapterConfig).trained_on or []) if latest else []
 
     def save(
         self, position: Position, config: AdapterConfig, adapter: dict[str, Tensor], rest: dict[str, Tensor]

@@ -14,12 +14,13 @@ from mev_wan.atomic import write_text
 from mev_wan.errors import InputError, StoppedError
 from mev_wan.locks import locked
 from mev_wan.models.adapter import adapter_parameters, add_adapter, base_probe
-from mev_wan.models.adapter_config import SHAPE_KEYS, AdapterConfig
+from mev_wan.models.adapter_config import SHAPE_KEYS, AdapterConfig, video_mark
 from mev_wan.models.folder import ENCODERS, ModelFolder
 from mev_wan.models.loading import accelerate
 from mev_wan.models.wan_pipeline import MEVWanPipeline
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 from mev_wan.training.cache import Manifest, Sample, content_key, read_manifest
+from mev_wan.training.caching import ledger
 from mev_wan.training.data import CachedBatches, make_loader
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.monitors import FixedNoiseLoss, Gates, Progress, SampleVideos
@@ -53,6 +54,8 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
     if (start := folder.starting_position(record, recipe.allow_changes, steps)) is None:
         return folder.adapter
 
+    takes = {sample.take for sample in samples}
+    marks = {*map(video_mark, takes | ledger.hashes_of(recipe.cache, takes)), *folder.trained_on()}
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(trainer.precision, torch.float32)
     transformer = _load_transformer(model, recipe, dtype)
     accelerate(transformer, recipe.compile, recipe.attention_backend, trainer.strategy.root_device)
@@ -60,6 +63,7 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
         base=model.name,
         base_shape={key: transformer.config[key] for key in SHAPE_KEYS},
         design=recipe.adapter,
+        trained_on=sorted(marks),
         flow_shift=recipe.flow.shift or model.flow_shift,
         sampling=manifest.settings,
     )

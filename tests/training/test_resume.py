@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from safetensors.torch import load_file
 
+from mev_wan.data import Footage, read_annotations
 from mev_wan.errors import StoppedError
+from mev_wan.models.adapter_config import find_adapter
 from mev_wan.training import run_folder
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import read_recipe
@@ -98,6 +101,23 @@ def test_a_changed_setting_resumes_on_request(cli, words, monkeypatch):
     assert cli("train", *words("run"))[0] == 75
     assert cli("train", *words("run"), "adapter.lora_rank=4", "allow_changes=true")[0] == 1
     assert cli("train", *words("run", steps=2), "allow_changes=true")[0] == 0
+
+
+def test_an_adapter_knows_every_video_that_it_saw_across_resumes(
+    cli, words, cache, make_cache, toy_release, stock_folder, tmp_path, monkeypatch
+):
+    fewer = shutil.copytree(cache, tmp_path / "fewer")
+    make_cache(toy_release, stock_folder, fewer, min_events=4)
+    signal_in_step(monkeypatch, 2, signal.SIGTERM)
+    assert cli("train", *words("run"))[0] == 75
+    assert cli("train", *words("run", steps=3), f"cache={fewer}", "allow_changes=true")[0] == 0
+    assert cli("train", *words("new", steps=1), f"cache={fewer}")[0] == 0
+    for folder, least in (("run/checkpoints/step-000002", 2), ("run/adapter", 2), ("new/adapter", 4)):
+        _, config = find_adapter(tmp_path / folder)
+        for take in read_annotations(toy_release / "annotations" / "mev.json"):
+            names = take.id, Footage(toy_release).fingerprint(take)
+            assert {config.was_trained_on(name) for name in names} == {len(take.timeline.events) >= least}
+            assert take.id not in config.model_dump_json()
 
 
 def test_a_full_disk_damages_nothing(cli, words, tmp_path, monkeypatch):
