@@ -17,7 +17,7 @@ def add_vlm_options(parser: ArgumentParser, flag: str, required: bool = True, he
     group.add_argument("--max-frames", type=int, metavar="N", help="a call's frame budget (default: the model's)")
     group.add_argument("--concurrency", type=int, default=8, metavar="N", help="calls in flight (default: 8)")
     group.add_argument("--per-minute", type=float, metavar="N", help="calls started a minute (default: no limit)")
-    group.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="for a reply (default: 120)")
+    group.add_argument("--timeout", type=float, default=600.0, metavar="SECONDS", help="for a reply (default: 600)")
     group.add_argument("--retries", type=int, default=4, metavar="N", help="for each call (default: 4)")
     group.add_argument("--dry-run", action="store_true", help="count the calls, and make none")
 

@@ -10,7 +10,7 @@ def open_model(
     *,
     base_url: str | None = None,
     device: str | None = None,
-    timeout: float = 120.0,
+    timeout: float = 600.0,
     max_frames: int | None = None,
 ) -> VisionLanguageModel:
     """`base_url` and `timeout` (seconds) are for services, and `device` is for local models.

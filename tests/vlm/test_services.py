@@ -166,6 +166,27 @@ def test_a_model_that_refuses_a_temperature_is_asked_without(kind, video):
     assert len(server.calls) == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "temperature", "budget"),
+    [
+        ("gemini-2.5-pro", 0, 128),
+        ("models/gemini-2.5-pro", 0, 128),
+        ("gemini-2.5-flash", 0, None),
+        ("gemini-3-pro-preview", None, None),
+        ("models/gemini-3.1-pro-preview", None, None),
+        ("gemini-flash-latest", None, None),
+    ],
+)
+def test_each_gemini_is_asked_as_the_official_judge_and_googles_guide_say(name, temperature, budget, video):
+    with FakeServices(echo) as server:
+        answer = open_model(f"gemini:{name}", base_url=server.url("gemini")).ask(ask_for("q", video))
+    (call,) = server.calls
+    config = call.body["generationConfig"]
+    assert (config.get("temperature"), *config.get("thinkingConfig", {"": None}).values()) == (temperature, budget)
+    assert (answer.sampling["temperature"], answer.sampling.get("thinking_budget")) == (temperature, budget)
+    assert (call.parts[0]["mediaProcessing"], call.headers["X-Server-Timeout"]) == ("STATIC", "600")
+
+
 def test_gemini_gets_a_whole_video_untouched_and_a_stretch_as_its_own_clip(video, tmp_path):
     with FakeServices(echo) as server:
         model = model_at(server, "gemini")

@@ -19,6 +19,7 @@ from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 MAX_FPS = 24
 INLINE_BYTES = 14_000_000  # base64 adds a third, and so a request stays under 20 MB
 POLL_SECONDS = 2.0
+THINKING_BUDGETS = {"gemini-2.5-pro": 128}  # as in the official judge; Gemini 4 refuses a budget
 _MP4 = "video/mp4"
 _PASSING_FINISHES = ("OTHER", "MALFORMED_RESPONSE", "FINISH_REASON_UNSPECIFIED")
 
@@ -31,6 +32,8 @@ class GeminiModel(Service):
     def _connect(self, key: str) -> Any:
         from google.genai import Client, types
 
+        # From Gemini 3 on, and so under the -latest names, a low temperature can make the model loop.
+        self._takes_temperature = not re.search(r"gemini-(?![12]\.)", self._model)
         options = types.HttpOptions(
             base_url=self._base_url,
             timeout=math.ceil(self._timeout * 1000),
@@ -42,8 +45,10 @@ class GeminiModel(Service):
         from google.genai import types
 
         frames = replace(frames, count=min(frames.count, max(1, math.floor(MAX_FPS * frames.seconds))))
+        budget = THINKING_BUDGETS.get(self._model.removeprefix("models/"))
         config = partial(
             types.GenerateContentConfig,
+            thinking_config=types.ThinkingConfig(thinking_budget=budget) if budget else None,
             response_mime_type="application/json",
             response_json_schema=service_schema(question.schema, TEXT_BOUNDS | LIST_BOUNDS),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
@@ -52,6 +57,7 @@ class GeminiModel(Service):
         whole = plain_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
         with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
             video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
+            video.media_processing = types.MediaProcessing.STATIC  # or the model may choose its own frames
             request = partial(
                 self._client.models.generate_content, model=self._model, contents=[video, question.prompt]
             )
@@ -66,6 +72,7 @@ class GeminiModel(Service):
         if finish and finish not in ("STOP", *_PASSING_FINISHES):
             return Failure("blocked", finish.value)
         sampling = frames.sampling() | {"temperature": temperature, "max_side": None if whole else MAX_SIDE}
+        sampling |= {"thinking_budget": budget} if budget else {}
         return parse_answer(question, reply.text or "", reply.model_version or self._model, sampling)
 
     @contextmanager
