@@ -119,6 +119,6 @@ def make_loader(batches: CachedBatches, order: BatchOrder, numbers: range, worke
 
 
 def outlive_stop_signals(_: int) -> None:
-    """SLURM signals every process of a job, and the step under way still needs its batches."""
+    """SLURM and Ctrl-C signal every process of a job, and the step under way still needs its batches."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

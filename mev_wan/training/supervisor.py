@@ -1,6 +1,8 @@
 """What happens between optimizer steps: the moving average, checkpoints, and stopping on a signal or on divergence."""
 
-from collections.abc import Sequence
+import signal
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +35,24 @@ class Supervisor(Callback):
         # Whether the latest checkpoint's weights have yet to give a finite loss, with an older one to fall back on.
         self.unproven = len(folder.checkpoints()) > 1
 
+    def fit(self, trainer: Trainer, module: Any, batches: Iterable[Any]) -> None:
+        """Ctrl-C is noted like any signal: raised inside TensorBoard's queue, it would hang the writer's thread."""
+        self.stop.listen([signal.SIGINT])
+        try:
+            trainer.fit(module, batches)
+        except (StoppedError, SystemExit) as error:  # Lightning turns a KeyboardInterrupt into exit(1)
+            if self.stop.interrupted_at is None:
+                raise
+            unsaved = f"stopped without saving; the same command goes on from step {self.folder.position().step}"
+            print(f"mev-wan: {error if isinstance(error, StoppedError) else unsaved}", file=sys.stderr)
+            raise KeyboardInterrupt from None
+        finally:
+            self.stop.close()
+        if self.position.step != module.steps:
+            raise StoppedError(
+                f"Lightning ended the run at step {self.position.step} of {module.steps}, with no result"
+            )
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.strategy.broadcast(self.position) != self.position:
             raise InputError(f"{self.folder.path}: the ranks see different checkpoints; all must share this folder")
@@ -44,7 +64,7 @@ class Supervisor(Callback):
             loop = trainer.fit_loop.epoch_loop
             loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.position.step
             loop._batches_that_stepped = self.position.step
-        self.stop.listen()
+        self.stop.listen()  # only now, to replace Lightning's handlers, which would save in mid-step
 
     def _take_state(self, module: Any, optimizer: torch.optim.Optimizer) -> None:
         self.state = TrainingState(module.transformer, optimizer, module.recipe.ema_decay)
@@ -85,11 +105,6 @@ class Supervisor(Callback):
         if step % max(1, trainer.log_every_n_steps) == 0 or any("loss" in name for name in metrics.keys() - {"loss"}):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step)
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        self.stop.close()
-
-    on_exception = teardown
 
     def _agree(self, trainer: Trainer) -> tuple[float, bool, bool]:
         """The step's loss, and whether any rank was signalled: all ranks must take the same turn."""

@@ -11,7 +11,7 @@ from lightning import Trainer
 from torch.utils.checkpoint import checkpoint
 
 from mev_wan.atomic import write_text
-from mev_wan.errors import InputError, StoppedError
+from mev_wan.errors import InputError
 from mev_wan.locks import locked
 from mev_wan.models.adapter import adapter_parameters, add_adapter, base_probe
 from mev_wan.models.adapter_config import SHAPE_KEYS, AdapterConfig, video_mark
@@ -83,14 +83,14 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
     loader = make_loader(
         batches, BatchOrder(samples, recipe.data.batch_size, recipe.seed), numbers, recipe.data.num_workers
     )
-    trainer.fit(EventFlowMatching(transformer, recipe, config.flow_shift, steps), loader)
-    if supervisor.position.step != steps:
-        raise StoppedError(f"Lightning ended the run at step {supervisor.position.step} of {steps}, with no adapter")
+    supervisor.fit(trainer, EventFlowMatching(transformer, recipe, config.flow_shift, steps), loader)
     return folder.adapter
 
 
 def _find_model(recipe: Recipe, manifest: Manifest) -> ModelFolder:
     model = ModelFolder.find(recipe.model or manifest.model)
+    if (model.path / "transformer_2").is_dir():
+        raise InputError(f"model {model.name}: it has two experts, as Wan2.2's A14B does, and train fits only one")
     # The cache's own Hub repo is taken at its word, which spares a training node the 23 GB text encoder.
     same_repo = model.hub_options is not None and model.name == manifest.model
     if not same_repo and model.fingerprint(*ENCODERS) != manifest.encoders:

@@ -25,8 +25,8 @@ def arrange_death(attempt, delay):
     elif attempt == 8:
         run_folder.RunFolder.remove = die
     else:
-        listen = supervisor.StopRequest.listen
-        supervisor.StopRequest.listen = lambda self: (listen(self), threading.Timer(delay, die).start())
+        start = supervisor.Supervisor.on_train_start
+        supervisor.Supervisor.on_train_start = lambda *args: (start(*args), threading.Timer(delay, die).start())
 
 
 rng = random.Random(0)

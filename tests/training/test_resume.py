@@ -4,10 +4,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from safetensors.torch import load_file
@@ -15,9 +17,10 @@ from safetensors.torch import load_file
 from mev_wan.data import Footage, read_annotations
 from mev_wan.errors import StoppedError
 from mev_wan.models.adapter_config import find_adapter
-from mev_wan.training import run_folder
+from mev_wan.training import run_folder, signals
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import read_recipe
+from mev_wan.training.signals import STOP_SIGNALS
 from mev_wan.training.train import train
 
 
@@ -75,6 +78,35 @@ def test_sigterm_saves_after_the_step_under_way_and_the_same_command_goes_on(cli
     assert len(steps) == 1 + 3
     assert cli("train", *words("stopped"))[0] == 0  # finished, so nothing to do
     assert cli("train", *words("stopped"), "seed=1", "allow_changes=true")[0] == 1
+
+
+@pytest.mark.parametrize("during", ["training_step", "save_tensors", "log_metrics"])
+def test_ctrl_c_saves_and_exits_130_with_a_line(cli, words, tmp_path, monkeypatch, during):
+    owner = {"training_step": EventFlowMatching, "save_tensors": run_folder, "log_metrics": TensorBoardLogger}[during]
+    real, handlers = getattr(owner, during), [signal.getsignal(number) for number in STOP_SIGNALS]
+
+    @wraps(real)
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # as torchrun forwards it
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, during, interrupted)
+    status, printed = cli("train", *words("run"))
+    step = {"training_step": 1, "log_metrics": 2, "save_tensors": 3}[during]
+    assert (status, run_folder.RunFolder(tmp_path / "run").position().step) == (130, step)
+    assert f"stopped and saved at step {step} of 6" in printed.err
+    assert [signal.getsignal(number) for number in STOP_SIGNALS] == handlers
+
+
+def test_a_later_second_ctrl_c_stops_at_once(cli, words, monkeypatch):
+    monkeypatch.setattr(signals, "_SAME_CTRL_C", -1)
+    signal_in_step(monkeypatch, 3, signal.SIGINT)  # once for each of the step's two batches
+    status, printed = cli("train", *words("run"))
+    assert status == 130
+    assert "stopped without saving; the same command goes on from step 2" in printed.err
+    assert signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
 
 
 @pytest.mark.parametrize("stop_at", [1, 5])

@@ -228,6 +228,9 @@ def test_samples_over_the_speed_cap_are_left_out_and_listed(run, calls, cache, t
 def test_mistakes_are_refused_before_training(run, calls, cache, tmp_path):
     with pytest.raises(InputError, match="VAE or text encoder"):
         run(f"model={write_stock_folder(tmp_path / 'other', seed=1)}")
+    shutil.copytree(tmp_path / "other" / "transformer", tmp_path / "other" / "transformer_2")
+    with pytest.raises(InputError, match="two experts"):
+        run(f"model={tmp_path / 'other'}")
     with pytest.raises(InputError, match=r"trainer section.*max_stepz"):
         run("trainer.max_stepz=3")
     with pytest.raises(InputError, match="not a cache"):

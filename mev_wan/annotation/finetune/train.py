@@ -15,7 +15,7 @@ from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
 from mev_wan.annotation.finetune.saving import SegmenterFolder, SegmenterSupervisor
 from mev_wan.atomic import write_text
-from mev_wan.errors import InputError, StoppedError
+from mev_wan.errors import InputError
 from mev_wan.locks import locked
 from mev_wan.training.data import outlive_stop_signals
 from mev_wan.training.monitors import Progress
@@ -70,9 +70,7 @@ def _run(recipe: SegmenterRecipe, corpus: Corpus, base: Path, trainer: Trainer) 
         num_workers=recipe.data.num_workers,
         worker_init_fn=outlive_stop_signals,
     )
-    trainer.fit(SegmenterTuning(network, recipe, steps), loader)
-    if supervisor.position.step != steps:
-        raise StoppedError(f"Lightning ended the run at step {supervisor.position.step} of {steps}, with no model")
+    supervisor.fit(trainer, SegmenterTuning(network, recipe, steps), loader)
     return folder.model
 
 

@@ -17,6 +17,15 @@ Item = TypeVar("Item")
 _PATIENCE = timedelta(days=1)  # a rank that is done waits for the slowest; one that dies is noticed at once
 
 
+def in_slurm_shell() -> bool:
+    """Whether this was started from an interactive shell, which has a task's variables but runs a command once.
+
+    The two job names are Lightning's rule. A task that srun starts from such a shell inherits them, and is a rank.
+    """
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or "SLURM_PTY_PORT" in os.environ
+    return interactive and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
@@ -27,7 +36,7 @@ class Ranks:
     def from_environment(cls) -> "Ranks":
         # SLURM_NTASKS would also be set for a batch script's single process, which would wait for the rest for ever.
         for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
-            if names[0] in os.environ and names[1] in os.environ:
+            if names[0] in os.environ and names[1] in os.environ and (names[0] == "RANK" or not in_slurm_shell()):
                 return cls(*(int(os.environ.get(name, 0)) for name in names))
         return cls()
 
