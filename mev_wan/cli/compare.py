@@ -30,7 +30,8 @@ def run(arguments: Namespace) -> int:
     show_list("Videos that the page cannot play", [source.fault for source in sources.values() if source.fault], page)
     if len({judge for summary in comparison.methods.values() for judge in summary.judges}) > 1:
         judges = [f"{name}: {'; '.join(summary.judges)}" for name, summary in comparison.methods.items()]
-        show_list("Methods that were not all judged alike", judges)
+        show_list("Methods that were not all judged alike; those with different judges are not paired", judges)
+    show_list("Cautions", [f"{name}: {text}" for name, own in comparison.methods.items() for text in own.cautions])
     print(f"Open {page.resolve().as_uri()}")
     return 1 if missing else 0
 

@@ -73,10 +73,12 @@ def add_video_options(parser: ArgumentParser) -> None:
 
 def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
     from mev_wan.evaluation.matching import match_videos
-    from mev_wan.evaluation.results import read_results
+    from mev_wan.evaluation.results import check_judged_videos, read_results
     from mev_wan.evaluation.video_events import Asked, asked_in, videos_with_events
 
-    known = asked_in(read_results(arguments.results)) if arguments.results else {}
+    results = read_results(arguments.results) if arguments.results else []
+    check_judged_videos(results)
+    known = asked_in(results)
     if records := _records_from(arguments):
         matches, _ = match_videos(arguments.videos, records)
         for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):

@@ -65,11 +65,11 @@ def _draw(arguments: Namespace) -> None:
         raise InputError(f"{arguments.split}: none of the videos of {arguments.annotations} is in its test split")
     seeds = range(arguments.seed, arguments.seed + arguments.draws)
     records = draw_records(takes, seeds, arguments.prompts, *arguments.events)
-    if (
-        arguments.out.exists()
-        and not arguments.overwrite
-        and arguments.out.read_bytes() != records_text(records).encode()
-    ):
+    unhashed = records_text(records).encode()
+    for record in records:
+        record.source_hashes = list(splits.content.get(record.uuid, ()))
+    same = unhashed, records_text(records).encode()
+    if arguments.out.exists() and not arguments.overwrite and arguments.out.read_bytes() not in same:
         raise InputError(f"{arguments.out}: it exists; pass --overwrite to replace it")
     write_records(arguments.out, records)
     print(f"{arguments.out}: {len(records):,} records, for {len(seeds):,} × {arguments.prompts:,} videos")
@@ -78,10 +78,14 @@ def _draw(arguments: Namespace) -> None:
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.generating import plan_videos
+    from mev_wan.evaluation.video_events import SEEN_IN_TRAINING
     from mev_wan.models.jobs import Planner
 
     prompts, planner = _seeded_prompts(arguments), Planner(setup_from(arguments))
-    run_jobs(plan_videos(planner, prompts, arguments.out, **request_options(arguments)), arguments)
+    jobs = plan_videos(planner, prompts, arguments.out, **request_options(arguments))
+    seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
+    show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
+    run_jobs(jobs, arguments)
 
 
 def _export(arguments: Namespace) -> None:

@@ -16,10 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from mev_wan.evaluation.result_files import RAW
-    from mev_wan.evaluation.results import read_results
+    from mev_wan.evaluation.results import check_judged_videos, read_results
     from mev_wan.evaluation.summary import write_summary
 
     results = read_results(arguments.results)
+    check_judged_videos(results)
     raw = (arguments.out / RAW).resolve()
     if raw.is_dir() and not {raw, *raw.parents} & {arguments.results.resolve()}:
         raise InputError(f"--out {arguments.out}: its tables are those of the results in {raw}; choose another folder")
@@ -39,6 +40,7 @@ def show_summary(summary: Mapping[str, Any], out: Path) -> int:
     print(f"Wrote {out / SUMMARY}")
     if len(summary["judges"]) > 1:
         show_list("Judges whose answers are mixed", [" ".join(judge.values()) for judge in summary["judges"]])
+    show_list("Cautions", summary["cautions"])
     missing = [f"{video['video_path']}: {video['error']}" for video in summary["missing"]["videos"]]
     show_list("Videos missing from the scores, as the judge gave no answer", missing, out / SUMMARY)
     return 1 if missing else 0

@@ -2,12 +2,14 @@
 
 import inspect
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from mev_wan.content import hash_model_files
 from mev_wan.errors import InputError
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
@@ -42,6 +44,13 @@ class FrameEncoder:
         starts = range(0, len(frames), self.batch_size)
         batches = [self._encode(frames[start : start + self.batch_size]) for start in starts]
         return Features(*(np.concatenate(parts) for parts in zip(*batches, strict=True)))
+
+    @cached_property
+    def version(self) -> str:
+        """What saved results know it by: a repository's name, or a folder's with a hash of its files."""
+        folder = Path(self.model).absolute()
+        files = [file for pattern in ("*config.json", "*.safetensors") for file in folder.glob(pattern)]
+        return f"{folder.name}@{hash_model_files(folder, files)[:12]}" if files else self.model
 
     def load(self) -> None:
         """Load now, so that a wrong name is not taken for the fault of the first video."""

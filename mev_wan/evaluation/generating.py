@@ -6,6 +6,7 @@ from typing import Any
 
 from mev_wan.evaluation.matching import Sidecar
 from mev_wan.evaluation.prompts import Prompt
+from mev_wan.evaluation.video_events import SEEN_IN_TRAINING
 from mev_wan.models.jobs import Job, Planner
 
 
@@ -19,7 +20,9 @@ def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Pa
     jobs = []
     for prompt, seed in prompts:
         identity = prompt.record.identity(seed)
-        official = Sidecar.of(identity).model_dump(exclude={"seed"})  # every sidecar has a seed
+        extra = Sidecar.of(identity).model_dump(exclude={"seed"})  # every sidecar has a seed
+        if planner.adapter and planner.adapter.was_trained_on(*prompt.sources):
+            extra[SEEN_IN_TRAINING] = True
         target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
-        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=official, **options))
+        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=extra, **options))
     return jobs

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from mev_wan.atomic import atomic_path
+from mev_wan.atomic import atomic_path, write_text
 from mev_wan.errors import InputError
 from mev_wan.evaluation.names import Identity
 from mev_wan.evaluation.prompts import Prompt
@@ -35,6 +35,7 @@ _OUTPUT = re.compile(r"rank\d+-(\d+)-0_\w+\.mp4")  # the number is the line's, f
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
     runs: dict[str, list[Identity]]  # for each line of NAME.jsonl
+    timelines: dict[str, dict[str, Any]] = {}  # by the video's name
 
 
 def export_prompts(
@@ -70,6 +71,7 @@ def export_prompts(
             }
             (draft / f"{name}.yaml").write_text(yaml.safe_dump({**(config or {}), **settings}), encoding="utf-8")
             manifest.runs[name] = [prompt.record.identity(seed) for prompt in group]
+            manifest.timelines |= {one.record.identity(seed).stem: one.timeline(1).to_dict() for one in group}
         write_stored(draft / MANIFEST, manifest)
     return manifest
 
@@ -98,8 +100,8 @@ def switch_points(prompt: Prompt, blocks: int) -> tuple[int, ...]:
 
 def collect_videos(export: Path, out: Path) -> tuple[list[Path], list[str]]:
     """Copy what LongLive made for an export. Returns the videos under `out`, and the lines that have none."""
-    copies, absent = {}, []
-    for name, identities in read_stored(export / MANIFEST, Manifest).runs.items():
+    copies, absent, manifest = {}, [], read_stored(export / MANIFEST, Manifest)
+    for name, identities in manifest.runs.items():
         made: dict[int, Path] = {}
         for file in sorted((export / name).glob("*.mp4")):
             if (line := _OUTPUT.fullmatch(file.name)) and (other := made.setdefault(int(line[1]), file)) != file:
@@ -114,6 +116,8 @@ def collect_videos(export: Path, out: Path) -> tuple[list[Path], list[str]]:
             raise InputError(f"{target}: it exists, and is not {source}")
     for target, source in track(copies.items(), "Copying", delay=2):
         if not target.exists():
+            if timeline := manifest.timelines.get(target.stem):  # so that it is judged on no other prompt
+                write_text(target.with_name(f"{target.name}.json"), json.dumps({"timeline": timeline}))
             with atomic_path(target) as draft:
                 shutil.copyfile(source, draft)
     return list(copies), absent

@@ -11,6 +11,7 @@ from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.spreadsheet import write_table
 from mev_wan.evaluation.names import printable
+from mev_wan.evaluation.results import check_unchanged
 from mev_wan.stored import read_stored, write_stored
 
 QUALITY, VBENCH = "quality.json", "vbench.json"
@@ -27,6 +28,7 @@ class MeasuredEvent(BaseModel):
 
 class MeasuredVideo(BaseModel):
     video: str  # relative to the folder of the file that holds this
+    video_hash: str | None = None
     fps: float
     scores: dict[str, FiniteFloat] = {}
     events: list[MeasuredEvent] = []
@@ -62,18 +64,24 @@ def relative_name(video: Path, folder: Path) -> str:
     return printable(Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix())
 
 
-def saved_scores(results: Path, videos: Sequence[Path]) -> dict[Path, dict[str, float]]:
-    """The scores of `videos` in any such file in the folder `results`, or one level below it."""
+def saved_scores(results: Path, videos: Sequence[Path]) -> tuple[dict[Path, dict[str, float]], dict[str, object]]:
+    """The scores of `videos` in any such file in the folder `results` or one level below, and `quality`'s options."""
     files = [file for name in (QUALITY, VBENCH) for at in (name, f"[!.]*/{name}") for file in sorted(results.glob(at))]
     wanted = {video.resolve(): video for video in videos} if files else {}
     found: dict[Path, dict[str, float]] = {}
+    options: dict[str, object] = {}
     for file in files:
-        saved = {(file.parent / one.video).resolve(): one.scores for one in read_stored(file, Measurements).videos}
-        if not (shared := saved.keys() & wanted.keys()):
+        measured = read_stored(file, Measurements)
+        saved = {wanted[at]: one for one in measured.videos if (at := (file.parent / one.video).resolve()) in wanted}
+        check_unchanged({video: one.video_hash for video, one in saved.items()}, f"`mev-wan {file.stem}`")
+        if not saved:
             logger.warning("%s is left out, as it is for none of the judged videos", file)
-        for video in shared:
-            found.setdefault(wanted[video], {}).update(saved[video])
-    return found
+        elif file.name == QUALITY:
+            options = {name: measured.settings.get(name) for name in ("encoder", "size")}
+            options["fps"] = sorted({round(one.fps, 1) for one in saved.values()})
+        for video, one in saved.items():
+            found.setdefault(video, {}).update(one.scores)
+    return found, options
 
 
 def _mean(level: list[dict[str, float]], name: str) -> float | None:

@@ -1,14 +1,18 @@
 """The methods to compare: each a name and its judged videos."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
+from mev_wan.content import first_change
 from mev_wan.errors import InputError
 from mev_wan.evaluation.measurements import saved_scores
 from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.prompts import Prompt
-from mev_wan.evaluation.results import VideoResult, read_results
+from mev_wan.evaluation.results import VideoResult, check_judged_videos, read_results
+from mev_wan.evaluation.video_events import Asked, check_sidecar
 
 MAX_METHODS = 12
 
@@ -18,6 +22,7 @@ class Method:
     name: str
     results: Sequence[VideoResult]
     more_scores: Mapping[Path, Mapping[str, float]] = field(default_factory=dict)  # by video; each from 0 to 1
+    quality_settings: Mapping[str, object] = field(default_factory=dict)
 
     def scores(self, result: VideoResult) -> dict[str, float]:
         """Lacks the judge's four where its call failed."""
@@ -67,9 +72,33 @@ def read_methods(sources: Mapping[str, Path], prompts: Iterable[Prompt] = ()) ->
         return replace(result, prompt=prompt, events=tuple(replace(e, start=j.start, end=j.end) for e, j in pairs))
 
     return [
-        Method(name, list(map(completed, found)), saved_scores(sources[name], [result.video for result in found]))
+        Method(name, list(map(completed, found)), *saved_scores(sources[name], [result.video for result in found]))
         for name, found in results.items()
     ]
+
+
+def check_comparable(methods: Sequence[Method]) -> None:
+    """Refuse scores that are not of the videos as they are now, or that answer different questions."""
+    firsts: dict[str, list[tuple[str, Asked]]] = defaultdict(list)
+    for method in methods:
+        check_judged_videos(method.results)
+        for result in (result for result in method.results if result.judgement):
+            check_sidecar(result.video, asked := Asked.of(result))
+            for name, other in firsts[result.prompt_key]:
+                if cause := other.difference(asked):
+                    raise InputError(
+                        f"{name} and {method.name} were judged on different prompts for {result.prompt_key}: {cause}. "
+                        "Use the same records and shares for every method"
+                    )
+            if all(other != asked for _, other in firsts[result.prompt_key]):
+                firsts[result.prompt_key].append((method.name, asked))
+    for first, second in pairwise(method for method in methods if method.quality_settings):
+        if what := first_change(first.quality_settings, second.quality_settings):
+            raise InputError(
+                f"the quality scores of {first.name} and {second.name} were measured with another {what} "
+                f"({first.quality_settings.get(what)} against {second.quality_settings.get(what)}); "
+                f"run `mev-wan quality` on both with one --{what}"
+            )
 
 
 def has_captions(result: VideoResult) -> bool:

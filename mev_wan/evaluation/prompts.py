@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, repeat
 
+from mev_wan.data.exclusions import plain_hash
 from mev_wan.data.labels import labels_of
+from mev_wan.data.splits import RELEASE_HASH, SOURCE_VIDEO
 from mev_wan.data.takes import EventRecord, Take
 from mev_wan.errors import InputError
 from mev_wan.evaluation.records import Record
@@ -23,6 +25,7 @@ class Prompt:
 
     record: Record
     targets: tuple[Target, ...]
+    sources: tuple[str, ...] = ()  # every id and hash of the video that it describes
 
     def timeline(self, seconds: float) -> Timeline:
         events = (Event(target.caption, target.start * seconds, target.end * seconds) for target in self.targets)
@@ -53,7 +56,15 @@ def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> lis
             raise InputError(f"the annotations hold the events of no record, such as {lacking[0]}; see --equal-shares")
         message = "The annotations lack the events of %d of the records, which get equal shares: %s"
         logger.warning(message, len(lacking), ", ".join(lacking))
-    return [Prompt(record, _targets(record, events)) for record, events in found]
+    return [
+        Prompt(record, _targets(record, events), _sources(record, by_id.get(record.uuid))) for record, events in found
+    ]
+
+
+def _sources(record: Record, take: Take | None) -> tuple[str, ...]:
+    fields = {**(take.metadata or {}), **take.fields} if take else {}
+    stated = (plain_hash(str(fields[key])) for key in (RELEASE_HASH, SOURCE_VIDEO) if fields.get(key))
+    return record.uuid, *record.source_hashes, *stated
 
 
 def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:

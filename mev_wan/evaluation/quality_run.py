@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from mev_wan.content import hash_file
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements, relative_name
@@ -18,7 +19,7 @@ def measure_videos(
 ) -> Measurements:
     """At each video's own rate, or at `fps`. Videos are named as seen from `out`; one that fails is listed."""
     encoder.load()
-    measured = Measurements(settings={"encoder": encoder.model, "size": encoder.size, "fps": fps})
+    measured = Measurements(settings={"encoder": encoder.version, "size": encoder.size, "fps": fps})
     for video, asked in track(videos.items(), "Measuring quality"):
         try:
             playback = Playback.open(video, fps)
@@ -42,4 +43,5 @@ def blank_entry(playback: Playback, asked: Asked, out: Path) -> MeasuredVideo:
         MeasuredEvent(caption=event.caption, start=round(event.start * seconds, 4), end=round(event.end * seconds, 4))
         for event in asked.events
     ]
-    return MeasuredVideo(video=relative_name(playback.path, out), fps=playback.fps, events=events)
+    name = relative_name(playback.path, out)
+    return MeasuredVideo(video=name, video_hash=hash_file(playback.path), fps=playback.fps, events=events)

@@ -40,6 +40,7 @@ class Record(BaseModel):
 
     format_version: Literal[1] = 1
     seeds: list[Seed] = []  # ours: the draws that hold this record, each of which makes one video with its own seed
+    source_hashes: list[str] = []  # ours: of the video that it describes, which an adapter may know by another name
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -87,4 +88,5 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
 
 
 def records_text(records: Iterable[Record]) -> str:
-    return json.dumps([record.model_dump() for record in records], ensure_ascii=False, indent=2) + "\n"
+    entries = [record.model_dump(exclude=None if record.source_hashes else {"source_hashes"}) for record in records]
+    return json.dumps(entries, ensure_ascii=False, indent=2) + "\n"

@@ -58,6 +58,8 @@ class SavedFailure(BaseModel):
     global_caption: str = ""
     events: list[SavedEvent] = []
     provenance: Provenance | None = None
+    video_hash: str | None = None
+    seen_in_training: bool = False  # the adapter was trained on the video that the prompt describes
 
     @model_validator(mode="after")
     def _one_for_each_event(self) -> Self:

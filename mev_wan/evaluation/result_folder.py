@@ -20,7 +20,7 @@ from mev_wan.evaluation.result_files import (
     SavedFailure,
     SavedResult,
 )
-from mev_wan.evaluation.results import VideoResult, from_saved, read_result
+from mev_wan.evaluation.results import UNFINISHED, VideoResult, from_saved, read_result
 from mev_wan.evaluation.scoring import Judgement
 from mev_wan.evaluation.summary import SUMMARY, TABLE, write_summary
 
@@ -50,12 +50,21 @@ class ResultFolder:
                 continue
             raise InputError(f"{file} {cause}; {ADVICE}")
 
-    def add(self, video: Path, prompt: Prompt, seed: int, provenance: Provenance, answer: dict[str, Any] | str) -> None:
+    def list_as_missing(self, jobs: Iterable[tuple[Path, Prompt, int]], provenance: Provenance) -> None:
+        """List a run's videos as failures until `save` ends. Readers count those that have no result as missing."""
+        for job in jobs:
+            self.add(*job, provenance, UNFINISHED)
+        write_text(self._out / FAILURES, _dumps([entry.model_dump() for entry in self._entries.values()]))
+        self._entries.clear()
+
+    def add(
+        self, video: Path, prompt: Prompt, seed: int, provenance: Provenance, answer: dict[str, Any] | str, **more: Any
+    ) -> None:
         """`answer` is the judge's, or why there is none."""
         record, file = prompt.record, self._file(prompt.record.identity(seed))
         if file in self._entries:
             raise InputError(f"{self._entries[file].video_path} and {video} are for the same record and seed")
-        shared = record.model_dump(include={"uuid", "event_count", "event_range", "global_caption"})
+        shared = record.model_dump(include={"uuid", "event_count", "event_range", "global_caption"}) | more
         shared |= record.model_dump(include={"prompt_variant_id", "prompt_variant_name"}) | {
             "seed": seed,
             "record_id": record.id,
@@ -81,23 +90,21 @@ class ResultFolder:
             self._entries[file] = SavedResult(**shared, metrics=metrics, gemini_response=answer)
 
     def save(self) -> list[VideoResult]:
-        """Replaces the folder's results. The tables go first and come back last, so they never describe others."""
+        """Replaces the folder's results. All that is outdated goes first, so a kill leaves no mix of two runs."""
         answered = {file: entry for file, entry in self._entries.items() if isinstance(entry, SavedResult)}
+        contents = {file: _dumps(result.model_dump(exclude={"error"})).encode() for file, result in answered.items()}
         clear_partial(self._raw)
-        for stale in (
-            self._out / SUMMARY,
-            self._out / TABLE,
-            self._out / FAILURES,
-            *set(self._saved()) - set(answered),
-        ):
-            stale.unlink(missing_ok=True)
-        if failed := [entry.model_dump() for file, entry in self._entries.items() if file not in answered]:
-            write_text(self._out / FAILURES, _dumps(failed))
-        for file, result in answered.items():
-            data = _dumps(result.model_dump(exclude={"error"})).encode()
-            if not file.exists() or file.read_bytes() != data:
+        outdated = [file for file in self._saved() if file.read_bytes() != contents.get(file)]
+        for file in (self._out / SUMMARY, self._out / TABLE, *outdated):
+            file.unlink(missing_ok=True)
+        for file, data in contents.items():
+            if not file.exists():
                 with atomic_path(file) as draft:  # no wait for the disk: the saved answer can make this again
                     draft.write_bytes(data)
+        if failed := [entry.model_dump() for file, entry in self._entries.items() if file not in answered]:
+            write_text(self._out / FAILURES, _dumps(failed))
+        else:
+            (self._out / FAILURES).unlink(missing_ok=True)
         results = [
             from_saved(entry, self._raw if file in answered else self._out) for file, entry in self._entries.items()
         ]

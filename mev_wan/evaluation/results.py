@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from mev_wan.content import hash_file
 from mev_wan.data.collector import collector_paused
 from mev_wan.errors import InputError
 from mev_wan.evaluation.documents import read_document, validated
@@ -16,6 +17,8 @@ from mev_wan.evaluation.result_files import FAILURES, RAW, SUFFIX, Provenance, S
 from mev_wan.evaluation.scoring import Judgement, Scores
 from mev_wan.progress import track
 from mev_wan.timeline.fields import located
+
+UNFINISHED = "the evaluation has not finished; run it again"
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,9 @@ class VideoResult:
     failure: str | None = None
     provenance: Provenance | None = None
     video_path: str = ""  # as the result's file spells it
+    video_hash: str | None = None  # when it was judged
+    seen_in_training: bool = False
+    timed: bool = True  # False where the file gives no spans, and equal ones stand in
 
     @property
     def prompt_key(self) -> str:
@@ -77,11 +83,14 @@ def read_results(source: str | Path) -> list[VideoResult]:
             raise InputError(f"{other} and {file} are for the same prompt and seed; give one method's results")
         if other != file:  # the official evaluator counts both
             logger.warning("%s and %s are for the same prompt and seed, and both count", other, file.name)
-    answered = {result.video_path for result in judged}  # the official evaluator leaves old failures behind
+    failures = list(_failures(source))
+    # A run that was stopped may have asked another question than the one that an earlier result answers.
+    asked = {(one.prompt_key, one.seed): _question(one) for one in failures if one.failure == UNFINISHED}
+    judged = [one for one in judged if asked.get((one.prompt_key, one.seed)) in (None, _question(one))]
+    # The official evaluator leaves old failures behind.
+    answered = {name for one in judged for name in (one.video_path, (one.prompt_key, one.seed))}
     failed = {
-        failure.video_path: failure
-        for failure in _failures(source)
-        if failure.video_path not in answered and (failure.prompt_key, failure.seed) not in firsts
+        one.video_path: one for one in failures if answered.isdisjoint([one.video_path, (one.prompt_key, one.seed)])
     }
     if not judged and not failed:
         raise InputError(f"{source}: holds no *{SUFFIX} file")
@@ -113,12 +122,30 @@ def from_saved(saved: SavedFailure, folder: Path) -> VideoResult:
         failure=None if judgement else saved.error or "no cause was recorded",
         provenance=saved.provenance,
         video_path=saved.video_path,
+        video_hash=saved.video_hash,
+        seen_in_training=saved.seen_in_training,
+        timed=bool(saved.normalized_duration_assignment),
     )
+
+
+def check_judged_videos(results: Iterable[VideoResult]) -> None:
+    check_unchanged({result.video: result.video_hash for result in results if result.judgement}, "`mev-wan evaluate`")
+
+
+def check_unchanged(hashes: Mapping[Path, str | None], command: str) -> None:
+    """Refuse scores of videos that have been replaced. A video that is gone, or has no recorded hash, passes."""
+    for video, recorded in track(hashes.items(), "Checking videos", delay=2, leave=False):
+        if recorded and video.is_file() and hash_file(video) != recorded:
+            raise InputError(f"{video}: has changed since {command} read it, so its scores are stale; run that again")
 
 
 def hidden(file: Path, root: Path) -> bool:
     """A killed writer's scratch, or what macOS leaves in an archive."""
     return any(part.startswith(".") for part in file.relative_to(root).parts)
+
+
+def _question(result: VideoResult) -> tuple[object, ...]:
+    return result.prompt, result.events, result.provenance and result.provenance.judge
 
 
 def _failures(source: Path) -> Iterator[VideoResult]:

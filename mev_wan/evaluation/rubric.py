@@ -47,14 +47,11 @@ def question_for(video: Path, seconds: float, prompt: Prompt, pinned: bool = Fal
         for number, target in enumerate(prompt.targets, 1)
     ]
     given = {"scene": prompt.record.global_caption, "video_seconds": round(seconds, 2), "events": events}
+    shortest = max(min(target.share for target in prompt.targets) * seconds, 1e-9)
     return Question(
         f"{INSTRUCTIONS}\n{json.dumps(given, ensure_ascii=False)}",
         answer_schema(len(events), pinned),
         video,
-        fps=math.ceil(min(MAX_FPS, max(MIN_FPS, FRAMES_PER_EVENT / shortest_event(prompt, seconds) - 1e-6))),
+        fps=math.ceil(min(MAX_FPS, max(MIN_FPS, FRAMES_PER_EVENT / shortest - 1e-6))),
         context={"events": [[target.caption, target.start, target.end] for target in prompt.targets]},
     )
-
-
-def shortest_event(prompt: Prompt, seconds: float) -> float:
-    return max(min(target.share for target in prompt.targets) * seconds, 1e-9)

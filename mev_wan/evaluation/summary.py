@@ -1,6 +1,7 @@
 """The official tables, `per_video_metrics.csv` and `summary_metrics.json`, with failed calls counted apart."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,7 +34,26 @@ def summarise(results: Sequence[VideoResult]) -> dict[str, Any]:
         "format_version": 1,
         "missing": {"num_videos": len(failed), "videos": failed},
         "judges": [dict(zip(("judge", "model_version", "rubric"), judge, strict=True)) for judge in sorted(judges)],
+        "cautions": cautions(results),
     }
+
+
+def cautions(results: Sequence[VideoResult]) -> list[str]:
+    """Reasons not to take one method's scores at face value."""
+    judged = [(result, result.judgement) for result in results if result.judgement]
+    found = []
+    if seen := sum(result.seen_in_training for result, _ in judged):
+        found.append(f"{seen:,} of the {len(judged):,} videos have prompts from videos that the adapter was trained on")
+    verdicts = [(one.executed, one.grounded, one.pairs.values()) for _, one in judged]
+    varied = (len({verdict.ok for video in kind for verdict in video}) > 1 for kind in zip(*verdicts, strict=True))
+    if len(judged) > 1 and not any(varied):
+        found.append("The judge never varied: each yes-or-no question got one answer for every event of every video")
+    if sparse := [result.video_path for result, _ in judged if _frames_of_shortest_event(result) < 2]:
+        found.append(
+            f"In {len(sparse):,} of the videos, such as {Path(sparse[0]).name}, the shortest event got under two of "
+            "the frames that the judge saw. A higher --max-frames may help"
+        )
+    return found
 
 
 def write_summary(results: Sequence[VideoResult], out: Path) -> dict[str, Any]:
@@ -45,6 +65,11 @@ def write_summary(results: Sequence[VideoResult], out: Path) -> dict[str, Any]:
     summary = summarise(results)
     write_text(out / SUMMARY, json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _frames_of_shortest_event(result: VideoResult) -> float:
+    frames = result.provenance and result.provenance.sampling.get("frames")
+    return round(frames * min(event.share for event in result.events), 1) if isinstance(frames, int) else math.inf
 
 
 def _video_cells(result: VideoResult) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measur
 from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.playback import Playback, is_h264_mp4
 from mev_wan.evaluation.quality_run import blank_entry
+from mev_wan.evaluation.results import check_unchanged
 from mev_wan.evaluation.video_events import Asked
 from mev_wan.progress import track
 from mev_wan.stored import read_stored, write_stored
@@ -77,6 +78,7 @@ def command(layout: Measurements, out: Path) -> str:
 def read_back(out: Path) -> Measurements:
     """All runs under `out`, the latest winning. A clip that a dimension left out is listed in `failed`."""
     measured = read_stored(out / LAYOUT, Measurements)
+    check_unchanged({(out / one.video).resolve(): one.video_hash for one in measured.videos}, "`mev-wan vbench layout`")
     units: dict[str, MeasuredVideo | MeasuredEvent] = {}
     for number, video in enumerate(measured.videos):
         units[_name(number, 0)] = video

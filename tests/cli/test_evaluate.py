@@ -102,13 +102,12 @@ def test_units_left_out_of_a_valid_answer_score_as_false(evaluate, tmp_path):
     assert read_results(tmp_path / "out")[0].scores == pytest.approx((1 / 3, 0, 0, 0.2))
 
 
-def test_too_few_frames_for_an_event_are_reported(evaluate, caplog):
+def test_too_few_frames_for_an_event_are_reported(evaluate, tmp_path):
     pytest.importorskip("openai")
     with FakeServices(lambda call: answer([True] * 3)) as server:
-        evaluate(server=server)
-        assert "--max-frames" not in caplog.text
-        evaluate("--max-frames", 6, server=server)
-    assert "In 3 of the videos" in caplog.text
+        assert "--max-frames" not in evaluate(server=server)[1].err
+        assert "In 3 of the videos" in evaluate("--max-frames", 6, server=server)[1].err
+    assert "--max-frames" in summary(tmp_path / "out")["cautions"][-1]
 
 
 def test_a_dry_run_needs_no_key_and_writes_nothing(evaluate, tmp_path, monkeypatch):

@@ -88,7 +88,10 @@ def test_longlive_gets_a_run_for_each_timing_and_its_videos_come_back(cli, tmp_p
         (export / "run0000" / f"rank{index}-{index}-0_lora.mp4").write_text(content)
     status, printed = cli("records", "collect", export, "--out", videos)
     assert status == 1 and "run0001.jsonl, line 1" in printed.err
-    assert {file.name: file.read_text() for file in videos.iterdir()} == {video_name(u, 9): u for u in "ac"}
+    assert {file.name: file.read_text() for file in videos.glob("*.mp4")} == {video_name(u, 9): u for u in "ac"}
+    options = "--records", records, "--judge", "pixel", "--out", tmp_path / "out", "--dry-run"
+    assert cli("evaluate", videos, *options, "--annotations", annotations)[0] == 0
+    assert "generated for another prompt" in cli("evaluate", videos, *options, "--equal-shares")[1].err
 
     (videos / video_name("a", 9)).write_text("mine")
     assert "it exists" in cli("records", "collect", export, "--out", videos)[1].err

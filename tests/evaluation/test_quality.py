@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -151,18 +152,22 @@ def test_the_command_scores_events_lists_what_it_cannot_and_feeds_the_report(cli
     assert steadiness == pytest.approx([1 - 0.2 * 7 / 15, 1, np.nan, 0.8], abs=0.005, nan_ok=True)
     assert "pass --overwrite" in cli(*words)[1].err
 
+    (videos / "ramp.json").unlink()
     save_result(tmp_path / "judged", "p", [True, True], videos / "ramp.mp4")
     assert cli("compare", tmp_path / "judged", "--out", tmp_path / "report")[0] == 0
     scores = json.loads((tmp_path / "report" / "statistics.json").read_text())["methods"]["judged"]["scores"]
     assert scores["temporal_flickering"]["value"] == steadiness[0]
 
 
-def test_events_come_from_results_or_records_before_a_sidecar(cli, videos, tmp_path):
+def test_events_come_from_results_or_records_unless_a_sidecar_disagrees(cli, videos, tmp_path):
     def captions(name, *words):
         assert cli("vbench", "layout", videos, *words, "--out", tmp_path / name)[0] == 0
         return list(json.loads((tmp_path / name / "prompts.json").read_text()).values())[1:]
 
     save_result(tmp_path / "judged", "p", [True, True], videos / "ramp.mp4")
+    refusal = cli("vbench", "layout", videos, "--results", tmp_path / "judged", "--out", tmp_path / "a")[1].err
+    assert "generated for another prompt: 3 events against 2" in refusal
+    (videos / "ramp.json").unlink()
     assert captions("a", "--results", tmp_path / "judged") == ["event 1 of p", "event 2 of p"]
     (videos / "ramp.mp4").rename(videos / "u_e1-e2_v05_x_seed0001.mp4")
     (tmp_path / "r.json").write_text(json.dumps([{"uuid": "u", "prompt_variant_id": 5, "event_captions": ["a", "b"]}]))
@@ -212,3 +217,41 @@ def test_clips_are_laid_out_for_vbench_and_its_results_read_back(cli, videos, tm
     assert events == [[0.6, 0], [None, None], [0.5, 1]]
     save(3, imaging_quality={"other.mp4": 1.0})
     assert "other.mp4 is not one of the clips" in cli("vbench", "read", out)[1].err
+
+
+def test_quality_scores_of_replaced_videos_or_with_other_options_are_not_compared(cli, tiny_clip_model, tmp_path):
+    encoder = shutil.copytree(tiny_clip_model, tmp_path / "encoder")
+
+    def measure(name, *words):
+        words = "--encoder", encoder, "--out", tmp_path / name, "--overwrite", *words
+        assert cli("quality", tmp_path / f"{name}.mp4", *words)[0] == 0
+
+    def compare():
+        return cli("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "report")[1].err
+
+    for name in "ab":
+        save_result(tmp_path / name, "p", [True, False], write_clip(tmp_path / f"{name}.mp4", 8))
+        measure(name)
+    assert compare() == ""
+    write_video(tmp_path / "b.mp4", read_video(tmp_path / "b.mp4"), 8)
+    assert "b.mp4: has changed since `mev-wan quality` read it" in compare()
+    measure("b")
+    assert "another fps ([16.0] against [8.0])" in compare()
+    measure("a", "--fps", 8)
+    assert compare() == ""
+    (encoder / "config.json").write_text((encoder / "config.json").read_text() + " ")
+    measure("b")
+    assert "another encoder" in compare()
+
+
+def test_vbenchs_scores_of_a_replaced_video_are_refused(cli, tmp_path):
+    out = tmp_path / "a" / "vbench"
+    save_result(tmp_path / "a", "p", [True, False], video := write_clip(tmp_path / "v.mp4", 8))
+    assert cli("vbench", "layout", video, "--out", out)[0] == 0
+    (out / "results").mkdir()
+    scores = {"dynamic_degree": [1, [{"video_path": "clips/000000_whole.mp4", "video_results": 1}]]}
+    (out / "results" / "1_eval_results.json").write_text(json.dumps(scores))
+    commands = ("vbench", "read", out), ("compare", tmp_path / "a", "--out", tmp_path / "report")
+    assert [cli(*words)[0] for words in commands] == [0, 0]
+    write_clip(video, 8, shade=100)
+    assert all("v.mp4: has changed since `mev-wan vbench" in cli(*words)[1].err for words in commands)

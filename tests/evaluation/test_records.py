@@ -29,7 +29,7 @@ def test_the_official_records_get_the_official_boundaries_and_can_be_rebuilt():
 
     official = json.loads((SHARED / "mev/records.json").read_text())[1]
     takes[1].fields["global_prompt"] = {"short_caption": "unused", "middle_caption": official["global_caption"]}
-    assert record_of(takes[1], 0, 4).model_dump(exclude={"format_version", "seeds"}) == official
+    assert record_of(takes[1], 0, 4).model_dump(exclude={"format_version", "seeds", "source_hashes"}) == official
 
 
 @pytest.mark.parametrize(("first_id", "ids"), [(1, [2, 3]), (7, [8, 9]), (7, [2, 3]), (2, [3, 4]), (2, [2, 3])])

@@ -14,6 +14,7 @@ from mev_wan.evaluation.ratings.questions import Item, Key, answers_of
 from mev_wan.evaluation.scoring import METRICS
 from mev_wan.evaluation.statistics.agreement import Pair, kappa, spearman
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Estimate
+from mev_wan.evaluation.video_events import Asked
 from mev_wan.progress import track
 
 JUDGE, PEOPLE = "judge", "people"
@@ -64,10 +65,15 @@ def judge_answers(key: Key, methods: Sequence[Method] = ()) -> dict[Item, float]
         return {item: key.videos[item.video].judge[item.unit] for item in key.items().values()}
     if (names := {video.method for video in key.videos.values()}) != {method.name for method in methods}:
         raise InputError(f"give results for the sheet's methods, by their names: {', '.join(sorted(names))}")
-    judged = {(m.name, r.prompt_key, r.seed): r.judgement for m in methods for r in m.results}
+    judged = {(m.name, r.prompt_key, r.seed): r for m in methods for r in m.results}
     answers: dict[Item, float] = {}
     for name, video in key.videos.items():
-        if judgement := judged.get((video.method, video.prompt_key, video.seed)):
+        result = judged.get((video.method, video.prompt_key, video.seed))
+        if result and (judgement := result.judgement):
+            if video.video_hash and result.video_hash not in (None, video.video_hash):
+                raise InputError(f"{result.video_path}: the video that was judged is not the one that people rated")
+            if cause := video.asked.difference(Asked.of(result)):
+                raise InputError(f"{result.video_path}: people and the judge were given different prompts: {cause}")
             answers |= {Item(name, unit): given for unit, given in answers_of(judgement).items() if unit in video.judge}
     return answers
 

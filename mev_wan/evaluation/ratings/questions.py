@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.evaluation.scoring import Judgement
+from mev_wan.evaluation.video_events import Asked
 
 KINDS = {"happens": "eea", "order": "eoa", "timing": "tga", "transition": "btc"}  # a unit's first word, and its score
 
@@ -18,6 +19,8 @@ class RatedVideo(BaseModel):
     story: str
     seed: int
     judge: dict[str, float]  # by unit; 1 for yes and 0 for no, or a rating from 1 to 5
+    video_hash: str | None = None
+    asked: Asked = Asked()
 
 
 class Key(BaseModel):

@@ -1,18 +1,19 @@
 """Writing the blind sheet: a folder to send to raters, and a key to keep."""
 
-import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from mev_wan.atomic import atomic_path
+from mev_wan.content import hash_file, hash_value
 from mev_wan.data.spreadsheet import write_table
 from mev_wan.errors import InputError
-from mev_wan.evaluation.methods import Method, has_captions, story
+from mev_wan.evaluation.methods import Method, check_comparable, has_captions, story
 from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.ratings.questions import Key, RatedVideo, answers_of, questions
 from mev_wan.evaluation.results import VideoResult
+from mev_wan.evaluation.video_events import Asked
 from mev_wan.progress import track
 from mev_wan.stored import write_stored
 
@@ -27,17 +28,19 @@ def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: i
     for path in (out, key_file):
         if path.exists() and (path == key_file or not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path}: it exists, and a sheet or a key is never replaced; choose another name")
+    check_comparable(methods)
     chosen = _draw(methods, prompts, random.Random(seed))
     for _, result in chosen:
         if not has_captions(result):
             raise InputError(f"{result.video_path}: its result holds no captions; give the prompts with --records")
-    # Names depend on the whole draw, so that a sheet read with another draw's key is refused.
-    draw = repr([(method, result.prompt_key, result.seed) for method, result in chosen])
+    hashes = {result.video: hash_file(result.video) for _, result in chosen if result.video.is_file()}
+    # Names depend on all the videos and questions, so that a sheet read with another sheet's key is refused.
+    draw = hash_value([(method, r.prompt_key, r.seed, hashes.get(r.video), Asked.of(r)) for method, r in chosen])
 
     key, rows = Key(videos={}), []
     with atomic_path(key_file, durable=True) as key_draft, atomic_path(out.resolve()) as draft:
         for number, (method, result) in enumerate(track(chosen, "Copying videos"), 1):
-            name = f"v{number:04d}-{hashlib.sha256(f'{draw}{number}'.encode()).hexdigest()[:5]}"
+            name = f"v{number:04d}-{hash_value([draw, number])[:5]}"
             playback = Playback.open(result.video)
             playback.write(draft / VIDEOS / f"{name}.mp4")  # a plain copy's tags and subtitles could name the method
             rows += [(f"{name}-{unit}", f"{name}.mp4", "", text) for unit, text in questions(result, playback.seconds)]
@@ -48,6 +51,8 @@ def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: i
                 story=story(result),
                 seed=result.seed,
                 judge=answers_of(result.judgement),
+                video_hash=hashes[result.video],
+                asked=Asked.of(result),
             )
         write_table(draft / SHEET, HEADER, rows)
         write_stored(key_draft, key)

@@ -1,6 +1,5 @@
 """The videos that the page plays, kept inside its folder so that the folder can be moved or sent."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from mev_wan.atomic import atomic_path
+from mev_wan.content import hash_file
 from mev_wan.errors import InputError
 from mev_wan.evaluation.playback import Playback, is_h264_mp4
 from mev_wan.progress import track
@@ -48,8 +48,7 @@ def _gather(video: Path, out: Path) -> Path:
     plays, real = is_h264_mp4(video), video.resolve()
     if plays and real.is_relative_to(out):
         return real.relative_to(out)
-    with video.open("rb") as file:  # named by content, so an earlier page works until the new one replaces it
-        copy = out / MEDIA / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.mp4"
+    copy = out / MEDIA / f"{hash_file(video)[:24]}.mp4"  # so an earlier page works until the new one replaces it
     if not copy.exists():
         if plays:
             with atomic_path(copy) as draft:

@@ -7,13 +7,15 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from mev_wan.evaluation.methods import Method, story
+from mev_wan.evaluation.methods import Method, check_comparable, story
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.evaluation.scoring import METRICS
 from mev_wan.evaluation.statistics.groups import VIDEO_GROUPINGS, Group, by_share
 from mev_wan.evaluation.statistics.intervals import CONFIDENCE, Bootstrap, Estimate, Observation
+from mev_wan.evaluation.summary import cautions
 from mev_wan.progress import track
 
+UNKNOWN_JUDGE = "not recorded"
 Row = tuple[VideoResult, dict[str, float]]  # a video, or one of its events, and the scores that it has
 
 
@@ -25,6 +27,7 @@ class Summary(BaseModel):
 
 class MethodSummary(Summary):
     judges: list[str]
+    cautions: list[str] = []
 
 
 class Difference(BaseModel):
@@ -48,7 +51,8 @@ class Comparison(BaseModel):
 
 
 def compare(methods: Sequence[Method], bootstrap: Bootstrap | None = None) -> Comparison:
-    """Each method is compared with each one before it."""
+    """Each method is compared with each one before it, unless they had different judges."""
+    check_comparable(methods)
     bootstrap = bootstrap or Bootstrap()
     rows = {method.name: [(result, method.scores(result)) for result in method.results] for method in methods}
     columns = list(dict.fromkeys([*METRICS, *(name for own in rows.values() for _, row in own for name in row)]))
@@ -74,14 +78,24 @@ def compare(methods: Sequence[Method], bootstrap: Bootstrap | None = None) -> Co
         names = ("eea", "tga") if by == "event_share" else METRICS
         breakdowns[by][label] = {name: summary(chosen, names) for name, chosen in members.items()}
 
+    summaries = {
+        method.name: MethodSummary(
+            **dict(summary(rows[method.name], columns)),
+            judges=_judges(method.results),
+            cautions=cautions(method.results),
+        )
+        for method in methods
+    }
+    judges = {name: set(own.judges) - {UNKNOWN_JUDGE} for name, own in summaries.items()}
+    pairs = [(a, b) for a, b in combinations(rows, 2) if judges[a] & judges[b] or not (judges[a] and judges[b])]
     return Comparison(
         format_version=1,
         confidence=CONFIDENCE,
         seed=bootstrap.seed,
         resamples=bootstrap.resamples,
         columns=columns,
-        methods={name: MethodSummary(**dict(summary(own, columns)), judges=_judges(own)) for name, own in rows.items()},
-        differences=[difference(*pair) for pair in combinations(rows, 2)],
+        methods=summaries,
+        differences=[difference(*pair) for pair in pairs],
         breakdowns=breakdowns,
     )
 
@@ -100,7 +114,7 @@ def _memberships(rows: Iterable[Row]) -> Iterator[tuple[str, Group, Row]]:
             yield "event_share", by_share(event), (result, verdicts)
 
 
-def _judges(rows: Iterable[Row]) -> list[str]:
-    said = [result.provenance for result, _ in rows if result.judgement]
-    names = ([one.judge, one.model_version, f"rubric {one.rubric}"] if one else ["not recorded"] for one in said)
+def _judges(results: Iterable[VideoResult]) -> list[str]:
+    said = [result.provenance for result in results if result.judgement]
+    names = ([one.judge, one.model_version, f"rubric {one.rubric}"] if one else [UNKNOWN_JUDGE] for one in said)
     return sorted({", ".join(dict.fromkeys(filter(None, parts))) for parts in names})
