@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import av
 import pytest
 import torch
 
@@ -128,3 +129,18 @@ def baseline_cache(toy_release, stock_folder, tmp_path_factory):
     words = toy_release / "annotations" / "mev.json", "--videos", toy_release, "--model", stock_folder, "--out", out
     assert main(["prepare", *map(str, words), "--height=16", "--width=48", "--num-frames=9", "--baselines"]) == 0
     return out
+
+
+def delay_picture(source, target, seconds):
+    """A copy of a video's packets, whose picture starts `seconds` after a track of silence."""
+    with av.open(source) as old, av.open(target, "w") as new:
+        video, sound = new.add_stream_from_template(old.streams.video[0]), new.add_stream("aac", 48_000)
+        silence = av.AudioFrame.from_ndarray(torch.zeros(2, 48_000).numpy(), "fltp", "stereo")
+        silence.sample_rate, silence.pts = 48_000, 0
+        new.mux(sound.encode(silence) + sound.encode(None))
+        for packet in old.demux(video=0):
+            if packet.size:
+                shift = round(seconds / packet.time_base)
+                packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, video
+                new.mux(packet)
+    return target

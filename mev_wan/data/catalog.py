@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from threading import Lock
+from unicodedata import normalize
 
 from mev_wan.data.media import Media, index_shard
 from mev_wan.errors import InputError
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm"}
+_RARER_SUFFIXES = {".3gp", ".flv", ".gif", ".m2ts", ".mts", ".mxf", ".ogv", ".webp", ".wmv"}  # or a video's thumbnail
 
 
 class Catalog:
@@ -18,8 +20,8 @@ class Catalog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         files = sorted(path for path in folder.rglob("*") if not path.is_dir())
-        self._shard_paths = [path for path in files if path.suffix == ".tar"]
-        self._loose = _Names({path.relative_to(folder).as_posix(): Media(path) for path in files})
+        self._shard_paths = [path for path in files if path.suffix.lower() == ".tar"]
+        self._loose = _Names({path.relative_to(folder).as_posix(): Media(path) for path in files}, folder.name)
         self._shards: dict[Path, tuple[_Names, str | None]] = {}
         self._lock = Lock()
 
@@ -36,6 +38,7 @@ class Catalog:
                 found = found + names.get(name)
                 faults += [f"; {path.name} {fault}"] if fault else []
         if not found:
+            faults += [f"; it has {media.path.name}" for media in self._loose.get(posixpath.splitext(name)[0])]
             raise InputError(f"{paths[0] if paths else self._folder}: has no video named {name}{''.join(faults[:3])}")
         if len(found) > 1:
             raise InputError(f"{self._folder}: {name} could be {found[0]} or {found[1]}")
@@ -50,18 +53,29 @@ class Catalog:
 
 
 class _Names:
-    """Media by full name or, failing that, by file name with or without its video suffix."""
+    """Media by path or file name, with or without its video suffix. The closest spelling wins."""
 
-    def __init__(self, media: Mapping[str, Media]) -> None:
+    def __init__(self, media: Mapping[str, Media], folder: str = "") -> None:
         self._full = media
-        self._short: dict[str, list[Media]] = defaultdict(list)
+        self._exact: dict[str, list[Media]] = defaultdict(list)
+        self._folded: dict[str, list[Media]] = defaultdict(list)
+        self._rarer: dict[str, list[Media]] = defaultdict(list)
         for name, item in media.items():
-            filename = posixpath.basename(name)
-            self._short[filename].append(item)
-            stem, suffix = posixpath.splitext(filename)
-            if suffix.lower() in VIDEO_SUFFIXES:
-                self._short[stem].append(item)
+            stem, suffix = posixpath.splitext(name)
+            for bare in {stem, posixpath.basename(stem), posixpath.join(folder, stem)}:
+                for spelling in (bare + suffix, bare) if suffix.lower() in VIDEO_SUFFIXES else (bare + suffix,):
+                    self._exact[spelling].append(item)
+                    self._folded[_fold(spelling)].append(item)
+                if suffix.lower() in _RARER_SUFFIXES:
+                    self._rarer[_fold(bare)].append(item)
 
     def get(self, name: str) -> list[Media]:
-        name = posixpath.normpath(name)
-        return [self._full[name]] if name in self._full else self._short.get(name, [])
+        name = posixpath.normpath(name.replace("\\", "/")) if name not in self._full else name
+        if name in self._full:
+            return [self._full[name]]
+        return self._exact.get(name) or self._folded.get(_fold(name)) or self._rarer.get(_fold(name), [])
+
+
+def _fold(name: str) -> str:
+    """One spelling for the names that macOS and Windows take for the same: in either case, with accents either way."""
+    return normalize("NFC", name).casefold()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import av
@@ -13,6 +13,7 @@ from mev_wan.data.seeking import Seeker
 from mev_wan.errors import InputError
 
 _HEADER_SLACK = 0.1  # seconds, beyond one frame, by which an intact file may fall short of its header's length
+_SOUND_LEAD = 0.03  # seconds by which an audio encoder's padding starts the sound early
 
 
 @contextmanager
@@ -30,9 +31,13 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 stream = streams[0]
                 if stream.codec_context is None:
                     raise InputError("its video codec is not supported")
+                if stream.codec_context.name == "webp" and not stream.width:
+                    raise InputError("animated WebP is not supported; save the video as MP4")
                 if any(entry.pos + entry.size > file.size for entry in stream.index_entries):
                     raise InputError("truncated: its index lists frames past the end of the file")
-                stream.codec_context.options = {"err_detect": "explode"}  # the default paints over damage
+                # Decoders paint over damage by default. H.264's marks such frames, and would explode at a clean cut.
+                if stream.codec_context.name != "h264":
+                    stream.codec_context.options = {"err_detect": "explode"}
                 yield container, stream
         except av.FFmpegError as error:
             raise InputError(f"corrupt, truncated or not a video ({error.strerror})") from None
@@ -40,23 +45,24 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 class Shown(NamedTuple):
     frame: av.VideoFrame
-    until: float  # the second at which it leaves the screen; time 0 is the first frame
+    until: float  # the second at which it leaves the screen, on a player's clock
     pixel_aspect: float
+    delay: float  # of the video's first frame, which also stands for the time before it
 
 
-def timed_frames(media: Media, seeker: Seeker) -> Iterator[Shown]:
+def timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
     """The frames in order, always with those that `seeker` wants. The others may be left out or repeated."""
     try:
         yield from _timed_frames(media, seeker)
     except InputError:
-        if not seeker.has_skipped:
+        if seeker is None or not seeker.has_skipped:
             raise
         # An intact file may have a wrong index, or keyframes that lean on earlier frames.
         yield from _timed_frames(media, None)
 
 
 def video_seconds(media: Media) -> float:
-    """How long the picture lasts, from the packets: a header may be absent, or count the sound."""
+    """When the picture ends, from the packets: a header may be absent, or count the sound."""
     with open_video(media) as (container, stream):
         first, end = math.inf, 0.0
         for packet in _packets(container, stream):
@@ -66,22 +72,24 @@ def video_seconds(media: Media) -> float:
                 first, end = min(first, start), max(end, start + _duration(stream, packet))
         if first == math.inf:
             raise InputError("has no video frames")
-    return end - first
+        return end - _origin(container, first)
 
 
 def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
     with open_video(media) as (container, stream):
         aspect = float(stream.sample_aspect_ratio or 1)
         frames = _frames(container, stream, seeker)
-        shown, origin, end, latest_start = None, None, 0.0, math.inf
+        shown, origin, delay, end, latest_start = None, None, 0.0, 0.0, math.inf
         while (frame := next(frames, None)) is not None:
             if (stamp := _timestamp(container, stream, frame)) is None:
                 start = end
             else:
-                origin = stamp - end if origin is None else origin
+                if origin is None:
+                    origin = _origin(container, stamp - end)
+                    delay = stamp - end - origin
                 start = stamp - origin
             if shown is not None:
-                yield Shown(shown, start, aspect)
+                yield Shown(shown, start, aspect, delay)
             elif start > latest_start:
                 raise InputError("a seek went too far")
             shown, end = frame, start + _duration(stream, frame)
@@ -89,7 +97,15 @@ def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
                 frames, shown, latest_start = _frames(container, stream, seeker), None, seeker.target or 0.0
         if shown is None:
             raise InputError("has no video frames")
-        yield Shown(shown, end, aspect)
+        yield Shown(shown, end, aspect, delay)
+
+
+def _origin(container: InputContainer, first: float) -> float:
+    """The timestamp of time 0, given the first frame's. Players and `ffmpeg -ss` count from the earliest stream."""
+    if container.start_time is None or container.format.name == "avi":  # whose streams all start together
+        return first
+    start = container.start_time / av.time_base
+    return first if abs(first - start) <= _SOUND_LEAD else start
 
 
 def _timestamp(container: InputContainer, stream: av.VideoStream, item: av.VideoFrame | av.Packet) -> float | None:
@@ -108,8 +124,16 @@ def _period(stream: av.VideoStream) -> float:
 
 def _frames(container: InputContainer, stream: av.VideoStream, seeker: Seeker | None) -> Iterator[av.VideoFrame]:
     packets = _packets(container, stream)
+    keyed = False
     for packet in packets if seeker is None else seeker.thinned(container, stream, packets):
-        for frame in stream.decode(packet):
+        keyed |= packet.is_keyframe
+        try:
+            frames = stream.decode(packet)
+        except av.InvalidDataError:
+            if keyed:
+                raise
+            continue  # a recording may begin between two keyframes
+        for frame in frames:
             if frame.is_corrupt:
                 raise InputError(f"corrupt near {frame.time or 0:.2f} s")
             yield frame
@@ -117,15 +141,16 @@ def _frames(container: InputContainer, stream: av.VideoStream, seeker: Seeker | 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
     reached = 0.0
-    for packet in container.demux():  # every stream, since the header's length may be the sound's
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is not None and (tick := packet.time_base):
-            reached = max(reached, (stamp + (packet.duration or 0)) * float(tick))
-        if packet.stream.index == stream.index:
-            if packet.is_corrupt:
-                raise InputError(f"corrupt near {reached:.2f} s")
-            yield packet
-    declared = (container.duration or 0) / av.time_base
+    with suppress(IndexError):  # PyAV raises it after the last packet, if a stream first appeared in mid-file
+        for packet in container.demux():  # every stream, since the header's length may be the sound's
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is not None and (tick := packet.time_base):
+                reached = max(reached, (stamp + (packet.duration or 0)) * float(tick))
+            if packet.stream.index == stream.index:
+                if packet.is_corrupt:
+                    raise InputError(f"corrupt near {reached:.2f} s")
+                yield packet
+    declared = (stream.duration or 0) * float(stream.time_base or 0) or (container.duration or 0) / av.time_base
     # An mp4's index has been checked already, and its edit lists make its header a poor guide.
     if "mp4" not in container.format.name and reached < declared - _period(stream) - _HEADER_SLACK:
         raise InputError(f"truncated: it stops at {reached:.2f} s of {declared:.2f} s")

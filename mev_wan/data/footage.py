@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mev_wan.data.catalog import Catalog
-from mev_wan.data.decoding import video_seconds
+from mev_wan.data.decoding import timed_frames, video_seconds
 from mev_wan.data.media import Media
 from mev_wan.data.mev_metadata import Member, read_members
+from mev_wan.data.picture import corrections
 from mev_wan.data.splits import SOURCE_VIDEO
 from mev_wan.data.takes import Take
 from mev_wan.data.video_reader import frames_at
@@ -77,6 +78,11 @@ class Footage:
         """The height and width at which a player shows the take's first frame."""
         (first,) = frames_at(self.media(take)[0], [0.0])
         return first.shape[0], first.shape[1]
+
+    def corrections(self, take: Take) -> list[tuple[int, str]]:
+        """With the index of its file, each step that reading adds to a plain decode, such as deinterlacing."""
+        firsts = (next(timed_frames(media, None)) for media in self.media(take))
+        return [(index, step) for index, first in enumerate(firsts) for step in corrections(first)]
 
     def is_whole(self, take: Take) -> bool:
         """Whether the take is one video, and not one file for each event."""

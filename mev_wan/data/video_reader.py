@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mev_wan.data.decoding import timed_frames
+from mev_wan.data.decoding import Shown, timed_frames
 from mev_wan.data.media import Media, find_media
 from mev_wan.data.picture import Picture
 from mev_wan.data.seeking import Seeker
 from mev_wan.errors import InputError
+from mev_wan.timeline.fields import located
 from mev_wan.timeline.frames import check_positive
 
 _EPSILON = 1e-6  # seconds; a time that lands on a frame's start gets that frame, whatever the rounding
@@ -37,7 +38,11 @@ def frames_at(
     needed = 0.0 if length is None else length - min(max(0.1 * length, 0.25), 1.0)
     pending = iter(times)
     time = next(pending, math.inf)
-    picture, pixels = Picture(size), None
+    convert, pixels = Picture(size), None
+
+    def picture(shown: Shown) -> NDArray[np.uint8]:
+        with located(media):
+            return convert(shown)
 
     def wanted() -> float:
         return needed if time == math.inf else time

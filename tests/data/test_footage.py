@@ -4,12 +4,14 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
+import av
 import numpy as np
 import pytest
 
 from mev_wan.data import EventRecord, Footage, Take, catalog, clips, decoding, read_annotations, read_video, seeking
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event, Timeline
+from tests.fixtures import delay_picture
 
 FIRST, SECOND = list(range(0, 100, 10)), list(range(150, 250, 10))
 
@@ -255,3 +257,62 @@ def test_clips_share_one_decoding_as_far_as_memory_allows(tmp_path, encode, deco
     assert len({id(frames[-1]) for frames in result.values()}) == passes  # and converted once
     for index, wanted in enumerate(times):
         assert np.array_equal(result[index], footage.read(take, wanted, 8, 8))
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
+def test_times_are_a_players_where_the_picture_starts_after_the_sound(tmp_path, encode, greys, suffix):
+    source = encode(tmp_path / "source.mp4", FIRST + SECOND)
+    delay_picture(source, tmp_path / f"take.{suffix}", 1)
+    footage, take = Footage(tmp_path), take_of((0, 3, None))
+    assert greys(footage.read(take, [0.5, 1.05, 1.55, 2.95], 8, 8)) == [0, 0, 50, 240]
+    assert footage.seconds(take) == pytest.approx(3, abs=0.03)
+    assert footage.corrections(take)
+
+    delay_picture(source, tmp_path / f"take.{suffix}", 0)  # the sound now leads by its encoder's padding alone
+    assert footage.corrections(take) == []
+    assert footage.seconds(take) == pytest.approx(2)
+
+
+def test_seeking_keeps_a_players_clock(tmp_path, encode):
+    every = long_video(encode, tmp_path / "source.mp4")
+    delay_picture(tmp_path / "source.mp4", tmp_path / "take.mp4", 2)
+    assert np.array_equal(Footage(tmp_path).read(take_of((0, 32, None)), (LATE + 20.5) / 10, 32, 48), every[LATE])
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_cut_copied_out_of_open_gop_h264_is_exact(tmp_path, encode, suffix):
+    every = long_video(encode, tmp_path / "source.mp4", "keyint=20:scenecut=0:open-gop=1:b-adapt=0:bframes=3")
+    with av.open(tmp_path / "source.mp4") as source, av.open(tmp_path / f"take.{suffix}", "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux() if packet.size]
+        for packet in packets[[n for n, packet in enumerate(packets) if packet.is_keyframe][1] :]:
+            packet.stream = stream
+            cut.mux(packet)
+    assert np.array_equal(read_video(tmp_path / f"take.{suffix}", fps=10)[-280:], every[20:])
+    picks = LATE[:-1] - 20
+    frames = Footage(tmp_path).read(take_of((0, 27, None)), (picks + 0.5) / 10, 32, 48)
+    assert np.array_equal(frames, read_video(tmp_path / f"take.{suffix}", fps=10)[picks])
+
+
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        ("IMG_0001.mov", "day/IMG_0001.MOV"),
+        ("img_0001", "day/IMG_0001.MOV"),
+        ("Day\\IMG_0001", "day/IMG_0001.MOV"),
+        ("clips/day/IMG_0001.MOV", "day/IMG_0001.MOV"),
+        ("\u00e9t\u00e9.mp4", "e\u0301te\u0301.mp4"),
+        ("a", "a.mp4"),
+        ("A", "A.mp4"),
+        ("00001", "00001.MTS"),
+    ],
+)
+def test_a_video_is_found_as_people_spell_it(tmp_path, name, found):
+    (tmp_path / "clips" / "day").mkdir(parents=True)
+    for file in ("day/IMG_0001.MOV", "e\u0301te\u0301.mp4", "a.mp4", "A.mp4", "a.webp", "00001.MTS"):
+        (tmp_path / "clips" / file).touch()
+    footage = Footage(tmp_path / "clips")
+    assert footage.media(take_of((0, 1, None), id=name))[0].path == tmp_path / "clips" / found
+    for wrong, cause in (("a.MP4", "could be .*A.mp4 or .*a.mp4"), ("IMG_0001.mp4", "it has IMG_0001.MOV")):
+        with pytest.raises(InputError, match=cause):
+            footage.media(take_of((0, 1, None), id=wrong))

@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from mev_wan.data import read_video
 from mev_wan.errors import InputError
@@ -66,6 +67,48 @@ def test_the_colour_matrix_and_range_are_honoured(tmp_path, encode, tag, kr, kb,
 
     path = encode(tmp_path / "a.mp4", [av.VideoFrame.from_ndarray(planes, "yuv420p")], setup=tagged)
     np.testing.assert_allclose(read_video(path).mean(axis=(0, 1, 2)), rgb, atol=2)
+
+
+def flat_frame(y, u, v):
+    planes = np.repeat(np.round([y, u, v]), [1024, 256, 256]).astype(np.uint8).reshape(48, 32)
+    return av.VideoFrame.from_ndarray(planes, "yuv420p")
+
+
+def test_ycgco_is_converted_and_a_matrix_that_cannot_be_is_named(tmp_path, encode):
+    r, g, b = rgb = np.array([220, 60, 30])
+    y, cg, co = (r + 2 * g + b) / 4, (2 * g - r - b) / 4, (r - b) / 2  # ITU-T H.273
+    frame = flat_frame(16 + y * 219 / 255, 128 + cg * 224 / 255, 128 + co * 224 / 255)
+    path = encode(tmp_path / "a.mp4", [frame], setup=lambda stream: setattr(stream, "colorspace", 8))
+    np.testing.assert_allclose(read_video(path).mean(axis=(0, 1, 2)), rgb, atol=3)
+    encode(path, [frame], setup=lambda stream: setattr(stream, "colorspace", 14))
+    with pytest.raises(InputError, match=r"a\.mp4: its colours .* cannot be converted"):
+        read_video(path)
+
+
+def test_hdrs_reference_white_is_white(tmp_path, encode):
+    def hlg(stream):
+        stream.colorspace, stream.color_primaries, stream.color_trc = 9, 9, 18
+
+    path = encode(tmp_path / "a.mp4", [flat_frame(16 + 0.75 * 219, 128, 128)], setup=hlg)  # ITU-R BT.2408: 75%
+    assert read_video(path).min() > 250
+
+
+def test_an_interlaced_frame_shows_one_moment(tmp_path, encode):
+    def interlaced(stream):
+        stream.codec_context.options = {"qp": "4", "x264-params": "tff=1"}
+
+    combed = np.full((32, 48, 3), 40, np.uint8)
+    combed[1::2] = 200
+    frames = read_video(encode(tmp_path / "a.mp4", [combed], setup=interlaced), fps=10)
+    assert frames.shape == (1, 32, 48, 3)
+    np.testing.assert_allclose(frames, 40, atol=4)
+
+
+def test_animated_webp_is_named(tmp_path):
+    black, white = (Image.new("RGB", (16, 16), colour) for colour in ("black", "white"))
+    black.save(tmp_path / "a.webp", save_all=True, append_images=[white])
+    with pytest.raises(InputError, match=r"a\.webp: animated WebP is not supported"):
+        read_video(tmp_path / "a.webp")
 
 
 def test_a_tar_member_reads_like_its_file(tmp_path, encode, greys):

@@ -70,7 +70,7 @@ class Jobs:
         size = buckets.size_for(*survey.size) if survey.size else buckets.sizes[0]
         # Where each event's own file starts decides which pixels a time means.
         spans = [(event.start, event.end) for event in take.timeline.events] if survey.seconds is None else None
-        source = content_key(self.encoders.fingerprint, survey.fingerprint, spans)
+        source = content_key(self.encoders.fingerprint, survey.fingerprint, spans, *survey.corrections)
         job = Job(take, survey.fingerprint, [], [])
         for group in groups:
             if (gap := self.footage.unfilmed_seconds(take, group.start, group.end)) > MAX_UNFILMED:

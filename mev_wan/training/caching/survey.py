@@ -25,11 +25,13 @@ class Survey(NamedTuple):
     fingerprint: str
     seconds: float | None  # of a whole video
     size: tuple[int, int] | None  # read only where there are sizes to choose from
+    corrections: list[tuple[int, str]]
 
 
 class _Memory(BaseModel):
     format_version: Literal[1] = 1
-    surveys: dict[str, Survey] = {}  # by the files' places, lengths and dates
+    footage: dict[str, Survey] = {}  # by the files' places, lengths and dates
+    surveys: dict[str, tuple[str, Any, Any]] = {}  # with lengths counted from the first frame: only the hashes hold
 
 
 def survey_takes(
@@ -43,7 +45,9 @@ def survey_takes(
     def examine(take: Take) -> tuple[str, str, Survey | str]:
         try:
             stamp = content_key([media.stamp() for media in footage.media(take)], footage.is_whole(take))
-            survey = memory.surveys.get(stamp) or Survey(footage.fingerprint(take), footage.seconds(take), None)
+            if not (survey := memory.footage.get(stamp)):
+                fingerprint = memory.surveys[stamp][0] if stamp in memory.surveys else footage.fingerprint(take)
+                survey = Survey(fingerprint, footage.seconds(take), None, footage.corrections(take))
             return take.id, stamp, survey._replace(size=footage.size(take)) if sized and not survey.size else survey
         except InputError as error:
             return take.id, "", str(error)
@@ -61,7 +65,7 @@ def survey_takes(
                         faults[take_id] = result
                     else:
                         surveys[take_id] = news[stamp] = result
-            if not news.items() <= memory.surveys.items():
-                memory.surveys |= news
+            if not news.items() <= memory.footage.items():
+                memory.footage |= news
                 ranks.first(write_record, cache / SURVEYS, memory)
     return surveys, faults
