@@ -1,15 +1,18 @@
 """Sheets that a stage writes, a person fills in, and a stage reads back."""
 
-import hashlib
-import json
+import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from mev_wan.data.formats.columns import Column
-from mev_wan.data.formats.sheets import open_sheet
+from mev_wan.content import hash_value
+from mev_wan.data.formats.columns import Column, check_distinct, read_header
+from mev_wan.data.formats.headers import find_header
+from mev_wan.data.formats.sheets import FORMULA, HEADER_LINES
 from mev_wan.data.labels import TRUTH
+from mev_wan.data.text import open_text
 from mev_wan.errors import InputError
 from mev_wan.timeline.fields import located
 
@@ -25,12 +28,22 @@ class Row(NamedTuple):
     place: str
     key: tuple[str, str]
     cells: dict[str, str]  # by the column's name in snake case, with each run of white space as one space
+    position: int  # in its sheet's `body`
 
     def answer(self, column: str) -> bool | None:
         """None for an empty cell."""
         if (truth := yes_or_no(text := self.cells[column])) is None and text:
             raise InputError(f"{self.place}: {column} is {text!r}; write yes or no, or leave it empty")
         return truth
+
+
+class AnswerSheet(NamedTuple):
+    """`title`, `header` and `body` are every cell as it was saved, remarks included."""
+
+    title: list[list[str]]
+    header: list[str]
+    body: list[list[str]]
+    rows: list[Row]  # those with a key
 
 
 def yes_or_no(text: str) -> bool | None:
@@ -42,7 +55,7 @@ def plain_text(text: str) -> str:
 
 
 def short_digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
+    return hash_value(facts, sort_keys=False)[:12]
 
 
 def row_key(first: str, second: str) -> str:
@@ -50,23 +63,47 @@ def row_key(first: str, second: str) -> str:
     return f"k{first}-{second}"
 
 
-def read_rows(path: Path, needed: Sequence[str]) -> list[Row]:
-    """A row that cannot be read is an error, since it may hold a person's answer."""
+def column_names(header: Sequence[str]) -> list[str]:
+    return [column.key if column else "" for column in read_header(header)]
+
+
+def read_sheet(path: Path, needed: Sequence[str]) -> AnswerSheet:
+    """A row with an answer and no key is an error. Any other row or cell may hold a remark."""
 
     def lacks(columns: Sequence[Column | None]) -> list[str]:
         return [name for name in (*needed, KEY) if all(not column or column.key != name for column in columns)]
 
-    rows = []
-    with located(path), open_sheet(path, lacks) as sheet:
-        names = {index: column.key for index, column in enumerate(sheet.columns) if column}
-        for batch in sheet.batches(list(names)):
-            if batch.skipped:
-                raise InputError(str(batch.skipped[0]))
-            for line, *values in zip(batch.lines, *batch.cells, strict=True):
-                texts = [plain_text("" if value is None else str(value)) for value in values]
-                cells = dict(zip(names.values(), texts, strict=True))
-                if key := _KEY.fullmatch(cells[KEY].lower()):
-                    rows.append(Row(f"{path}: {sheet.line_name} {line}", (key[1], key[2]), cells))
-                elif any(cells[name] for name in (*needed, KEY)):  # else a remark below the table
-                    raise InputError(f"{sheet.line_name} {line}: the {KEY} is {cells[KEY]!r}, which is not as written")
-    return rows
+    with located(path), open_text(path) as file:
+        start, delimiter, header = find_header(head := list(islice(file, HEADER_LINES)), lacks)
+        if missing := lacks(read_header(header)):
+            raise InputError(f"the header lacks {', '.join(missing)}")
+        check_distinct(header, read_header(header))
+        title = [next(csv.reader([line], delimiter=delimiter), []) for line in head[: start - 1]]
+        sheet, names = AnswerSheet(title, header, [], []), column_names(header)
+        key_is_last = names.index(KEY) > max(map(names.index, needed))  # so an answer that spills over displaces it
+        for line, values in _lines(chain(head[start:], file), delimiter, start):
+            cells = dict(zip(names, chain(map(plain_text, values), repeat("")), strict=False))
+            if key := _KEY.fullmatch(cells[KEY].lower()):
+                if not key_is_last and "".join(values[len(names) :]).strip():
+                    raise InputError(f"line {line}: has more cells than the header; quote text with {delimiter!r}")
+                sheet.rows.append(Row(f"{path}: line {line}", (key[1], key[2]), cells, len(sheet.body)))
+            elif values != header and any(cells[name] for name in (*needed, KEY)) and not _is_remark(values):
+                raise InputError(f"line {line}: the {KEY} is {cells[KEY]!r}, which is not as written")
+            sheet.body.append(values)
+    return sheet
+
+
+def _lines(text: Iterable[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
+    """Unlike `open_sheet`, gives rows of any width, with their line numbers."""
+    reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), start + 1
+    try:
+        for cells in reader:
+            yield line, [cell[1:] if cell[:1] == "'" and FORMULA.match(cell) else cell for cell in cells]
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {line}: {error}; a quote must be closed, and doubled inside a cell") from None
+
+
+def _is_remark(values: Sequence[str]) -> bool:
+    first, *others = filter(None, map(str.strip, values))
+    return not others and yes_or_no(first) is None

@@ -1,11 +1,11 @@
 """Writing a stage's files, but never over what a person has written."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mev_wan.atomic import atomic_path
+from mev_wan.content import hash_file
 from mev_wan.errors import InputError
 
 
@@ -47,5 +47,4 @@ class Outputs:
             self.check(path)
 
     def _receipt(self, path: Path) -> Path:
-        with path.open("rb") as file:
-            return self.folder / "written" / self._kind / hashlib.file_digest(file, "sha256").hexdigest()
+        return self.folder / "written" / self._kind / hash_file(path)

@@ -9,7 +9,6 @@ if results:  # None on a rank that finished before the others
 """
 
 import hashlib
-import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from pydantic import BaseModel
 from mev_wan.annotation.inputs import printable
 from mev_wan.annotation.outputs import Outputs
 from mev_wan.annotation.shares import share
+from mev_wan.content import hash_value
 from mev_wan.data import Skipped
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
@@ -142,7 +142,7 @@ class Stage(Outputs):
         return Kept.model_validate_json(kept.model_dump_json())
 
     def _path(self, kind: str, *key: Any) -> Path:
-        digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
+        digest = hash_value(key)
         return self.folder / kind / digest[:2] / f"{digest[2:32]}.json"
 
 

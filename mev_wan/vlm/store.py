@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from mev_wan.content import hash_value
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 from mev_wan.stored import read_stored, write_stored
@@ -43,7 +44,7 @@ class AnswerStore:
             "model": self._model.name,
             "settings": self._settings,
         }
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        return hash_value(facts)
 
     def load(self, key: str, question: Question) -> Answer | None:
         path = self._path(key)

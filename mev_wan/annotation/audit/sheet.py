@@ -1,9 +1,11 @@
 """The sheet of pairs, on which a person says which are the same video."""
 
+import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
-from mev_wan.annotation.answer_sheets import KEY, read_rows, row_key, short_digest
+from mev_wan.annotation.answer_sheets import KEY, AnswerSheet, Row, column_names, read_sheet, row_key, short_digest
 from mev_wan.annotation.audit.search import Pair
 from mev_wan.data import Splits
 from mev_wan.data.spreadsheet import write_table
@@ -11,17 +13,19 @@ from mev_wan.errors import InputError
 
 SAME = "same"
 COLUMNS = ("pair", "video_a", "split_a", "video_b", "split_b", "similarity", "shared", SAME, "note", KEY)
+_FIGURE_OR_SPLIT = re.compile(r"[\d.,]+|train|validation|test")
 
 
 class PairSheet:
-    """A row that a person has written in stays for good, and keeps its number."""
+    """All that a person has written stays where it is. Only untouched rows are ever removed."""
 
     def __init__(self, path: Path, splits: Splits) -> None:
         self.path = path
         self.answers: dict[tuple[str, str], bool] = {}
-        self._rows = read_rows(path, [SAME]) if path.exists() else []
+        self._sheet = read_sheet(path, [SAME]) if path.exists() else AnswerSheet([], list(COLUMNS), [], [])
+        self._names = column_names(self._sheet.header)
         ids = {short_digest(id): id for id in splits.videos}
-        for row in self._rows:
+        for row in self._sheet.rows:
             answer = row.answer(SAME)
             if answer is not None and ids.keys() >= set(row.key):  # else a video has been withdrawn since
                 first, second = sorted(ids[digest] for digest in row.key)
@@ -30,25 +34,32 @@ class PairSheet:
 
     def update(self, pairs: Sequence[Pair], splits: Splits) -> list[str]:
         """List these unanswered pairs, and give each one's number. The file is left alone if it lists just those."""
-        rows = {row_key(*row.key): row.cells for row in self._rows}
-        listed = set(rows)
-        highest = max((int(cells["pair"]) for cells in rows.values() if cells.get("pair", "").isdecimal()), default=0)
-        ours = set(COLUMNS) - {SAME, "note"}
-        kept = {key: cells for key, cells in rows.items() if any(cells[name] for name in cells.keys() - ours)}
-        unanswered = {}
-        for pair in pairs:
-            key = pair_key(pair)
-            if not (number := rows.get(key, {}).get("pair")):
-                number = str(highest := highest + 1)
-            sides = pair.first, splits.of(pair.first), pair.second, splits.of(pair.second)
-            ours_now = zip(COLUMNS, (number, *sides, f"{pair.similarity:.3f}", f"{pair.shared:.2f}"), strict=False)
-            unanswered[key] = kept.pop(key, {}) | dict(ours_now) | {KEY: key}
-        if listed != {*unanswered, *kept} or not self.path.exists():
-            table = [*unanswered.values(), *kept.values()]
-            header = list(dict.fromkeys([*COLUMNS[:-1], *(name for cells in table for name in cells), KEY]))
-            write_table(self.path, header, ([cells.get(name) for name in header] for cells in table))
-        return [cells["pair"] for cells in unanswered.values()]
+        title, header, body, rows = self._sheet
+        numbers = {row_key(*row.key): row.cells.get("pair", "") for row in rows}
+        highest = max((int(number) for number in numbers.values() if number.isdecimal()), default=0)
+        wanted = {row_key(short_digest(pair.first), short_digest(pair.second)): pair for pair in pairs}
+        gone = {row.position for row in rows if row_key(*row.key) not in wanted and self._is_untouched(row)}
+        if missing := [name for name in COLUMNS if name not in self._names]:  # after any unnamed remarks
+            header = [*header, *[""] * (max(map(len, [header, *body])) - len(header)), *missing]
+        names, added = column_names(header), []
+        for key, pair in wanted.items():
+            if key not in numbers:
+                numbers[key] = str(highest := highest + 1)
+                sides = pair.first, splits.of(pair.first), pair.second, splits.of(pair.second)
+                values = numbers[key], *sides, f"{pair.similarity:.3f}", f"{pair.shared:.2f}", "", "", key
+                added.append(list(map(dict(zip(COLUMNS, values, strict=True)).get, names)))
+        if added or gone or not self.path.exists():
+            first, *rest = *title, header
+            kept = [cells for position, cells in enumerate(body) if position not in gone]
+            write_table(self.path, first, [*rest, *added, *kept])
+        return [numbers[key] for key in wanted]
 
-
-def pair_key(pair: Pair) -> str:
-    return row_key(short_digest(pair.first), short_digest(pair.second))
+    def _is_untouched(self, row: Row) -> bool:
+        cells = zip_longest(self._names, self._sheet.body[row.position], fillvalue="")
+        return all(
+            name in COLUMNS
+            and name not in (SAME, "note")
+            and (name == KEY or _FIGURE_OR_SPLIT.fullmatch(text) or short_digest(text) in row.key)
+            for name, text in cells
+            if text.strip()
+        )

@@ -12,7 +12,9 @@ from mev_wan.errors import InputError
 
 def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:
     """By id. Where both have a person's label, that of `takes` is the later one, and stays."""
-    by_id = {take.id: take for take in takes}
+    by_id = {}
+    for given in takes:  # a label that was edited by hand gets its true mark
+        by_id[given.id] = with_labels(given, [label for label in all_labels(given) if label.maker == PERSON])
     for earlier in read_earlier(out):
         if reviewed := [label for label in all_labels(earlier) if label.maker in (PERSON, CONFIRMED)]:
             take = by_id.get(earlier.id)

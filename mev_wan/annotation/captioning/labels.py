@@ -1,15 +1,18 @@
 """A take's labels one at a time, and whose word counts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from mev_wan.annotation.answer_sheets import plain_text, short_digest
 from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
 from mev_wan.annotation.marks import MODEL, PERSON, Span, makers, records_of, with_event_labels, with_global_labels
 from mev_wan.data import Take
+from mev_wan.data.labels import CAMERA, camera_name
 from mev_wan.data.takes import UNCAPTIONED
 
 CONFIRMED = f"confirmed by a {PERSON}"
+MODEL_VALUES = "model_values"  # beside the marks: a hash of each value as the model gave it, by which an edit shows
 
 
 class Label(NamedTuple):
@@ -38,17 +41,14 @@ class Label(NamedTuple):
 def video_labels(take: Take) -> list[Label]:
     given = take.fields.get("global_prompt")
     values = given if isinstance(given, dict) else {"short_caption": take.timeline.prompt}
-    marks = makers(take.fields)
-    return [Label(None, name, _value(values.get(name)), marks.get(name, "")) for name in VideoLabels.model_fields]
+    return [Label(None, *label) for label in _marked_values(VideoLabels.model_fields, values, take.fields)]
 
 
 def event_labels(take: Take) -> Iterator[list[Label]]:
     """A list for each event."""
     for event, record, (span, twin) in zip(take.timeline.events, records_of(take), _places(take), strict=True):
-        values, marks = {**record.fields, "caption": event.caption}, makers(record.fields)
-        yield [
-            Label(span, name, _value(values.get(name)), marks.get(name, ""), twin) for name in EventLabels.model_fields
-        ]
+        values = {**record.fields, "caption": event.caption}
+        yield [Label(span, *label, twin) for label in _marked_values(EventLabels.model_fields, values, record.fields)]
 
 
 def all_labels(take: Take) -> list[Label]:
@@ -64,10 +64,11 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
     events, records = list(take.timeline.events), records_of(take)
     for (span, twin, maker), values in groups.items():
         if span is None:
-            take = with_global_labels(take, values, maker)
+            take = with_global_labels(replace(take, fields=_with_hashes(take.fields, values, maker)), values, maker)
             continue
         index = places[span, twin]  # one event at a time, as a new caption may reorder events that share a span
-        alone = Take.from_events(take.id, "", [(events[index], records[index])], {})
+        record = replace(records[index], fields=_with_hashes(records[index].fields, values, maker))
+        alone = Take.from_events(take.id, "", [(events[index], record)], {})
         alone = with_event_labels(alone, 0, values, maker)
         events[index], records[index] = alone.timeline.events[0], alone.records[0]
     changed = Take.from_events(take.id, take.timeline.prompt, zip(events, records, strict=True), take.fields)
@@ -76,6 +77,36 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
 
 def answered(labels: list[Label], answer: Mapping[str, Any], maker: str) -> list[Label]:
     return [label._replace(value=answer[label.field], maker=maker) for label in labels if label.is_open]
+
+
+def cell_text(field: str, value: object) -> str:
+    """One spelling for a value, so that a spreadsheet's own changes do not pass for corrections."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    text = "" if value is None else plain_text(str(value))
+    return (camera_name(text) or text) if field == CAMERA else text
+
+
+def _marked_values(
+    names: Iterable[str], values: Mapping[str, Any], fields: Mapping[str, Any]
+) -> Iterator[tuple[str, Any, str]]:
+    """Each name, value and maker. A value that is no longer the model's is a person's, whatever its mark says."""
+    marks, hashes = makers(fields), _hashes(fields)
+    for name in names:
+        value, maker = _value(values.get(name)), marks.get(name, "")
+        by_model = value is not None and name in hashes and maker.startswith(MODEL)
+        yield name, value, PERSON if by_model and hashes[name] != short_digest(cell_text(name, value)) else maker
+
+
+def _with_hashes(fields: Mapping[str, Any], values: Mapping[str, Any], maker: str) -> Mapping[str, Any]:
+    if not maker.startswith(MODEL):
+        return fields
+    hashes = {name: short_digest(cell_text(name, value)) for name, value in values.items()}
+    return {**fields, MODEL_VALUES: _hashes(fields) | hashes}
+
+
+def _hashes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return hashes if isinstance(hashes := fields.get(MODEL_VALUES), dict) else {}
 
 
 def _places(take: Take) -> Iterator[tuple[Span, int]]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mev_wan.annotation.answer_sheets import Row, read_rows, short_digest, yes_or_no
-from mev_wan.annotation.captioning.labels import CONFIRMED, Label, all_labels, with_labels
-from mev_wan.annotation.captioning.sheet import REVIEWED, VALUE, cell_text, place_digest
+from mev_wan.annotation.answer_sheets import Row, read_sheet, short_digest, yes_or_no
+from mev_wan.annotation.captioning.labels import CONFIRMED, Label, all_labels, cell_text, with_labels
+from mev_wan.annotation.captioning.sheet import REVIEWED, VALUE, place_digest
 from mev_wan.annotation.marks import PERSON
 from mev_wan.data import Take
 from mev_wan.errors import InputError
@@ -36,7 +36,7 @@ class Review(NamedTuple):
 
 def apply_sheets(takes: Sequence[Take], sheets: Sequence[Path]) -> Review:
     """A row's key holds a digest of the value that it was written with, so a sheet outlives a rerun of the model."""
-    rows = [row for sheet in sheets for row in read_rows(sheet, [VALUE, REVIEWED])]
+    rows = [row for sheet in sheets for row in read_sheet(sheet, [VALUE, REVIEWED]).rows]
     places = {place_digest(take.id, label): (take.id, label) for take in takes for label in all_labels(take)}
     verdicts: dict[str, tuple[Row, Label]] = {}
     for row in rows:

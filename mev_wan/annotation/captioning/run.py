@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mev_wan.annotation.captioning import flow
 from mev_wan.annotation.captioning.carry import with_reviews
-from mev_wan.annotation.captioning.labels import Label, all_labels, answered, with_labels
+from mev_wan.annotation.captioning.labels import Label, all_labels, answered, cell_text, with_labels
 from mev_wan.annotation.captioning.requests import Request, requests_for
-from mev_wan.annotation.captioning.sheet import cell_text, sheet_rows, write_sheet
+from mev_wan.annotation.captioning.sheet import sheet_rows, write_sheet
 from mev_wan.annotation.clips import event_clips, fitted_size
 from mev_wan.annotation.inputs import list_failures, printable
 from mev_wan.annotation.marks import by_model, spans_of

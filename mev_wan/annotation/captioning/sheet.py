@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from mev_wan.annotation.answer_sheets import KEY, plain_text, row_key, short_digest
+from mev_wan.annotation.answer_sheets import KEY, row_key, short_digest
 from mev_wan.annotation.captioning.camera import Check, check_label, describe_moves
 from mev_wan.annotation.captioning.flow import Moves
-from mev_wan.annotation.captioning.labels import Label, event_labels, video_labels
+from mev_wan.annotation.captioning.labels import Label, cell_text, event_labels, video_labels
 from mev_wan.data import Take
-from mev_wan.data.labels import CAMERA, camera_name
+from mev_wan.data.labels import CAMERA
 from mev_wan.data.spreadsheet import write_table
 
 VALUE, REVIEWED = "value", "reviewed"
@@ -45,14 +45,6 @@ def write_sheet(path: Path, rows: Sequence[SheetRow]) -> None:
 
 def place_digest(take: str, label: Label) -> str:
     return short_digest(take, label.place)
-
-
-def cell_text(field: str, value: object) -> str:
-    """One spelling for a value, so that a spreadsheet's own changes do not pass for corrections."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    text = "" if value is None else plain_text(str(value))
-    return (camera_name(text) or text) if field == CAMERA else text
 
 
 def _checked(take: str, label: Label, moves: Moves | None) -> SheetRow:

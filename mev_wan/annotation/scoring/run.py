@@ -63,7 +63,7 @@ def score(
     """None on a rank that finished before the others."""
     check_positive(fps=fps)
     stage = Stage(
-        out, "score", {"encoder": encoder.model, "size": encoder.size, "joint": joint and joint.model, "fps": fps}
+        out, "score", {"encoder": encoder.version, "size": encoder.size, "joint": joint and joint.version, "fps": fps}
     )
     stage.check(out, *([retrieval_path(out)] if joint else []))
     by_id = with_reviews(map(with_tables_inside, takes), out)

@@ -38,7 +38,8 @@ class EmbeddedSegmenter:
         )
 
     def settings(self) -> dict[str, Any]:
-        return {"version": VERSION, "penalty": self._penalty}
+        files = {} if self.encoder.version in self.name else {"encoder": self.encoder.version}  # of a local folder
+        return {"version": VERSION, "penalty": self._penalty} | files
 
     def load(self) -> None:
         require("ruptures", "annotate"), require("cv2", "annotate")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mev_wan.annotation.inputs import read_input
 from mev_wan.annotation.segmenting.consensus import TOLERANCE, Consensus, find_consensus
 from mev_wan.annotation.segmenting.names import group_by_video
+from mev_wan.annotation.segmenting.projects import unopened
 from mev_wan.annotation.sources import SUFFIXES
 from mev_wan.data import Skipped, Take
 from mev_wan.errors import InputError
@@ -39,10 +40,18 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
         if path.resolve() in seen:
             raise InputError(f"{path}: is given twice, but an annotator has one vote")
         seen.add(path.resolve())
-    files = [(str(path), read_input(path, time_unit)) for path in track(sorted(paths), "Reading", delay=2)]
+    files: Files = []
+    unseen = []
+    for path in track(sorted(paths), "Reading", delay=2):
+        given = read_input(path, time_unit)
+        ids = unopened(path, {take.id for take in given})
+        unseen += [Skipped(f"{path}: {id}", "was never saved in LosslessCut, so it is no vote") for id in sorted(ids)]
+        files.append((str(path), [take for take in given if take.id not in ids]))
     files, assumed = _name_tables(files)
     groups, skipped = group_by_video(files)
     if all(len(takes) < 2 for takes in groups.values()):
+        if unseen:
+            raise InputError(f"no video has two votes. {unseen[0]}")
         raise InputError(
             f"no video is named by two of the files, which name {', '.join(list(groups)[:3])}. Give each annotator's "
             "file or folder; a table with no video column describes the video that it is named after, as in "
@@ -56,7 +65,7 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
             videos.append(find_consensus(id, list(takes.values()), tolerance))
         except InputError as error:
             skipped.append(Skipped(id, str(error)))
-    return Merged(videos, skipped, assumed)
+    return Merged(videos, skipped + unseen, assumed)
 
 
 def _name_tables(files: Files) -> tuple[Files, list[str]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mev_wan.annotation.inputs import list_failures, read_earlier, read_input
-from mev_wan.annotation.marks import PERSON, by_model, cut_take, makers, with_event_labels
+from mev_wan.annotation.marks import by_model, cut_take, with_event_labels
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
-from mev_wan.annotation.segmenting.projects import EXPLANATION, Projects
+from mev_wan.annotation.segmenting.projects import EXPLANATION, Projects, by_hand
 from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
 from mev_wan.annotation.shares import share
 from mev_wan.annotation.sources import find_videos, media_seconds
@@ -65,16 +65,17 @@ class Segmentation:
         if results is None:
             return None
         takes, corrected, skipped = {}, set(), self._skipped + results.failed
+        earlier = {take.id: take for take in read_earlier(self._out)}
         for id, proposal in track(results.done.items(), "Writing", delay=2):
             try:
                 take = self._take(id, *proposal)
-                if self._projects and (changed := self._projects.exchange(take, self._videos[id])):
+                if self._projects and (changed := self._projects.exchange(take, self._videos[id], earlier.get(id))):
                     take = changed
                     corrected.add(id)
                 takes[id] = take
             except InputError as error:
                 skipped.append(Skipped(id, str(error)))
-        carried = {take.id: take for take in read_earlier(self._out) if take.id not in corrected and _by_hand(take)}
+        carried = {id: take for id, take in earlier.items() if id not in corrected and by_hand(take)}
         if gone := carried.keys() - self._videos.keys() - {skip.place for skip in skipped}:
             raise InputError(
                 f"{self._out}: has corrections for {min(gone)}, which is no longer in the input, so it is left as it "
@@ -83,7 +84,7 @@ class Segmentation:
         list_failures(skipped, len(takes := takes | carried))
         with self._stage.writing(self._out) as draft:
             write_annotations(draft, takes.values())
-        return Segmented(list(takes.values()), sum(_by_hand(takes[id]) for id in corrected), len(carried))
+        return Segmented(list(takes.values()), sum(by_hand(takes[id]) for id in corrected), len(carried))
 
     def _find(self, annotations: Path, folder: Path) -> tuple[dict[str, Media], list[Skipped]]:
         takes, footage, videos, skipped = read_input(annotations), Footage(folder), {}, []
@@ -126,10 +127,3 @@ class Segmentation:
         for index, text in enumerate(explanations):
             take = with_event_labels(take, index, {EXPLANATION: text}, by) if text else take
         return take
-
-
-def _by_hand(take: Take) -> bool:
-    """A person who only deleted a segment has left no mark, but a gap."""
-    covered = sum(event.duration for event in take.timeline.events)
-    marked = any(PERSON in makers(record.fields).values() for record in take.records)
-    return marked or covered < take.fields.get("duration", 0) - 1e-3

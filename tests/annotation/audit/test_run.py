@@ -7,7 +7,9 @@ import pytest
 from PIL import Image
 
 from benchmarks.audit_copies import COPIES
-from mev_wan.data import Take, read_video, update_splits, write_video
+from mev_wan.annotation.audit.search import Pair
+from mev_wan.annotation.audit.sheet import PairSheet
+from mev_wan.data import Splits, Take, read_video, update_splits, write_video
 from mev_wan.data.splits import join_copies
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
@@ -105,6 +107,73 @@ def test_a_rejected_pair_is_not_asked_again_and_notes_are_kept(desk):
     assert [(pair, row["same"], row["who"]) for pair, row in desk.rows().items()] == [((ODD, "b"), "no", "me")]
     desk.answer({(ODD, "b"): "maybe"})
     assert "pairs.csv: line 2: same is 'maybe'" in desk.audit()[1].err
+
+
+REMARK = "Ask Bo; he filmed it,\n  twice"
+EDITS = {
+    "a keyless row": lambda table: table.append([""] * 8 + [REMARK, ""]),
+    "a keyless row, under same": lambda table: table.append([""] * 7 + [REMARK]),
+    "a short row": lambda table: table.insert(2, [REMARK]),
+    "a formula's start": lambda table: table.append(["'=" + REMARK]),
+    "a title": lambda table: table.insert(0, ["Ask Bo"]),
+    "a note": lambda table: table[2].__setitem__(8, REMARK),
+    "a figure": lambda table: table[2].__setitem__(5, REMARK),
+    "right of the table": lambda table: table[2].extend(["", REMARK]),
+    "a copied row": lambda table: table.insert(2, [*table[2][:8], REMARK, table[2][9]]),
+    "an unnamed column": lambda table: [row.insert(1, REMARK * (row is table[2])) for row in table],
+    "a column of their own": lambda table: [row.append(["Source", "", REMARK][n]) for n, row in enumerate(table)],
+}
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize("edit", EDITS)
+def test_whatever_a_person_writes_on_the_sheet_outlives_its_rewriting(edit, delimiter, tmp_path):
+    splits = Splits(videos={"a": "train", "b": "test", "c": "test", "d": "test"})
+    first, second, third = (Pair("a", id, 0.9, (0, 0), 0.5) for id in "bcd")
+    path = tmp_path / "pairs.csv"
+
+    def read():
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.reader(file))
+
+    PairSheet(path, splits).update([first, second], splits)
+    written, table = read(), read()
+    EDITS[edit](table)
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(table)
+    assert PairSheet(path, splits).update([third], splits) == ["3"]
+    theirs = [row for row in table if "Ask Bo" in "".join(row) or "key" in row]
+    assert [row for row in read() if "d" not in row] == theirs and len(read()) == len(theirs) + 1
+    assert written[1] not in read() and PairSheet(path, splits).answers == {}
+
+
+def test_a_sheet_cut_down_to_its_answers_gets_its_columns_back(tmp_path):
+    splits, path = Splits(videos={"a": "train", "b": "test", "c": "test"}), tmp_path / "pairs.csv"
+    PairSheet(path, splits).update([Pair("a", "b", 0.9, (0, 0), 0.5)], splits)
+    path.write_text(f"Same;Key\nno;{path.read_text().split(',')[-1].strip()};blurred\n")
+    PairSheet(path, splits).update([Pair("a", "c", 0.9, (0, 0), 0.5)], splits)
+    new, old = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
+    assert (new["video_b"], old[""], PairSheet(path, splits).answers) == ("c", "blurred", {("a", "b"): False})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("same,key\nyes,\n", "line 2: the key is ''"), ("key,same\nk{0}-{0},no,yes\n", "line 2: has more cells")],
+)
+def test_an_answer_is_never_taken_for_a_remark(text, cause, tmp_path):
+    (tmp_path / "pairs.csv").write_text(text.format("0" * 12))
+    with pytest.raises(InputError, match=cause):
+        PairSheet(tmp_path / "pairs.csv", Splits(videos={}))
+
+
+def test_an_encoder_that_changed_in_its_folder_is_run_again(desk, tmp_path):
+    (weights := tmp_path / "encoder" / "model.safetensors").parent.mkdir()
+    counts = []
+    for content in ("one", "one", "two"):
+        weights.write_text(content)
+        desk.audit("--encoder", weights.parent)
+        counts.append(len(list((desk.out / "pairs.html.work" / "features").glob("*/*"))))
+    assert counts == [7, 7, 14]
 
 
 def test_bad_options_are_refused(desk):

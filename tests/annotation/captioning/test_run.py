@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from mev_wan.annotation.marks import cut_take
 from mev_wan.data import read_annotations, read_video, write_annotations
 
@@ -64,6 +66,29 @@ def test_a_file_edited_by_hand_is_not_overwritten(desk):
     desk.caption()
     desk.out.write_text(edited := desk.out.read_text().replace("parrot caption 0", "By hand"))
     assert (desk.caption()[0], desk.review()[0], desk.out.read_text()) == (1, 1, edited)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".csv", ".parquet"])
+def test_a_label_edited_by_hand_is_a_persons_whatever_its_mark_says(desk, suffix):
+    desk.caption()
+    edited = json.loads(desk.out.read_text())
+    (video,) = edited["videos"]
+    video["global_prompt"]["theme"] = "My theme"
+    video["events"][0] |= {"caption": "By hand", "has_animal": False, "focus_object": " parrot  focus_object 0"}
+    desk.out.write_text(json.dumps(edited))
+    desk.source, desk.model.name = desk.out.with_name(f"edited{suffix}"), "macaw"
+    write_annotations(desk.source, read_annotations(desk.out))
+    desk.out.unlink()
+    assert desk.caption()[0] == 0
+    entry = desk.entry()
+    first = entry["events"][0]
+    assert (entry["global_prompt"]["theme"], first["caption"], first["has_animal"]) == ("My theme", "By hand", False)
+    marks = [*entry["labelled_by"].items(), *(mark for one in entry["events"] for mark in one["labelled_by"].items())]
+    assert sorted(mark for mark in marks if mark[1] not in ("model-labelled: macaw", "test")) == [
+        ("caption", "person"),
+        ("has_animal", "person"),
+        ("theme", "person"),
+    ]
 
 
 def test_ranks_share_the_questions(desk, monkeypatch):

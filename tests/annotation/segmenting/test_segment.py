@@ -1,6 +1,8 @@
 import json
+import shutil
 from itertools import pairwise
 
+import json5
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -140,6 +142,85 @@ def test_corrections_outlive_their_project(footage, tmp_path, cli, monkeypatch, 
     (footage / "day" / "long.mp4").rename(footage / "other.mp4")
     assert "has corrections for day/long.mp4" in cli(*words)[1].err
     assert "not its work" in cli("dataset", "merge", out, project, "--out", out)[1].err
+
+
+class Editor:
+    """Runs `segment` with a model that cuts where it is told to, and saves projects as LosslessCut does."""
+
+    def __init__(self, footage, cli, monkeypatch):
+        self.footage, self.cli, self.monkeypatch = footage, cli, monkeypatch
+        self.out, self.folder = footage.parent / "events.json", footage.parent / "review"
+        self.project = self.folder / "day" / "long-proj.llc"
+
+    def segment(self, *cuts, projects=True):
+        events = [{"start": a, "end": b, "explanation": f"from {a}"} for a, b in pairwise([0, *cuts, 20])]
+        Scripted(self.monkeypatch, lambda _: {"status": "multiple", "events": events}).name = f"cuts at {cuts[0]}"
+        words = "--model=any", "--target=explanation", "--out", self.out, *[f"--projects={self.folder}"] * projects
+        assert self.cli("dataset", "segment", self.footage, *words)[0] == 0
+        (take,) = read_annotations(self.out)
+        marks = [makers(record.fields)["times"].removeprefix("model-labelled: ") for record in take.records]
+        return dict(zip(spans_of(take), marks, strict=True))
+
+    def save(self, change=lambda segments: None, project=None):
+        saved = json5.loads((project := project or self.project).read_text())
+        saved["cutSegments"] = [segment | {"selected": True} for segment in saved["cutSegments"]]
+        change(saved["cutSegments"])
+        project.write_text(json5.dumps(saved | {"version": 2}, indent=2).replace(".0,", ","))
+
+
+@pytest.fixture
+def editor(footage, cli, monkeypatch):
+    editor = Editor(footage, cli, monkeypatch)
+    editor.segment(3, 9)
+    return editor
+
+
+def move_the_last_cut(segments):
+    segments[-2]["end"] = segments[-1]["start"] = 12
+
+
+@pytest.mark.parametrize("history", ["none", "a run without projects", "a lost output", "an older release's projects"])
+@pytest.mark.parametrize("moved", [False, True])
+def test_marks_follow_a_projects_values_under_other_settings(editor, history, moved):
+    editor.save(move_the_last_cut) if moved else editor.save()
+    if history == "a run without projects":
+        editor.segment(7, projects=False)
+    elif history == "a lost output":
+        editor.out.unlink()
+    elif history != "none":
+        shutil.rmtree(editor.folder / ".proposals.work" / "proposed")
+    corrected = {(0, 3): "cuts at 3", (3, 12): "person", (12, 20): "person"}
+    for _ in range(2):
+        assert editor.segment(12) == (corrected if moved else {(0, 12): "cuts at 12", (12, 20): "cuts at 12"})
+    assert len(json5.loads(editor.project.read_text())["cutSegments"]) == 2 + moved
+
+
+@pytest.mark.parametrize(
+    "note", [lambda segments: segments.append({"start": 5}), lambda segments: segments[0]["tags"].update(odd="light")]
+)
+def test_a_project_with_a_marker_or_a_tag_is_kept(editor, note):
+    editor.save(note)
+    saved = editor.project.read_text()
+    assert list(editor.segment(12).values()) == ["cuts at 3"] * 3 and editor.project.read_text() == saved
+
+
+def test_a_correction_that_is_undone_loses_its_mark(editor):
+    proposed = editor.project.read_text()
+    editor.save(move_the_last_cut)
+    assert "person" in editor.segment(3, 9).values()
+    editor.project.write_text(proposed + "\n")
+    assert set(editor.segment(3, 9).values()) == {"cuts at 3"}
+
+
+@pytest.mark.parametrize("within", ["", "day", "day/long-proj.llc"])
+def test_a_project_that_nobody_opened_is_no_vote(editor, cli, tmp_path, within):
+    copies = [shutil.copytree(editor.folder, tmp_path / name, symlinks=True) for name in "abcd"]
+    words = "dataset", "merge", *(copy / within for copy in copies), "--out", tmp_path / "agreed.json"
+    editor.save(move_the_last_cut, copies[0] / "day" / "long-proj.llc")
+    assert "no video has two votes" in cli(*words)[1].err
+    editor.save(move_the_last_cut, copies[1] / "day" / "long-proj.llc")
+    assert cli(*words)[1].err.count("so it is no vote") == 2
+    assert spans_of(read_annotations(tmp_path / "agreed.json")[0]) == [(0, 3), (3, 12), (12, 20)]
 
 
 def test_each_rank_takes_a_gpu_of_its_own(footage, tmp_path, cli, monkeypatch):
