@@ -1,6 +1,7 @@
 """JSON and YAML files as plain lists, dicts and scalars, within limits and with repeated keys marked."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,21 @@ import yaml
 
 from mev_wan.errors import InputError
 
+JSON_LINES = (".jsonl", ".ndjson")
 MAX_DEPTH = 16
 MAX_ALIASES = 1_000
 MAX_NODES = 20_000
 MAX_REPEATED = 1 << 20  # characters that aliases stand for
+
+_NOT_TEXT = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or another office file",
+    rb"\{\\rtf": "rich text",
+    rb"%PDF-": "a PDF",
+    rb"\x1f\x8b": "compressed with gzip",
+    rb"....ftyp|\x1a\x45\xdf\xa3": "a video",
+}
+_NUMERIC = re.compile(r"[-+\d.,:e ]+s?")
+_HASH_WORD = re.compile(r"[ \t]+(#+[^\s\0#][^\s\0]{0,30})")
 
 
 class RepeatedKey(dict[str, Any]):
@@ -58,16 +70,21 @@ def load_yaml(path: Path, max_bytes: int) -> Any:
     return parse_yaml(read_bytes(path, max_bytes))
 
 
-def parse_yaml(data: bytes) -> Any:
-    """Scalars stay text (or None), so YAML 1.1 never turns `010` into 8 or the caption `no` into False."""
+def parse_yaml(data: bytes, prose: bool = False) -> Any:
+    """Scalars stay text (or None), so YAML 1.1 never turns `010` into 8 or the caption `no` into False.
+
+    In `prose`, words that YAML would drop from a sentence are an error.
+    """
     try:
-        return yaml.load(data, _TextLoader)
+        return yaml.load(data, _ProseLoader if prose else _TextLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{place}not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
+        if error.encoding == "unicode":
+            raise InputError(f"character {error.position + 1}: a control character, which YAML forbids") from None
         raise InputError(f"byte {error.position}: not UTF-8 text; save the file as UTF-8") from None
     except InputError:
         raise
@@ -78,6 +95,7 @@ def parse_yaml(data: bytes) -> Any:
 def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
+            refuse_other_files(file.peek(8), "write it as plain text, in YAML or JSON")
             data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes)
             if file.read(1):
                 raise InputError(f"the file is larger than the limit of {max_bytes >> 20} MiB")
@@ -86,6 +104,13 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     if not data.strip():
         raise InputError("the file is empty")
     return data
+
+
+def refuse_other_files(head: bytes, advice: str) -> None:
+    """Name the files that get mistaken for text, whose fault is not their encoding."""
+    for signature, kind in _NOT_TEXT.items():
+        if re.match(signature, head, re.DOTALL):
+            raise InputError(f"is {kind}; {advice}")
 
 
 def marked_mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -132,3 +157,16 @@ class _TextLoader(yaml.BaseLoader):
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"line {key.start_mark.line + 1}: a key must be text")
         return marked_mapping([(key.value, self.construct_object(value, deep)) for key, value in node.value])
+
+
+class _ProseLoader(_TextLoader):
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        tag, node = self.peek_event().tag, super().compose_scalar_node(anchor)
+        end: Any = node.end_mark
+        cut = node.style is None and not _NUMERIC.fullmatch(node.value) and _HASH_WORD.match(end.buffer, end.pointer)
+        if cut:
+            advice = "put the text in quotes or, for a comment, a space after the #"
+            raise InputError(f"line {end.line + 1}: YAML drops the text from {cut[1]!r} on; {advice}")
+        if tag and tag.startswith("!"):
+            raise InputError(f"line {end.line + 1}: YAML drops {tag[:30]!r} as a tag; put the text in quotes")
+        return node

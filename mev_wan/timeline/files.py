@@ -1,21 +1,22 @@
-"""Timeline files: a prompt and a list of events in YAML or JSON, or the prompt files of other tools."""
+"""Timeline files: a prompt and a list of events in YAML or JSON, subtitles, or other tools' prompt files."""
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mev_wan.errors import InputError
-from mev_wan.timeline.documents import decode_text, parse_json, parse_yaml, read_bytes
+from mev_wan.timeline import cues
+from mev_wan.timeline.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
 from mev_wan.timeline.events import Event, Timeline
 from mev_wan.timeline.fields import as_mapping, known_fields, list_field, located, seconds_field, span_end, text_field
-from mev_wan.timeline.prompt_files import from_longlive, from_prompt_relay
+from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, from_longlive, from_prompt_relay, from_tie
 
 MAX_BYTES = 1 << 20
 MAX_LINES_BYTES = 16 << 20
 MAX_TIMELINES = 10_000
 SIDECAR_KEY = "mev_wan_version"  # marks the record that is written beside a video
 
-_YAML_KEY = re.compile(r"^[ \t{\"']*(events|prompts|local_prompts)[ \t\"']*:|\A\s*\{", re.IGNORECASE | re.MULTILINE)
+_YAML_KEY = re.compile(r"^[ \t{\"']*(events|(local_|smart_)?prompts?)[ \t\"']*:|\A[\s\[]*\{", re.I | re.MULTILINE)
 
 
 class NamedTimeline(NamedTuple):
@@ -33,24 +34,20 @@ def read_timeline(path: str | Path) -> Timeline:
 
 
 def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[NamedTimeline]:
-    """Each line of a `.jsonl` file, or the timeline in any other. `switch_frames` is LongLive's, such as "40, 80"."""
+    """A file's timelines, such as one for each line of a `.jsonl`. `switch_frames` is LongLive's, as in "40, 80"."""
     path = Path(path)
     with located(path):
-        if path.suffix.lower() != ".jsonl":
-            name = path.stem.removesuffix(".mp4")
-            return [NamedTimeline(name, str(path), parse_timeline(_document(path), switch_frames))]
-        text = decode_text(read_bytes(path, MAX_LINES_BYTES))
-        lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
-        if not 0 < len(lines) <= MAX_TIMELINES:
-            raise InputError(f"a file holds between 1 and {MAX_TIMELINES:,} timelines, not {len(lines):,}")
+        if path.suffix.lower() in JSON_LINES:
+            documents = _lines(path)
+        elif _is_relay_list(document := _document(path)):
+            documents = {f"timeline {number}": item for number, item in enumerate(document, 1)}
+        else:
+            return [NamedTimeline(path.stem.removesuffix(".mp4"), str(path), parse_timeline(document, switch_frames))]
         found = []
-        for count, (number, line) in enumerate(lines, 1):
-            if len(line) > MAX_BYTES:
-                raise InputError(f"line {number}: it is longer than the limit of {MAX_BYTES >> 20} MiB")
-            document = parse_json(line, number)
-            name = path.stem if len(lines) == 1 else f"{path.stem}-{count:04d}"
-            with located(f"line {number}"):
-                found.append(NamedTimeline(name, f"{path}: line {number}", parse_timeline(document, switch_frames)))
+        for count, (place, document) in enumerate(documents.items(), 1):
+            name = path.stem if len(documents) == 1 else f"{path.stem}-{count:04d}"
+            with located(place):
+                found.append(NamedTimeline(name, f"{path}: {place}", parse_timeline(document, switch_frames)))
         return found
 
 
@@ -59,10 +56,12 @@ def parse_timeline(document: object, switch_frames: str | None = None) -> Timeli
     fields = as_mapping(document, "prompt, events")
     if SIDECAR_KEY in fields:
         fields = as_mapping(fields.get("timeline"), "prompt, events")
-    if "events" not in fields and fields.keys() & {"local_prompts", "global_prompt"}:
+    if "events" not in fields and fields.keys() & {"local_prompts", "smart_prompt", "global_prompt"}:
         return from_prompt_relay(fields)
     if "events" not in fields and "prompts" in fields:
         return from_longlive(fields, switch_frames)
+    if "events" not in fields and isinstance(fields.get("prompt"), list | dict):
+        return from_tie(fields)
     fields = known_fields(fields, ("prompt", "events"))
     events: list[Event] = []
     for number, entry in enumerate(list_field(fields, "events"), 1):
@@ -71,13 +70,42 @@ def parse_timeline(document: object, switch_frames: str | None = None) -> Timeli
     return Timeline(text_field(fields, "prompt"), events)
 
 
-def _document(path: Path) -> object:
+def _lines(path: Path) -> dict[str, Any]:
+    text = decode_text(read_bytes(path, MAX_LINES_BYTES))
+    lines = {number: line for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    if not 0 < len(lines) <= MAX_TIMELINES:
+        raise InputError(f"a file holds between 1 and {MAX_TIMELINES:,} timelines, not {len(lines):,}")
+    if long := next((number for number, line in lines.items() if len(line) > MAX_BYTES), None):
+        raise InputError(f"line {long}: it is longer than the limit of {MAX_BYTES >> 20} MiB")
+    return {f"line {number}": parse_json(line, number) for number, line in lines.items()}
+
+
+def _is_relay_list(document: object) -> bool:
+    return isinstance(document, list) and any(isinstance(item, dict) and "local_prompts" in item for item in document)
+
+
+def _document(path: Path) -> Any:
     data, suffix = read_bytes(path, MAX_BYTES), path.suffix.lower()
     if suffix == ".json":
         return parse_json(data)
-    if suffix not in (".yaml", ".yml") and "|" in (text := decode_text(data)) and not _YAML_KEY.search(text):
-        return {"local_prompts": text}
-    return parse_yaml(data)
+    if suffix in (".csv", ".tsv"):
+        raise InputError("is a table; write a timeline in YAML, JSON, SubRip or WebVTT")
+    if suffix not in (".yaml", ".yml"):
+        text = decode_text(data)
+        if suffix in (".srt", ".vtt") or cues.SIGNATURE.match(text):
+            return cues.from_subtitles(text).to_dict()
+        if ("|" in text or RELAY_HEADING.search(text)) and not _YAML_KEY.search(text):
+            return {"local_prompts": _relay_text(text)}
+    return parse_yaml(data, prose=True)
+
+
+def _relay_text(text: str) -> str:
+    """A table has bars too, but its rows end where there is none."""
+    text = re.sub(r"\r\n?", "\n", text)
+    wraps = any("\n" in part.strip() for part in RELAY_HEADING.sub("|", text).split("|"))
+    if wraps and any("|" in line.strip(" \t|") for line in text.split("\n")):
+        raise InputError(f"its lines look like a table's rows; {RELAY_HELP}")
+    return text
 
 
 def _event(entry: object, previous_end: float) -> Event:

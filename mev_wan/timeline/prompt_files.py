@@ -1,4 +1,4 @@
-"""Prompt Relay's and LongLive's prompts as timelines. Both count Wan's frames, at 16 a second and 4 to a latent one."""
+"""Prompt Relay's, LongLive's and TIE's prompts as timelines. Frames are Wan's: 16 a second, and 4 to a latent one."""
 
 import re
 import reprlib
@@ -8,34 +8,57 @@ from typing import Any
 
 from mev_wan.errors import InputError
 from mev_wan.timeline.events import MAX_EVENTS, Event, Timeline
-from mev_wan.timeline.fields import known_fields, list_field, located, seconds_field, text_field
+from mev_wan.timeline.fields import as_mapping, known_fields, list_field, located, seconds_field, text_field
 
 FPS, STRIDE = 16, 4
 RELAY_FRAMES = 81  # Wan's default length
 LONGLIVE_SEGMENT = 40  # latent frames, as in LongLive's own configuration
 
-RELAY_TIMING = ("segment_lengths", "frame_intervals", "segment_intervals")
-RELAY_TUNING = ("mode", "epsilon", "tail_width")  # of its own mask, which ReRoPE's window replaces
+RELAY_TIMING = {  # with the values of time_unit that each allows, the default first
+    "segment_lengths": ("internal_frame",),
+    "frame_intervals": ("internal_frame",),
+    "segment_intervals": ("internal_frame", "seconds"),
+    "time_intervals": ("seconds",),
+}
+RELAY_TUNING = ("mode", "epsilon", "sigma", "tail_width", "interval_expansion")  # of its own mask, not of ours
+RELAY_KEYS = ("global_prompt", "local_prompts", "smart_prompt", *RELAY_TIMING, "time_unit", "id", "file_name")
+RELAY_HELP = "Prompt Relay's text is `a | b` or `a [0-20] | b [20-100]`; for times, write a timeline in YAML"
 LONGLIVE_TIMING = ("switch_frame_indices", "num_output_frames")
+
+_NUMBER = r"(\d{1,9}(?:\.\d{1,9})?)"
+_SHARE = re.compile(rf"\[ ?{_NUMBER}(?: ?[-–:] ?{_NUMBER})? ?\]")  # [20-100], or a weight such as [80]
+RELAY_HEADING = re.compile(rf"^[ \t]*(?:[^\W\d]+ ){{1,5}}{_NUMBER}(?: ?[-–] ?{_NUMBER})? ?:[ \t]*\r?$", re.MULTILINE)
+_UNIT = r" ?(?:s|secs?|seconds?|ms|%)\b"
+_TIME = rf"\d[\d.:,]{{0,12}}(?:{_UNIT}|%)?"
+_RANGE = rf"{_TIME} ?(?:[-–—]+>?|to) ?{_TIME}"
+_BRACKETED = rf"[(\[](?:{_RANGE}|\d[\d.:]{{0,12}}{_UNIT})[)\]]"
+_ONLY_TIMES = re.compile(rf"[\W_]*(?:(?:{_RANGE}|{_TIME})\W*)?", re.IGNORECASE)
+_TIMED = re.compile(rf"\A(?:{_RANGE}|\d+:\d\d|{_TIME} ?:|[\d.]+{_UNIT})|{_BRACKETED}", re.IGNORECASE)
 
 
 def from_prompt_relay(document: dict[str, Any]) -> Timeline:
     """Lengths in a list are latent frames, as its authors count. As text, they are its ComfyUI node's pixel frames."""
-    fields = known_fields(document, ("global_prompt", "local_prompts", *RELAY_TIMING, "time_unit", *RELAY_TUNING))
-    if isinstance(text := fields.get("local_prompts"), str):
-        fields = fields | {"local_prompts": [part for part in text.split("|") if part.strip()]}
-    captions = _captions(fields, "local_prompts")
+    fields = known_fields(document, RELAY_KEYS + RELAY_TUNING)
     given = [key for key in RELAY_TIMING if fields.get(key) not in (None, "", [])]
-    if len(given) > 1:
-        raise InputError(f"give {given[0]} or {given[1]}, not both")
+    weights: list[float] = []
+    if isinstance(text := fields.get("local_prompts") or fields.get("smart_prompt", fields.get("local_prompts")), str):
+        parts, weights = _segments(text, timed=bool(given))
+        fields = fields | {"local_prompts": parts}
+    captions = _captions(fields, "local_prompts")
+    if len(ways := given + ["shares in the text"] * (len(set(weights)) > 1)) > 1:
+        raise InputError(f"give {ways[0]} or {ways[1]}, not both")
+    unit = text_field(fields, "time_unit").lower()
+    if unit and unit not in RELAY_TIMING[given[0] if given else "segment_intervals"]:
+        raise InputError(f"time_unit cannot be {reprlib.repr(unit)} here; for seconds, give time_intervals")
     if not given:
-        spans = list(pairwise(RELAY_FRAMES / FPS * n / len(captions) for n in range(len(captions) + 1)))
+        shares = list(accumulate(weights or [1.0] * len(captions), initial=0.0))
+        spans = list(pairwise(RELAY_FRAMES / FPS * share / shares[-1] for share in shares))
     elif given == ["segment_lengths"]:
         edges = accumulate(_frame_counts(fields, "segment_lengths"), initial=0)
         in_pixels = not isinstance(fields["segment_lengths"], list)
         spans = list(pairwise(edge / FPS if in_pixels else _latent_start(edge) for edge in edges))
     else:
-        spans = _intervals(fields, given[0])
+        spans = _intervals(fields, given[0], (unit or RELAY_TIMING[given[0]][0]) == "seconds")
     if len(spans) != len(captions):
         raise InputError(f"{given[0]} has {len(spans)} entries, and local_prompts has {len(captions)}")
     return _timeline(text_field(fields, "global_prompt"), captions, spans)
@@ -66,6 +89,47 @@ def from_longlive(fields: dict[str, Any], switch_frames: str | None = None) -> T
     return _timeline("", captions, list(pairwise(map(_latent_start, edges))))
 
 
+def from_tie(fields: dict[str, Any]) -> Timeline:
+    """In seconds. TIE gives the scene as a first caption that lasts throughout, which is our prompt."""
+    given = known_fields(fields, ("prompt", "video"))["prompt"]
+    if isinstance(given, dict):
+        given = known_fields(given, ("global_description", "entities"))
+        entities = [as_mapping(entity, "events") for entity in list_field(given, "entities")]
+        events = [as_mapping(event, "a description") for entity in entities for event in list_field(entity, "events")]
+        spans = [_seconds(event.get("start_time"), event.get("end_time")) for event in events]
+        return _timeline(text_field(given, "global_description"), [e.get("description") for e in events], spans)
+    if len(given) != 3 or not all(isinstance(part, list) and len(part) == len(given[0]) for part in given):
+        raise InputError("prompt must be text, or TIE's three lists of one length: starts, ends and captions")
+    spans, captions = list(map(_seconds, *given[:2])), given[2]
+    if len(spans) > 1 and spans[0] == (0, max(end for _, end in spans)):
+        return _timeline(text_field({"caption": captions[0]}, "caption"), captions[1:], spans[1:])
+    return _timeline("", captions, spans)
+
+
+def _segments(text: str, timed: bool) -> tuple[list[str], list[float]]:
+    """The prompts and their weights, as the ComfyUI node reads them: a range weighs its width, and no tag weighs 1."""
+    text = RELAY_HEADING.sub(lambda heading: f"|[{heading[1]}-{heading[2]}]" if heading[2] else "|", text)
+    captions, weights = [], []
+    for part in filter(str.strip, text.split("|")):
+        first, last = (_SHARE.findall(part) or [("1", "")])[-1]
+        weights.append(float(last) - float(first) if last else float(first))
+        captions.append(_SHARE.sub("", part).strip())
+        if weights[-1] <= 0:
+            raise InputError(f"{reprlib.repr(part.strip())} has no share of the video; {RELAY_HELP}")
+    with_times = list(filter(_TIMED.search, captions))
+    odd = list(filter(_ONLY_TIMES.fullmatch, captions)) or with_times * (2 * len(with_times) > len(captions))
+    if odd and not timed:
+        raise InputError(f"{reprlib.repr(odd[0])} would be a caption, not a time; {RELAY_HELP}")
+    return captions, weights
+
+
+def _seconds(start: object, end: object) -> tuple[float, float]:
+    first, last = (seconds_field({"a time": edge}, "a time") for edge in (start, end))
+    if first is None or last is None:
+        raise InputError("a start or an end is missing")
+    return first, last
+
+
 def _latent_start(index: float) -> float:
     """In seconds. Latent frame 0 holds one pixel frame, and each later one four."""
     return max(index, STRIDE * index - (STRIDE - 1)) / FPS
@@ -93,17 +157,12 @@ def _whole(value: object, key: str, least: int = 1) -> int:
     return int(digits[1])
 
 
-def _intervals(fields: dict[str, Any], key: str) -> list[tuple[float, float]]:
-    if key == "segment_intervals" and text_field(fields, "time_unit").lower() != "seconds":
-        raise InputError('segment_intervals needs "time_unit": "seconds"; for latent frames, use frame_intervals')
+def _intervals(fields: dict[str, Any], key: str, in_seconds: bool) -> list[tuple[float, float]]:
     spans = []
     for pair in list_field(fields, key):
         if not isinstance(pair, list) or len(pair) != 2:
             raise InputError(f"each entry of {key} must be [start, end]")
-        if key == "frame_intervals":
-            start, end = (_latent_start(_whole(edge, key, least=0)) for edge in pair)
-        else:
-            start, end = (seconds_field({key: edge}, key) or 0.0 for edge in pair)
+        start, end = _seconds(*pair) if in_seconds else (_latent_start(_whole(edge, key, least=0)) for edge in pair)
         spans.append((start, end))
     return spans
 

@@ -54,6 +54,11 @@ def test_captions_stay_as_typed(read, caption):
     assert read(f"events: [{{caption: {caption}, duration: 1}}]").events[0].caption == caption
 
 
+def test_comments_stay_comments(read):
+    text = "#top\nprompt: 'ball #1' #quoted\nevents: #all\n- caption: C# and D#  # a remark\n  duration: 2s #short"
+    assert read(text) == Timeline("ball #1", [Event("C# and D#", 0, 2)])
+
+
 @pytest.mark.parametrize(
     ("event", "cause"),
     [
@@ -90,6 +95,14 @@ BAD_FILES = [
     ("t.yaml", "{[a]: b}", "key must be text"),
     ("t.yaml", 'prompt: "\\U99999999"', "not valid YAML"),
     ("t.yaml", "events: &a [*a]", "recursive"),
+    ("t.yaml", "events:\n- caption: the red ball #1 moves left", "line 2: YAML drops the text from '#1' on"),
+    ("t.yaml", "prompt: #1 fan\nevents: []", "drops the text"),
+    ("t.yaml", "local_prompts:\n- a wall in #ff0000", "drops the text from '#ff0000'"),
+    ("t.yaml", "prompt: !wow a ball", "drops '!wow'"),
+    ("t.yaml", "prompt: a\x07", "control character"),
+    ("t.xlsx", "PK\x03\x04", "is a workbook"),
+    ("t.txt", "{\\rtf1 a | b}", "is rich text"),
+    ("t.csv", "0,1,a | b", "is a table"),
     ("t.yaml", "[" * 50, "16 levels"),
     ("t.yaml", "- &a x\n" + "- *a\n" * 1001, "1,000 aliases"),
     ("t.yaml", "- x\n" * 20_001, "20,000 keys and values"),

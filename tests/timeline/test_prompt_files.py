@@ -26,6 +26,10 @@ def frames(timeline):
         ({"Local_Prompts": "a|b|c", "segment_lengths": ""}, THIRDS),
         ({"local_prompts": ABC, "frame_intervals": [[0, 10], [5, 10], [12, 21]]}, [(0, 37), (17, 37), (45, 81)]),
         ({"local_prompts": ["a"], "segment_intervals": [[0.5, 2]], "time_unit": "seconds"}, [(8, 32)]),
+        ({"local_prompts": ["a"], "segment_intervals": [[1, 3]], "id": "p1", "sigma": 0.9}, [(1, 9)]),
+        ({"local_prompts": ["a", "b"], "time_intervals": [[0.0, 3.0], [2.0, 5.0]]}, [(0, 48), (32, 80)]),
+        ({"smart_prompt": "a [0-10] | b [10-30] | c [51]"}, [(0, 10), (10, 30), (30, 81)]),
+        ({"prompt": [[0, 1], [1, 3], ["a", "b"]]}, [(0, 16), (16, 48)]),
         ({"prompts": ABC, "idx": 3}, [(0, 157), (157, 317), (317, 477)]),
         ({"prompts": ABC, "switch_frame_indices": "3, 9"}, [(0, 9), (9, 33), (33, 57)]),
         ({"prompts": ABC, "switch_frame_indices": [3, 9], "num_output_frames": 21}, [(0, 9), (9, 33), (33, 81)]),
@@ -83,7 +87,10 @@ def test_text_with_bars_is_split_unless_it_is_yaml(tmp_path):
         ('{"local_prompts": ["a"], "segment_lengths": [true]}', "whole numbers"),
         ('{"local_prompts": ["a"], "segment_length": [3]}', "unknown key 'segment_length'"),
         ('{"local_prompts": ["a"], "segment_lengths": [3], "frame_intervals": [[0, 3]]}', "not both"),
-        ('{"local_prompts": ["a"], "segment_intervals": [[0, 3]]}', "time_unit"),
+        ('{"local_prompts": ["a"], "segment_lengths": [3], "time_unit": "seconds"}', "time_unit"),
+        ('{"local_prompts": "a [1] | b [2]", "segment_lengths": "3, 4"}', "not both"),
+        ('{"local_prompts": ["a"], "time_intervals": [[null, 3]]}', "missing"),
+        ('{"prompt": [[0, 1], [1], ["a", "b"]]}', "three lists of one length"),
         ('{"local_prompts": ["a"], "frame_intervals": [3]}', r"\[start, end\]"),
         ('{"prompts": ["a", " "]}', "event 2: the caption is empty"),
         ('{"prompts": "a"}', "must be a list"),
@@ -103,3 +110,66 @@ def test_too_many_lines_are_refused(tmp_path):
     (tmp_path / "t.jsonl").write_text("{}\n" * 10_001)
     with pytest.raises(InputError, match="10,000 timelines"):
         read_timelines(tmp_path / "t.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a [0-20] | b [20-100]",
+        "[0:20] a |\r\n[20 – 100] b\r\n",
+        "a | b [4]",
+        "Shot 0-1:\na\n\nMy shot 1-5:\nb",
+        "Scene 1:\r\na\r\nScene 2:\r\nb [4]",
+    ],
+)
+def test_shares_are_those_of_the_comfyui_node(tmp_path, text):
+    (tmp_path / "t.txt").write_bytes(text.encode())
+    timeline = read_timeline(tmp_path / "t.txt")
+    assert [event.caption for event in timeline.events] == ["a", "b"]
+    assert frames(timeline) == [(0, 16.2), (16.2, 81)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0-1 | a\n1-3 | b",
+        "0-1 | a",
+        "a | 2s | b | 3s",
+        "0:00 to 0:01 | a |\n0:01 to 0:03 | b |",
+        "| start | caption |\n|---|---|\n| 0 | a |",
+        "a | slowly\nb | quickly",
+        "start,end,caption\n0,1,a | b\n1,3,c",
+        "0-1s: a | 1-3s: b",
+        "0:00 a | 0:02 b",
+        "a [0s-1s] | b [1s-3s]",
+        "a [0%-20%] | b [20%-100%]",
+        "a (1s) | b (2s)",
+        "a [20-0] | b [20-100]",
+    ],
+)
+def test_other_text_with_bars_is_refused(tmp_path, text):
+    (tmp_path / "t.txt").write_text(text)
+    with pytest.raises(InputError, match="Prompt Relay's text is"):
+        read_timeline(tmp_path / "t.txt")
+
+
+def test_prompts_may_wrap_and_hold_numbers(tmp_path):
+    (tmp_path / "t.txt").write_text("2-3 people walk,\nslowly\n|\n10 dogs run |\na 1950s car stops")
+    captions = [event.caption for event in read_timeline(tmp_path / "t.txt").events]
+    assert captions == ["2-3 people walk,\nslowly", "10 dogs run", "a 1950s car stops"]
+
+
+def test_a_list_of_prompt_relays_files_is_several_timelines(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps([{"file_name": "x.mp4", "local_prompts": [c]} for c in "ab"]))
+    found = [(name, timeline.events[0].caption) for name, _, timeline in read_timelines(tmp_path / "t.json")]
+    assert found == [("t-0001", "a"), ("t-0002", "b")]
+
+
+def test_ties_two_forms_give_the_scene_as_the_prompt():
+    events = [
+        {"start_time": 0, "end_time": 4, "description": "a"},
+        {"start_time": 4, "end_time": 10, "description": "b"},
+    ]
+    nested = parse_timeline({"prompt": {"global_description": "scene", "entities": [{"events": events}]}})
+    assert nested == parse_timeline({"video": "v.mp4", "prompt": [[0, 0, 4], [10, 4, 10], ["scene", "a", "b"]]})
+    assert (nested.prompt, frames(nested)) == ("scene", [(0, 64), (64, 160)])
