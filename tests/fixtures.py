@@ -71,7 +71,7 @@ def disturb_adapter(model):
     """Stand in for training: no LoRA or gate is left at zero."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "lora_" in name or "event_attn" in name:
+            if "event_" in name:
                 weight += 0.5 if name.endswith("gate") else 0.05 * torch.randn_like(weight)
     return model
 

@@ -50,7 +50,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         return dict(generate(pipe, [Request(timeline, settings, seed=0)]))[0]
 
     def stock_frames(pipe: WanPipeline) -> np.ndarray:
-        video = pipe(timeline.prompt, output_type="pt", **settings.model_dump(exclude={"fps"})).frames[0]
+        video = pipe(timeline.prompt, output_type="pt", **settings.stock_options).frames[0]
         return (video * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
 
     contenders = model_contenders(

@@ -47,7 +47,8 @@ def plan_window(event_starts: Tensor, window: int, frequencies: Tensor) -> Windo
     places = (lowest[:, None] + torch.arange(window, device=firsts.device)).expand(batch, -1, -1)
     start, second = event_starts[:, firsts], places[..., 1]
     anchors = torch.stack([torch.zeros_like(start), torch.where((start > 0) & (start < second), start, second)], -1)
-    angles = (places[..., :ANCHORS] - anchors)[..., None] * frequencies.to(anchors.device, torch.float64)
+    precise = torch.float32 if anchors.is_mps else torch.float64  # Apple's GPUs have no float64
+    angles = (places[..., :ANCHORS] - anchors)[..., None] * frequencies.to(precise).to(anchors.device)
     return WindowPlan(
         torch.cat([anchors, places[..., ANCHORS:]], -1), angles.cos().float(), angles.sin().float(), count
     )

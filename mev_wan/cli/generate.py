@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mev_wan.timeline.files import NamedTimeline
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".gif", ".mkv", ".mov", ".webm")  # any other name is a folder's
+OFFLOADS = ("none", "text", "model", "group", "sequential")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,16 +42,21 @@ def add_generation_options(parser: ArgumentParser) -> None:
     add("--allow-other-base", action="store_true", default=None, help="use the adapter on a fine-tune of its base")
     add("--flat", action="store_true", default=None, help="the baseline: all events in one prompt, with no adapter")
     add("--lora", action="append", metavar="FILE[:SCALE]", help="a style LoRA in safetensors; may be repeated")
-    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from (default: nothing)")
+    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from (default: the model's)")
     add("--height", type=int, help="in pixels (default: the model's)")
     add("--width", type=int, help="in pixels (default: the model's)")
     add("--num-frames", type=int, help="4n+1; the timeline is scaled to fill them (default: the timeline's length)")
     add("--steps", type=int, help="denoising steps (default: the model's)")
     add("--guidance", type=float, help="guidance scale (default: the model's)")
+    add("--shift", type=float, help="how far the steps lean towards high noise (default: the model's)")
+    add("--sampler", metavar="NAME", help="unipc, euler or dpm++ (default: the model's)")
     add("--self-attention", choices=("auto", "dense", "windowed"), help="default: auto, by the take's length")
     add("--preset", choices=("exact", "fast"), help="fast: sparse attention and a step cache (default: exact)")
     add_device_option(parser)
-    add("--offload", choices=("model", "group", "sequential"), help="for small GPUs; each saves more, and is slower")
+    add(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="the transformer's (default: what suits the device)"
+    )
+    add("--offload", choices=OFFLOADS, help="each saves more GPU memory, and is slower (default: the first that fits)")
     add("--vae-tiling", action=BooleanOptionalAction, help="decode in tiles, in less memory")
     add("--no-memory-check", action="store_true", help="start even if the request seems not to fit")
     add("--no-batch", action="store_true", help="make even toy sizes one at a time, so they repeat bit for bit")
@@ -72,6 +78,12 @@ def run(arguments: Namespace) -> None:
         for name, place, timeline in timelines:
             target = arguments.out if single else arguments.out / f"{name}.mp4"
             jobs.append(planner(setup).job(timeline, target, place, **options))
+            changed = sidecar and sidecar.changed_source(jobs[-1])
+            if changed and not getattr(arguments, option := changed.split()[0].lower()):
+                raise InputError(
+                    f"{place}: its {changed} has changed since this video was made; "
+                    f"name it with --{option} to use it as it is now"
+                )
     run_jobs(jobs, arguments)
 
 
@@ -113,7 +125,9 @@ def setup_from(arguments: Namespace, recorded: "Setup | None" = None) -> "Setup"
 
 def request_options(arguments: Namespace, **more: Any) -> dict[str, Any]:
     """Keywords for `Planner.job`: those that were given."""
-    options = {key: getattr(arguments, key) for key in ("height", "width", "num_frames", "negative_prompt")}
+    options = {
+        key: getattr(arguments, key) for key in ("height", "width", "num_frames", "negative_prompt", "shift", "sampler")
+    }
     options |= {"num_inference_steps": arguments.steps, "guidance_scale": arguments.guidance} | more
     return {key: value for key, value in options.items() if value is not None}
 

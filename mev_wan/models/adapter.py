@@ -5,20 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig
 from torch import Tensor, nn
 
 from mev_wan.atomic import atomic_path
 from mev_wan.errors import InputError
 from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterDesign, AdapterHeader, first_not_finite, write_adapter
-from mev_wan.models.lora import AccumulatingLoraLinear, LoraLinear
+from mev_wan.models.lora import add_lora, remove_lora
 from mev_wan.models.offload import is_offloaded
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 from mev_wan.stored import open_tensors
 
-LORA_NAME = "events"
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
+FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
 PROBE = "base_probe"
+_NOT_THE_BASES = (".event_", ".lora_", ".lokr_", ".to_qkv.", ".to_kv.", ".to_added_kv.")
 PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 
 
@@ -31,16 +31,9 @@ def add_adapter(model: MEVWanTransformer3DModel, design: AdapterDesign) -> None:
 
 def complete_adapter(model: Any, design: AdapterDesign, lora_targets: Sequence[str]) -> None:
     """Put a new LoRA beside the model's event branch, and freeze all but those two."""
-    if LORA_NAME in getattr(model, "peft_config", {}):
-        model.delete_adapters(LORA_NAME)
+    remove_lora(model)
     if design.lora_rank:
-        others = model.active_adapters() if getattr(model, "peft_config", None) else []
-        lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(lora_targets))
-        model.add_adapter(lora, LORA_NAME)
-        for layer in model.modules():
-            if type(layer) is LoraLinear:
-                layer.__class__ = AccumulatingLoraLinear
-        model.set_adapter([*others, LORA_NAME])
+        add_lora(model, lora_targets, design.lora_rank, design.lora_alpha)
     model.requires_grad_(False)
     for parameter in adapter_parameters(model).values():
         parameter.requires_grad_()
@@ -48,19 +41,16 @@ def complete_adapter(model: Any, design: AdapterDesign, lora_targets: Sequence[s
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By their names in the file, where the LoRA's are diffusers' usual `….lora_A.weight`."""
-    return {
-        name.replace(f".{LORA_NAME}.", "."): parameter
-        for name, parameter in model.named_parameters()
-        if ".event_attn." in name or f".{LORA_NAME}." in name
-    }
+    return {_file_name(name): parameter for name, parameter in model.named_parameters() if ".event_" in name}
 
 
-def base_probe(model: nn.Module) -> Tensor:
+def base_probe(model: Any) -> Tensor:
     """A few values from each of the base's matrices. Unlike a hash, they tell bases apart in any dtype."""
+    unstyled = model.style_offsets.originals if hasattr(model, "style_offsets") else {}
     matrices = {
-        name.replace(".base_layer", ""): weight.detach().flatten()
+        _file_name(name): unstyled.get(_file_name(name), weight).detach().flatten()
         for name, weight in model.named_parameters()
-        if weight.ndim > 1 and ".event_attn." not in name and ".lora_" not in name and not _is_fused_copy(name)
+        if weight.ndim > 1 and not any(part in name for part in _NOT_THE_BASES)
     }
     return torch.stack([w[torch.arange(16) * len(w) // 16].float().cpu() for _, w in sorted(matrices.items())])
 
@@ -82,8 +72,6 @@ def load_adapter(
     """Check the adapter against `model`, known to the user as `base`, and only then change the model."""
     if is_offloaded(model):
         raise InputError("load the event adapter before enabling offload or layerwise casting")
-    if any(LORA_NAME in getattr(layer, "merged_adapters", ()) for layer in model.modules()):
-        raise InputError("the last event adapter's LoRA is fused into the weights: call unfuse_lora() first")
     config.check_shape(folder, base, model.config)
     with open_tensors(folder / WEIGHTS) as file:
         weights = file.get_tensors()
@@ -112,5 +100,7 @@ def load_adapter(
             parameter.copy_(weights[name])
 
 
-def _is_fused_copy(name: str) -> bool:
-    return ".to_qkv." in name or ".to_kv." in name
+def _file_name(name: str) -> str:
+    for in_model, in_file in FILE_NAMES.items():
+        name = name.replace(in_model, in_file)
+    return name

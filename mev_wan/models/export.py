@@ -11,21 +11,10 @@ from torch import Tensor
 from mev_wan.atomic import atomic_path, write_text
 from mev_wan.errors import InputError
 from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, write_adapter
+from mev_wan.models.style_loras import original_name
 from mev_wan.stored import open_tensors, save_tensors
 
 Form = Literal["adapter", "diffusers", "comfyui", "merged"]
-
-# ComfyUI keeps the names of Wan's original code.
-_ORIGINAL_NAMES = {
-    "attn1.": "self_attn.",
-    "attn2.": "cross_attn.",
-    "to_out.0": "o",
-    "to_": "",
-    "ffn.net.0.proj": "ffn.0",
-    "ffn.net.2": "ffn.2",
-    "lora_A": "lora_down",
-    "lora_B": "lora_up",
-}
 
 
 def export(
@@ -69,8 +58,7 @@ def _for_comfyui(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str,
     renamed = {}
     for name, weight in tensors.items():
         if ".lora_" in name:
-            for ours, theirs in _ORIGINAL_NAMES.items():
-                name = name.replace(ours, theirs)
+            name = original_name(name).replace("lora_A", "lora_down").replace("lora_B", "lora_up")
             renamed[f"diffusion_model.{name}"] = weight
             renamed[f"diffusion_model.{name.partition('.lora_')[0]}.alpha"] = torch.tensor(config.design.lora_alpha)
     return renamed
@@ -81,8 +69,6 @@ def _merge(adapter: Path, model: str, out: Path, allow_other_base: bool) -> None
 
     pipe = MEVWanPipeline.from_pretrained(model, dtype=torch.float32)
     pipe.load_event_adapter(adapter, allow_other_base)
-    pipe.fuse_lora()
-    pipe.unload_lora_weights()
     pipe.save_pretrained(out)
     for path in (out / "model_index.json", *out.glob("*/config.json")):  # diffusers notes where each part came from
         settings = json.loads(path.read_bytes())

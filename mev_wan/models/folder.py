@@ -12,8 +12,9 @@ from tokenizers import Tokenizer
 
 from mev_wan.content import hash_model_files
 from mev_wan.errors import InputError
-from mev_wan.models.sampling import Sampling, VideoGrid, read_sampling
-from mev_wan.stored import open_tensors
+from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, makers_advice, shift_of
+from mev_wan.models.text import readable_advice
+from mev_wan.stored import open_tensors, read_stored
 
 NANO = Path(__file__).parent / "nano"
 ENCODERS = ("vae", "text_encoder", "tokenizer")
@@ -44,7 +45,8 @@ class ModelFolder:
             )
         if "WanTransformer3DModel" not in (kind := folder.config("transformer").get("_class_name", "")):
             raise InputError(f"model {name}: its transformer is a {kind}, not a WanTransformer3DModel")
-        if folder.config("transformer").get("image_dim") is not None:
+        config = folder.config("transformer")
+        if config.get("image_dim") is not None or config.get("in_channels") != config.get("out_channels"):
             raise InputError(f"model {name}: it is image-to-video, and only text-to-video is supported")
         return folder
 
@@ -67,15 +69,34 @@ class ModelFolder:
         return self.path
 
     def config(self, component: str) -> dict[str, Any]:
-        path = self.path / component / ("scheduler_config.json" if component == "scheduler" else "config.json")
+        """A component's config, or with "" the pipeline's own."""
+        name = {"": "model_index.json", "scheduler": "scheduler_config.json"}.get(component, "config.json")
+        path = self.path / component / name
         try:
             return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: cannot be read ({error})") from None
 
     @property
+    def stored(self) -> SamplingFile:
+        if (self.path / FILENAME).exists():
+            return read_stored(self.path / FILENAME, SamplingFile)
+        is_5b = self.config("").get("expand_timesteps")  # of Wan's published models, only Wan2.2-5B has it
+        return SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24) if is_5b else Sampling())
+
+    @property
+    def advice(self) -> dict[str, Any]:
+        """The makers' settings that `sampling.json` leaves open. One that sets the guidance has its own recipe."""
+        chosen = self.stored.sampling.model_fields_set
+        if "guidance_scale" in chosen:
+            return {}
+        advice = makers_advice(self.config(""), self.config("transformer"), self.flow_shift)
+        return readable_advice({key: advice[key] for key in advice.keys() - chosen}, self._small_tokenizer())
+
+    @property
     def sampling(self) -> Sampling:
-        return read_sampling(self.path).sampling
+        """For a timeline."""
+        return self.stored.sampling.replace(**self.advice)
 
     @property
     def grid(self) -> VideoGrid:
@@ -84,7 +105,7 @@ class ModelFolder:
     @property
     def flow_shift(self) -> float:
         config = self.config("scheduler")
-        return config.get(shift_key(config.get("_class_name", "")), 1.0)
+        return shift_of(config, config.get("_class_name", ""))
 
     @property
     def adapter(self) -> Path | None:
@@ -93,21 +114,26 @@ class ModelFolder:
 
     def small_tokenizer(self) -> Tokenizer | None:
         """The tokenizer, if it is small enough to have words that it does not know."""
-        path = self.fetch(["tokenizer"]) / "tokenizer" / "tokenizer.json"
+        self.fetch(["tokenizer"])
+        return self._small_tokenizer()
+
+    def _small_tokenizer(self) -> Tokenizer | None:
+        path = self.path / "tokenizer" / "tokenizer.json"
         try:
             return Tokenizer.from_file(str(path)) if path.is_file() and path.stat().st_size < 1 << 16 else None
         except Exception as error:  # the only class that tokenizers raises
             raise InputError(f"{path}: cannot be read ({error})") from None
 
+    def identity(self) -> str:
+        """Changes whenever the weights do. A Hub repo's commit says that before anything large is downloaded."""
+        if self.hub_options is not None:
+            return f"commit {self.path.name}"
+        return self.fingerprint(*COMPONENTS, "scheduler")
+
     def fingerprint(self, *components: str) -> str:
         root = self.fetch(components)
         files = [file for part in components for file in (root / part).glob("*") if file.is_file()]
         return hash_model_files(root, files)
-
-
-def shift_key(scheduler_class: str) -> str:
-    """UniPC and the flow-matching Euler scheduler name the shift differently."""
-    return "shift" if scheduler_class.startswith("FlowMatch") else "flow_shift"
 
 
 def _download(repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:

@@ -5,41 +5,54 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLWan
 
 from mev_wan.models.latents import decode_in_pieces
 from mev_wan.models.sampling import Request, Sampling
 from mev_wan.models.wan_pipeline import MEVWanPipeline
+from mev_wan.models.wan_text import CutShort
 from mev_wan.progress import track
 
 BATCH_PIXELS = 2**21  # many toy videos, or one real one
+MAX_BATCH = 64
 
 
 class Video(NamedTuple):
-    pieces: Iterator[np.ndarray]  # uint8 [t,H,W,3]; take them all before asking for the next video
+    pieces: Iterator[np.ndarray]  # uint8 [t,H,W,3], decoded as they are read
     method: dict[str, Any]
+    cut_short: list[CutShort]
 
 
 def stream(
     pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: Any
 ) -> Iterator[tuple[int, Video]]:
-    """Each request's index and its video, which is decoded as it is read. `options` go to the pipeline."""
-    pipe.set_progress_bar_config(desc="Denoising", leave=False)
-    for settings, indices in track(_batches(requests), title):
-        batch = [requests[index] for index in indices]
-        output = pipe(
-            [request.timeline for request in batch],
-            [request.negative_prompt for request in batch],
-            generator=[torch.Generator().manual_seed(request.seed) for request in batch],
-            output_type="latent",
-            **settings.model_dump(exclude={"fps"}) | options,
-        )
-        pieces = decode_in_pieces(pipe.vae, output.frames)
-        if len(batch) == 1:
-            yield indices[0], Video((piece[0] for piece in pieces), output.method)
-        else:
-            for index, frames in zip(indices, np.concatenate(list(pieces), 1), strict=True):
-                yield index, Video(iter([frames]), output.method)
+    """Each request's index and its video. Read one before asking for the next. `options` go to the pipeline."""
+    for indices in track(batches(requests), title):
+        output = denoise(pipe, [requests[index] for index in indices], **options)
+        yield from zip(indices, decode(pipe.vae, output), strict=True)
         pipe.maybe_free_model_hooks()  # an offloaded VAE leaves the card
+
+
+def denoise(pipe: MEVWanPipeline, batch: Sequence[Request], **options: Any) -> Any:
+    """The pipeline's output, as latents, for requests that share their settings."""
+    pipe.set_progress_bar_config(desc="Denoising", leave=False)
+    settings = batch[0].settings
+    options = settings.stock_options | {"shift": settings.shift, "sampler": settings.sampler} | options
+    return pipe(
+        [request.timeline for request in batch],
+        settings.negative_prompt,
+        generator=[torch.Generator().manual_seed(request.seed) for request in batch],
+        output_type="latent",
+        **options,
+    )
+
+
+def decode(vae: AutoencoderKLWan, output: Any) -> list[Video]:
+    """A single video is decoded as it is read, and a batch of small ones at once."""
+    pieces, count = decode_in_pieces(vae, output.frames), len(output.frames)
+    each = [(piece[0] for piece in pieces)] if count == 1 else [iter([x]) for x in np.concatenate(list(pieces), 1)]
+    method = output.method | {"vae_tiling": vae.use_tiling}
+    return [Video(frames, method, cut) for frames, cut in zip(each, output.cut_short or [[]] * count, strict=True)]
 
 
 def generate(
@@ -50,12 +63,13 @@ def generate(
         yield index, np.concatenate(list(video.pieces))
 
 
-def _batches(requests: Sequence[Request]) -> list[tuple[Sampling, list[int]]]:
+def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int]]:
+    """The indices of the requests that can be denoised together."""
     alike: dict[Sampling, list[int]] = {}
     for index, request in enumerate(requests):
         alike.setdefault(request.settings, []).append(index)
-    batches = []
+    found = []
     for settings, indices in alike.items():
-        size = max(1, BATCH_PIXELS // settings.pixels)
-        batches += [(settings, indices[first : first + size]) for first in range(0, len(indices), size)]
-    return batches
+        size = min(most, max(1, BATCH_PIXELS // settings.pixels))
+        found += [indices[first : first + size] for first in range(0, len(indices), size)]
+    return found

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from mev_wan.content import Sources, hash_file, hash_value
 from mev_wan.errors import InputError
-from mev_wan.models.adapter_config import AdapterConfig, find_adapter
+from mev_wan.models.adapter_config import WEIGHTS, AdapterConfig, find_adapter
 from mev_wan.models.folder import NANO, ModelFolder
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.setup import Setup
@@ -27,6 +28,9 @@ class Job(NamedTuple):
     target: Path  # the mp4
     place: str  # where the timeline came from, for messages
     extra: Mapping[str, Any]  # more top-level keys for the sidecar
+    made_from: Sources  # the hashes of the model, the adapter and the LoRAs
+    stored_shift: float  # the adapter's or the scheduler's, which a record with no shift was made with
+    replace: bool = False  # whether a video at `target` may be replaced
 
 
 class Planner:
@@ -44,12 +48,13 @@ class Planner:
             config.check_shape(folder, self.model.name, self.model.config("transformer"))
             self.defaults, self.adapter = config.sampling, config
             adapter = "nano" if folder == NANO / "adapter" else folder.resolve()
+        self.stored_shift = (self.adapter or self.model).flow_shift
         loras = tuple(lora.found() for lora in setup.loras)
         self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
 
     @property
     def event_preset(self) -> str | None:
-        return self.adapter and self.adapter.design.event_preset
+        return None if self.adapter is None else self.adapter.design.event_preset
 
     def job(
         self,
@@ -57,21 +62,38 @@ class Planner:
         target: Path,
         place: str,
         seed: int = 0,
-        negative_prompt: str = "",
+        negative_prompt: str | None = None,
         extra: Mapping[str, Any] | None = None,
+        defaults: Sampling | None = None,
         **changes: Any,
     ) -> Job:
-        """`changes` are to the fields of `Sampling`."""
+        """`changes` are to the fields of `Sampling`, over `defaults` or else the model's and the adapter's."""
         if not 0 <= seed < 2**64:
             raise InputError(f"--seed must be between 0 and 2⁶⁴ − 1, not {seed}")
-        settings = fit_settings(timeline, place, self.defaults, self.grid, changes)
+        defaults = defaults or self.defaults
+        defaults = defaults.replace(shift=defaults.shift or self.stored_shift)
+        negative_prompt = defaults.negative_prompt if negative_prompt is None else negative_prompt
         with located(place):
             check_vocabulary(self._tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
         with located("the negative prompt"):
             if negative_prompt.encode(errors="replace").decode() != negative_prompt:
                 raise InputError("it is not UTF-8 text")
             check_vocabulary(self._tokenizer, [negative_prompt])
-        return Job(self.setup, Request(timeline, settings, seed, negative_prompt), target, place, extra or {})
+        settings = fit_settings(timeline, place, defaults, self.grid, changes | {"negative_prompt": negative_prompt})
+        return Job(
+            self.setup, Request(timeline, settings, seed), target, place, extra or {}, self.sources, self.stored_shift
+        )
+
+    @cached_property
+    def sources(self) -> Sources:
+        """The content of all the weights that a video depends on."""
+        found = {"model": self.model.identity()}
+        if self.adapter is not None:
+            folder, _ = find_adapter(str(self.setup.adapter))
+            found["adapter"] = hash_value(
+                [hash_file(folder / WEIGHTS), self.adapter.design.model_dump(exclude_defaults=True)]
+            )
+        return found | {f"LoRA {n}": hash_file(Path(lora.path)) for n, lora in enumerate(self.setup.loras, 1)}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:

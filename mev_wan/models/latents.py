@@ -1,7 +1,9 @@
 """Between frames and the latents that Wan's transformer works on."""
 
-from collections.abc import Iterator
-from typing import Any
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +13,12 @@ from einops import rearrange
 from torch import Tensor
 
 from mev_wan.errors import DivergenceError
+from mev_wan.models.memory import is_out_of_memory
 
 PIECE = 8  # latent frames decoded at a time
+
+Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
 
 
 def to_pixels(frames: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
@@ -32,14 +38,43 @@ def encode_frames(vae: AutoencoderKLWan, frames: np.ndarray) -> Tensor:
 
 
 @torch.no_grad()
-def decode_latents(vae: AutoencoderKLWan, latents: Tensor) -> np.ndarray:
-    """The inverse of `encode_frames`."""
+def decode_pixels(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    """Normalised latents as pixels [B,3,T,H,W] in [−1, 1]."""
     latents = latents.to(get_module_execution_device(vae))  # an offloaded VAE waits elsewhere
     mean, std = _statistics(vae, latents.device)
     pixels = vae.decode((latents * std + mean).to(vae.dtype)).sample
     if not pixels.isfinite().all():
-        raise DivergenceError("sampling gave values that are not finite; try a lower guidance scale")
-    return rearrange((pixels.float() + 1) * 127.5, "b c t h w -> b t h w c").round().byte().cpu().numpy()
+        raise DivergenceError("sampling gave values that are not finite; try a lower guidance scale, or float32")
+    return pixels
+
+
+def decode_latents(vae: AutoencoderKLWan, latents: Tensor) -> np.ndarray:
+    """The inverse of `encode_frames`."""
+    pixels = decode_pixels(vae, latents).float()
+    return rearrange((pixels + 1) * 127.5, "b c t h w -> b t h w c").round().byte().cpu().numpy()
+
+
+def decode_within_memory(vae: AutoencoderKLWan, decode: Callable[[AutoencoderKLWan], Result]) -> Result:
+    """`decode(vae)`. If memory runs out it is tried again in tiles, then on the CPU, so no denoising is lost."""
+    was_tiled = vae.use_tiling
+    try:
+        for retry in ("on the CPU",) if was_tiled else ("in tiles", "on the CPU"):
+            try:
+                return decode(vae)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            logger.warning("The decoder ran out of memory, and tries again %s", retry)
+            vae.clear_cache()
+            gc.collect()
+            torch.cuda.empty_cache()
+            vae.enable_tiling()
+        on_cpu = type(vae).from_config(vae.config)
+        on_cpu.load_state_dict(vae.state_dict())
+        on_cpu.enable_tiling()
+        return decode(on_cpu.eval())
+    finally:
+        vae.use_tiling = was_tiled
 
 
 def decode_in_pieces(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:

@@ -1,47 +1,75 @@
 """Loading a model the way the commands run it: on the best device, in the precision that suits it."""
 
+import logging
+from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from mev_wan.errors import InputError
+from mev_wan.models import memory
+from mev_wan.models.adapter_config import WEIGHTS, find_adapter
 from mev_wan.models.devices import pick_device, working_dtype
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.offload import enable_offload
+from mev_wan.models.jobs import Job
+from mev_wan.models.offload import place_pipeline
 from mev_wan.models.setup import Runtime, Setup
-from mev_wan.models.style_loras import load_style_loras
 from mev_wan.models.wan_pipeline import MEVWanPipeline
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.timeline.fields import located
+
+logger = logging.getLogger(__name__)
 
 
 def load_pipeline(model: ModelFolder, device: str | None = None, **components: Any) -> MEVWanPipeline:
-    """bfloat16 on a GPU and float32 on the CPU. The VAE is float32 on both, as Wan asks."""
+    """In the device's usual precision, with no offload."""
     target = pick_device(device)
-    return _load_for(model, target, **components).to(target)
+    return _load(model, working_dtype(target), **components).to(target)
 
 
-def load_setup(setup: Setup, runtime: Runtime) -> MEVWanPipeline:
-    """The pipeline for a setup that a `Planner` has checked. Offload comes last, as its hooks need."""
-    device = pick_device(runtime.device)
-    pipe = _load_for(ModelFolder.find(setup.model), device)
+def load_setup(setup: Setup, runtime: Runtime, largest: Job | None = None) -> MEVWanPipeline:
+    """The pipeline for a setup that a `Planner` has checked, with room for the largest job. Offload comes last, as
+    its hooks need."""
+    model, device = ModelFolder.find(setup.model), pick_device(runtime.device)
+    dtype = working_dtype(device) if setup.dtype is None else getattr(torch, setup.dtype)
+    settings = model.sampling if largest is None else largest.request.settings
+    files = [Path(lora.path) for lora in setup.loras]
+    adapter = None if setup.adapter in (None, "none") else find_adapter(str(setup.adapter))[0]
+    model.fetch()
+    if largest is not None and runtime.check_memory:
+        with located(largest.place):
+            memory.check_memory(model, settings, dtype, device)
+    offload = runtime.offload or "none"
+    if runtime.offload is None and device.type == "cuda":
+        extra = sum(path.stat().st_size for path in (*files, *([adapter / WEIGHTS] if adapter else [])))
+        offload = memory.choose_offload(model, settings, dtype, memory.free_on_gpu(device), extra)
+        if offload != "none":
+            logger.warning("Using --offload %s, to fit in the free memory of %s", offload, device)
+
+    pipe = _load(model, dtype)
     pipe.flat |= setup.flat
-    if setup.adapter is not None and setup.adapter != "none":
-        pipe.load_event_adapter(setup.adapter, setup.allow_other_base)
-    load_style_loras(pipe, setup.loras)
+    if adapter is not None:
+        pipe.load_event_adapter(adapter, setup.allow_other_base)
+    if setup.loras:
+        names = [f"style{number}" for number in range(1, len(files) + 1)]
+        for path, name in zip(files, names, strict=True):
+            pipe.load_lora_weights(path, name)
+        pipe.transformer.set_adapters(names, [lora.scale for lora in setup.loras])
+        pipe.transformer.style_offsets.follow(pipe.transformer)
     if setup.vae_tiling:
         pipe.vae.enable_tiling()
     for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
         accelerate(transformer, runtime.compile, runtime.attention_backend, device)
-    if runtime.offload is None:
-        return pipe.to(device)
-    enable_offload(pipe, runtime.offload, device)
+    place_pipeline(pipe, offload, device)
     return pipe
 
 
-def _load_for(model: ModelFolder, device: torch.device, **components: Any) -> MEVWanPipeline:
-    dtype = {"default": working_dtype(device), "vae": torch.float32}
-    return MEVWanPipeline.from_pretrained(model.name, dtype=dtype, **components)
+def _load(model: ModelFolder, dtype: torch.dtype, **components: Any) -> MEVWanPipeline:
+    """The VAE is always float32, as Wan asks, and UMT5 overflows in float16."""
+    text = torch.bfloat16 if dtype == torch.float16 else dtype
+    dtypes = {"default": dtype, "vae": torch.float32, "text_encoder": text}
+    return MEVWanPipeline.from_pretrained(model.name, dtype=dtypes, **components)
 
 
 def accelerate(

@@ -1,73 +1,209 @@
-"""peft's LoRA layers, with less work: one accumulating product, or in sampling none at all."""
+"""The event adapter's LoRA layer, and sampling with every LoRA merged.
 
-from collections.abc import Iterator
+The layer is not peft's, so diffusers' calls on style LoRAs (`set_adapters`, `fuse_lora`, `unload_lora_weights`) treat
+it as part of the base model and leave it alone.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from mev_wan.models.linear import bare_linear, frozen_linear_with_lora, is_hooked
 from mev_wan.models.offload import is_offloaded
 
-MAX_ROUNDING = 0.05  # of an update, for it to be merged
+MAX_ROUNDING = 0.05  # the share of an update that merging it in half precision may lose
+ROWS_CHECKED = 16
 
 
-class AccumulatingLoraLinear(LoraLinear):
-    """y += s·B(A(x)) in place. peft casts x, scales and adds in passes of their own, each over a whole activation."""
+class Update(NamedTuple):
+    """scale · up · down, to be added to a weight."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = _plain_adapters(self)
-        if args or kwargs or len(names) != 1 or x.ndim < 2 or any(map(is_hooked, self._factors(names[0]))):
-            return super().forward(x, *args, **kwargs)
-        down, up = self._factors(names[0])
-        rows = x.flatten(0, -2)
-        device, base = x.device.type, None if torch.compiler.is_compiling() else bare_linear(self.base_layer)
+    down: Tensor  # [rank, in]
+    up: Tensor  # [out, rank]
+    scale: float
+
+
+class LoraLinear(nn.Linear):
+    """y = base(x) + scale · x·downᵀ·upᵀ. It shares `base`'s weights, under the same names."""
+
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__(base.in_features, base.out_features, device="meta")
+        self.weight, self.bias, self.scale = base.weight, base.bias, alpha / rank
+        down = nn.init.kaiming_uniform_(torch.empty(rank, self.in_features), a=math.sqrt(5))
+        self.event_down = nn.Parameter(down.to(base.weight.device, base.weight.dtype))
+        self.event_up = nn.Parameter(self.event_down.new_zeros(self.out_features, rank))
+
+    @property
+    def update(self) -> Update:
+        return Update(self.event_down, self.event_up, self.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, device = x.reshape(-1, x.shape[-1]), x.device.type
         dtype = torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
-        frozen = base is not None and all(w.dtype == dtype and not w.requires_grad for w in base.parameters())
-        if base is not None and frozen and isinstance(self.lora_dropout[names[0]], nn.Identity):
-            factors = down.weight.to(dtype), (up.weight * self.scaling[names[0]]).to(dtype)
-            return frozen_linear_with_lora(rows.to(dtype), base, *factors).unflatten(0, x.shape[:-1])
-        y = self.base_layer(rows)
-        low_rank = nn.functional.linear(self.lora_dropout[names[0]](rows).to(y.dtype), down.weight.to(y.dtype))
-        return y.addmm_(low_rank, up.weight.to(y.dtype).T, alpha=self.scaling[names[0]]).unflatten(0, x.shape[:-1])
+        base = [weight for weight in (self.weight, self.bias) if weight is not None]
+        frozen = all(type(w) is nn.Parameter and w.dtype == dtype and not w.requires_grad for w in base)
+        if frozen and not torch.compiler.is_compiling():
+            rows, factors = rows.to(dtype), (self.event_down.to(dtype), (self.event_up * self.scale).to(dtype))
+            y = _FrozenLinearWithLora.apply(rows, *factors, self.weight, self.bias)
+            # The large product comes after everything is saved, so a checkpoint that ends here never recomputes it.
+            y.detach().addmm_(rows.detach(), self.weight.T)
+        else:
+            y = add_update(super().forward(rows), rows, self.update)
+        return y.view(*x.shape[:-1], self.out_features)
 
-    def _factors(self, name: str) -> tuple[nn.Linear, nn.Linear]:
-        return self.lora_A[name], self.lora_B[name]
+    def plain(self, merged: bool) -> nn.Linear:
+        """An ordinary layer with the base's weights, or with the update merged into a copy of them."""
+        layer = nn.Linear(self.in_features, self.out_features, device="meta")
+        layer.weight = nn.Parameter(merge(self.weight, [self.update])) if merged else self.weight
+        layer.bias = self.bias
+        return layer
+
+
+class _FrozenLinearWithLora(torch.autograd.Function):
+    """The forward pass gives the bias and the LoRA's term, and the caller adds the frozen weight's product in place.
+    The backward pass differentiates that whole sum. Accumulating in the products saves a pass over each activation."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        low = rows @ down.T
+        ctx.save_for_backward(rows, low, down, up, weight)
+        return linear(low, up, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, low, down, up, weight = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which the saved product has no graph for
+            low = rows @ down.T
+        low_grad = grad @ up
+        rows_grad = (low_grad @ down).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
+        return rows_grad, low_grad.T @ rows, grad.T @ low, None, None
+
+
+def add_update(y: Tensor, rows: Tensor, update: Update) -> Tensor:
+    """Add, in place, what the update makes of rows [N, in] to y [N, out]."""
+    low = linear(rows.to(y.dtype), update.down.to(y.dtype))
+    return y.addmm_(low, update.up.to(y.dtype).T, alpha=update.scale)
+
+
+def merge(weight: Tensor, updates: Sequence[Update]) -> Tensor:
+    """A new weight with the updates added."""
+    for down, up, scale in updates:
+        weight = torch.addmm(weight, up.to(weight.dtype), down.to(weight.dtype), alpha=scale)
+    return weight
+
+
+def add_lora(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> None:
+    """Give a new LoRA to each linear layer whose name ends in one of `targets`, beneath any style LoRA."""
+    endings = tuple(f".{target}" for target in targets)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and f".{name}".removesuffix(".base_layer").endswith(endings):
+            model.set_submodule(name, LoraLinear(layer, rank, alpha))
+
+
+def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLinear)}
+
+
+def remove_lora(model: nn.Module) -> None:
+    for name, layer in lora_layers(model).items():
+        model.set_submodule(name, layer.plain(merged=False))
+
+
+class MergedLinear(nn.Module):
+    """A layer with LoRAs, as one product. A GPU merges at each pass, which costs far less than the product itself and
+    keeps no second copy of the weights. The CPU merges once."""
+
+    def __init__(self, layer: Any, updates: list[Update], keep: bool) -> None:
+        super().__init__()
+        self.layer, self.base, self.updates = layer, getattr(layer, "base_layer", layer), updates
+        self.kept = merge(self.base.weight, updates) if keep else None
+
+    @property
+    def weight(self) -> Tensor:
+        return merge(self.base.weight, self.updates) if self.kept is None else self.kept
+
+    @property
+    def bias(self) -> Tensor:
+        return self.base.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 @contextmanager
 def merged_lora(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Within this, LoRAs are part of the weights that are on `device`. Afterwards those are as before, bit for bit."""
-    originals = []
+    """For sampling on `device`: within this, the adapter's and the styles' LoRAs run merged. No weight is changed."""
+    places = (
+        []
+        if is_offloaded(model)
+        else [
+            (parent, name, layer, updates)
+            for parent in model.modules()
+            for name, layer in parent.named_children()
+            if name != "base_layer" and (updates := _updates(layer))
+        ]
+    )
     try:
-        for layer in () if is_offloaded(model) else model.modules():
-            if isinstance(layer, LoraLinear) and (names := _plain_adapters(layer)):
-                weight = layer.base_layer.weight
-                if type(weight) is not nn.Parameter or weight.device != device or weight.element_size() == 1:
-                    continue  # sharded, elsewhere or quantised
-                base = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
-                merged = base.clone()
-                for name in names:
-                    up, down = (part[name].weight.detach().to(merged) for part in (layer.lora_B, layer.lora_A))
-                    merged.addmm_(up, down, alpha=layer.scaling[name])
-                rounded = merged.to(weight.dtype)
-                if rounded is not merged and (rounded - merged).norm() > MAX_ROUNDING * (merged - base).norm():
-                    continue  # bfloat16 would round much of so small an update away
-                with torch.inference_mode(False):  # or the restored weight could never be trained through again
-                    originals.append((layer, weight.data.cpu()))  # off the GPU, which has no room for two copies
-                weight.data, layer.merged_adapters = rounded, names
+        with torch.no_grad():
+            for parent, name, layer, updates in places:
+                if _survive_rounding(getattr(layer, "base_layer", layer), updates):
+                    setattr(parent, name, MergedLinear(layer, updates, keep=device.type == "cpu"))
         yield
     finally:
-        with torch.inference_mode(False):
-            for layer, original in originals:
-                weight = layer.base_layer.weight
-                weight.data, layer.merged_adapters = original.to(weight.device), []
+        for parent, name, layer, _ in places:
+            setattr(parent, name, layer)
 
 
-def _plain_adapters(layer: LoraLinear) -> list[str]:
-    """The layer's active LoRAs, or none if any is more than s·B·A."""
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    special = any(name in layer.lora_variant or layer.lora_bias[name] for name in names)
-    return [] if special or layer.merged or layer.disable_adapters else names
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether the layer's `weight` and `bias` alone give its result."""
+    plain = type(layer) is MergedLinear or (type(layer) is nn.Linear and type(layer.weight) is nn.Parameter)
+    return plain and not _is_hooked(layer)
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    """Offload hooks replace `forward` on the instance, and fetch the weights only there."""
+    return "forward" in vars(layer) or bool(layer._forward_pre_hooks or layer._forward_hooks)
+
+
+def _updates(layer: Any) -> list[Update]:
+    """All that the layer adds to its weight, or nothing if it cannot be merged: DoRA, or a quantised weight."""
+    if type(layer) not in (LoraLinear, PeftLinear):
+        return []
+    base = getattr(layer, "base_layer", layer)
+    if type(base) not in (nn.Linear, LoraLinear) or type(base.weight) is not nn.Parameter:
+        return []
+    if _is_hooked(layer) or _is_hooked(base):
+        return []
+    own = [base.update] if isinstance(base, LoraLinear) else []
+    if base is layer:
+        return own
+    off = layer.merged or layer.disable_adapters
+    if layer.merged and layer.disable_adapters:  # peft's next pass unmerges the weight
+        return []
+    names = [] if off else [name for name in layer.active_adapters if name in layer.lora_A]
+    if any(name in layer.lora_variant or layer.lora_bias[name] for name in names):
+        return []
+    return own + [Update(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
+
+
+_verdicts: WeakKeyDictionary[nn.Module, tuple[object, bool]] = WeakKeyDictionary()
+
+
+def _survive_rounding(base: Any, updates: list[Update]) -> bool:
+    """False where half precision would round much of a small update away. It is remembered, as it waits for the GPU."""
+    if base.weight.element_size() >= 4:
+        return True
+    case = base.weight.dtype, [(id(update.up), update.scale) for update in updates]
+    if (known := _verdicts.get(base)) is None or known[0] != case:
+        rows = slice(None, None, max(1, base.out_features // ROWS_CHECKED))
+        weight, some = base.weight[rows], [update._replace(up=update.up[rows]) for update in updates]
+        exact = merge(weight.float(), some)
+        survives = (merge(weight, some) - exact).norm() <= MAX_ROUNDING * (exact - weight).norm()
+        known = _verdicts[base] = case, bool(survives)
+    return known[1]

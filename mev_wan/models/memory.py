@@ -1,113 +1,140 @@
-"""Refusing a request that cannot fit in memory, and saying what would."""
+"""Fitting a model in memory: choosing the offload, and refusing a request that cannot fit."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from mev_wan.errors import InputError
-from mev_wan.models import free_memory
-from mev_wan.models.devices import pick_device, working_dtype
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.footprint import Footprint
-from mev_wan.models.jobs import Job
 from mev_wan.models.sampling import Sampling
-from mev_wan.models.setup import Runtime
+from mev_wan.stored import open_tensors
 
-OFFLOADS = (None, "model", "group", "sequential")
-# A refusal rests on the least that activations take. Advice allows for several times that, and for the allocator.
+# Activations are counted at their least. Choosing an offload allows for this many times that, and for the allocator.
 HEADROOM = 2.5
-RESERVE = 512 << 20
+RESERVE = 1 << 30
+DECODER_BYTES_PER_PIXEL = 240  # of a frame, for each of `base_dim`'s channels: 8.5 GiB at 480×832, seen on an H200
 _ALLOCATION_FAULTS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+# For cgroup v2 and v1: the controller's folder, its limit, and the key in memory.stat of what cannot be reclaimed.
+_CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
 
-@dataclass(frozen=True)
-class Budget:
-    footprint: Footprint
-    free: int
-    on_gpu: bool
-    offload: str | None = None
-    tiled: bool = False
-    compiled: bool = False
+def choose_offload(model: ModelFolder, largest: Sampling, dtype: torch.dtype, free: int, extra: int = 0) -> str:
+    """The fastest offload that leaves a card with `free` bytes room to work. `extra` is for adapters' weights.
 
-    def need(self, settings: Sampling, headroom: float = 1.0) -> int:
-        denoising = int(headroom * self.footprint.denoising(settings, self.on_gpu, self.compiled))
-        decoding = int(headroom * self.footprint.decoding(settings, self.tiled, self.on_gpu))
-        if self.on_gpu:
-            return self.footprint.on_gpu(denoising, decoding, self.offload)
-        return self.footprint.in_ram + max(denoising, decoding)
-
-    def is_ample(self, settings: Sampling) -> bool:
-        return self.need(settings, HEADROOM) + RESERVE <= self.free
-
-    def advice(self, settings: Sampling) -> str:
-        """Each single way to fit: other options, fewer frames or a smaller size. Failing those, two together."""
-        offloads = OFFLOADS[OFFLOADS.index(self.offload) :] if self.on_gpu else (self.offload,)
-        leaner = [replace(self, offload=mode, tiled=tiled) for mode in offloads for tiled in (self.tiled, True)]
-        ways = [other._options(self) for other in leaner if other.is_ample(settings)][:1]
-        for other in (self, *leaner):
-            if smaller := other._smaller(settings):
-                ways += [f"{way} {other._options(self)}".strip() for way in smaller]
-                break
-        return f"What should fit: {'; or '.join(ways)}" if ways else "No request is sure to fit in so little"
-
-    def _options(self, present: "Budget") -> str:
-        offload = f"--offload {self.offload}" if self.offload != present.offload else ""
-        return f"{offload} {'--vae-tiling' if self.tiled != present.tiled else ''}".strip()
-
-    def _smaller(self, settings: Sampling) -> list[str]:
-        grid = self.footprint.grid
-        lengths = range(1 + grid.frame_stride, settings.num_frames, grid.frame_stride)
-        shorter = [settings.replace(num_frames=count) for count in lengths]
-        narrower = []
-        for height in range(grid.height_step, settings.height, grid.height_step):
-            columns = round(height * settings.width / settings.height / grid.width_step)
-            narrower.append(settings.replace(height=height, width=max(1, columns) * grid.width_step))
-        ways = []
-        for choices, words in (
-            (shorter, "--num-frames {0.num_frames}"),
-            (narrower, "--height {0.height} --width {0.width}"),
-        ):
-            if count := bisect_right(choices, False, key=lambda choice: not self.is_ample(choice)):
-                ways.append(words.format(choices[count - 1]))
-        return ways
+    Only the first needs room to decode whole frames, since a decode that runs out is tried again in tiles.
+    """
+    text, first, second = (
+        weight_bytes(model, part, dtype) for part in ("text_encoder", "transformer", "transformer_2")
+    )
+    free -= weight_bytes(model, "vae", torch.float32) + extra + RESERVE
+    denoising = HEADROOM * activation_bytes(model, largest, dtype)
+    vae = model.config("vae")
+    channels = (vae.get("decoder_base_dim") or vae.get("base_dim", 96)) / (vae.get("patch_size") or 1) ** 2
+    decoding = DECODER_BYTES_PER_PIXEL * channels * largest.height * largest.width
+    needs = {
+        "none": text + first + second + max(denoising, decoding),
+        "text": first + second + denoising,
+        "model": max(text, first + denoising),
+    }
+    return next((mode for mode, need in needs.items() if need <= free), "group")
 
 
-def check_memory(jobs: Sequence[Job], runtime: Runtime) -> None:
-    """For jobs of one setup. It reads no weights, and refuses only what cannot fit."""
-    setup, device = jobs[0].setup, pick_device(runtime.device)
-    on_gpu = device.type == "cuda"
-    footprint = Footprint.of(ModelFolder.find(setup.model), working_dtype(device).itemsize)
-    if footprint.in_ram > (ram := free_memory.free_ram()):
-        raise InputError(
-            f"model {setup.model}: loading it takes at least {_size(footprint.in_ram)} of RAM, and {_size(ram)} is free"
+def check_memory(model: ModelFolder, settings: Sampling, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse only what cannot fit under any offload. It reads no weights."""
+    parts = ("text_encoder", "transformer", "transformer_2")
+    loading, ram = sum(weight_bytes(model, part, dtype, only_converted=True) for part in parts), free_ram()
+    if loading > ram:
+        raise InputError(f"loading {model.name} takes at least {_size(loading)} of RAM, and {_size(ram)} is free")
+    free = free_on_gpu(device) if device.type == "cuda" else ram - loading
+    if (need := activation_bytes(model, settings, dtype)) > free:
+        grid, share = model.grid, free / (HEADROOM * need)
+        frames = int(share * grid.latent_frames(settings.num_frames) - 1) * grid.frame_stride + 1
+        height, width = (
+            max(1, int(size * math.sqrt(share) / step)) * step
+            for size, step in ((settings.height, grid.height_step), (settings.width, grid.width_step))
         )
-    free = free_memory.free_on_gpu(device) if on_gpu else ram
-    budget = Budget(footprint, free, on_gpu, runtime.offload, setup.vae_tiling, runtime.compile)
-    job = max(jobs, key=lambda job: budget.need(job.request.settings))
-    if (need := budget.need(settings := job.request.settings)) > free:
+        shorter = f"--num-frames {frames}; or " if frames > 1 else ""
         raise InputError(
-            f"{job.place}: {_shape(settings)} need at least {_size(need)} of memory on {device}, "
-            f"and {_size(free)} is free. {budget.advice(settings)}"
+            f"{_shape(settings)} need at least {_size(need)} of memory on {device}, and {_size(free)} is free. "
+            f"What should fit: {shorter}--height {height} --width {width}"
         )
+
+
+def activation_bytes(model: ModelFolder, settings: Sampling, dtype: torch.dtype) -> int:
+    """The least that a pass holds: four tensors of the model's width, and the feed-forward layer's hidden one."""
+    grid, config = model.grid, model.config("transformer")
+    patches = (settings.height // grid.height_step) * (settings.width // grid.width_step)
+    channels = 4 * config["num_attention_heads"] * config["attention_head_dim"] + config["ffn_dim"]
+    return grid.latent_frames(settings.num_frames) * patches * channels * dtype.itemsize
+
+
+def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_converted: bool = False) -> int:
+    """A component's size once loaded. Weights already stored in `dtype` stay mapped from their file and need no RAM."""
+    stored_as = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}[dtype]
+    unused = ("decoder.", "lm_head.", "encoder.embed_tokens.") if part == "text_encoder" else ()
+    sizes = {}  # by name, so that a variant of the same weights in another file does not count twice
+    for path in (model.fetch([part]) / part).glob("*.safetensors"):
+        with open_tensors(path, "numpy") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(name)
+                if not (name.startswith(unused) or (only_converted and header.get_dtype() == stored_as)):
+                    sizes[name] = math.prod(header.get_shape()) * dtype.itemsize
+    return sum(sizes.values())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return exhausted or (isinstance(error, RuntimeError) and any(fault in str(error) for fault in _ALLOCATION_FAULTS))
 
 
 @contextmanager
-def plain_out_of_memory(jobs: Sequence[Job]) -> Iterator[None]:
-    """The estimate is a lower bound, and other programs take memory too."""
+def plain_out_of_memory(largest: Sampling) -> Iterator[None]:
+    """The check rests on a lower bound, and other programs take memory too."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not exhausted and not any(fault in str(error) for fault in _ALLOCATION_FAULTS):
+        if not is_out_of_memory(error):
             raise
-        largest = max((job.request.settings for job in jobs), key=lambda settings: settings.pixels)
         raise InputError(
-            f"out of memory, in a run of up to {_shape(largest)}. Try --vae-tiling, --offload on a GPU, "
+            f"out of memory, in a run of up to {_shape(largest)}. Try --offload group on a GPU, "
             "fewer frames or a smaller size; --resume keeps the videos that are done"
         ) from None
+
+
+def free_on_gpu(device: torch.device) -> int:
+    """With what torch has reserved and can use again, and within any cap that the process has set itself."""
+    free, total = torch.cuda.mem_get_info(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def free_ram() -> int:
+    """RAM and swap, within the limits of a container, a SLURM job or `ulimit -v`."""
+    room = min([psutil.virtual_memory().available, *cgroup_room()]) + psutil.swap_memory().free
+    if sys.platform == "linux":
+        process = psutil.Process()
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            room = min(room, limit - process.memory_info().vms)
+    return max(0, room)
+
+
+def cgroup_room(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under the limit of this process's cgroup, and of each one above it."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUPS:
+            mount, limit_file, used_key = _CGROUPS[controller]
+            own = Path(group.lstrip("/"))
+            for folder in (root / "sys/fs/cgroup" / mount / part for part in (own, *own.parents)):
+                with suppress(OSError, ValueError, KeyError):  # no such group in view, or a limit of "max"
+                    statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                    yield int((folder / limit_file).read_text()) - int(statistics[used_key])
 
 
 def _shape(settings: Sampling) -> str:

@@ -5,31 +5,34 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from mev_wan.errors import InputError
-
 if TYPE_CHECKING:
     from diffusers import WanPipeline
 
 
-def enable_offload(pipe: "WanPipeline", mode: str, device: torch.device) -> None:
-    """Keep the weights in RAM, and bring to `device` one model, one group (a block) or one layer at a time."""
-    if mode == "model":
+def place_pipeline(pipe: "WanPipeline", offload: str, device: torch.device) -> None:
+    """Put the weights on `device`, apart from those that the offload keeps in RAM and fetches when they are needed."""
+    from accelerate import cpu_offload
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+    from diffusers.hooks import apply_group_offloading
+
+    if offload == "model":
         pipe.enable_model_cpu_offload(device=device)
-    elif mode == "sequential":
-        from accelerate import cpu_offload
-
+        return
+    transformers = [model for model in (pipe.transformer, pipe.transformer_2) if model is not None]
+    if offload == "sequential":
         # diffusers' own call gives every device an index, and on "cpu:0" accelerate's hooks fail.
-        for model in filter(None, (pipe.text_encoder, pipe.transformer, pipe.transformer_2, pipe.vae)):
+        for model in (pipe.text_encoder, *transformers):
             cpu_offload(model, device, offload_buffers=True)
-    elif mode == "group":
-        from diffusers.hooks import apply_group_offloading
-
+        add_hook_to_module(pipe.vae, AlignDevicesHook(device))  # diffusers learns the device from each part's hook
+    elif offload != "none":
         apply_group_offloading(pipe.text_encoder, device, offload_type="leaf_level")
-        for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
-            transformer.enable_group_offload(device, num_blocks_per_group=1)
-        pipe.vae.to(device)  # it is small, and would be fetched again for every latent frame
-    else:
-        raise InputError(f"unknown offload {mode!r}: choose from model, group, sequential")
+    if offload == "group":
+        for model in transformers:
+            model.enable_group_offload(device, num_blocks_per_group=1)
+    # The VAE is small, and would be fetched again for every latent frame.
+    for model in (pipe.text_encoder, *transformers, pipe.vae):
+        if not is_offloaded(model):
+            model.to(device)
 
 
 def is_offloaded(model: nn.Module) -> bool:

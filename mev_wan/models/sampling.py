@@ -1,19 +1,31 @@
 """How to sample from a model: Wan's own defaults, unless the model's folder or its adapter says otherwise."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from mev_wan.errors import InputError, describe
-from mev_wan.stored import read_stored
 from mev_wan.timeline import Timeline, nearest_frame_count
 
 FILENAME = "sampling.json"
 MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
 
 WindowSize = Annotated[int, Field(ge=5, le=MAX_WINDOW)]  # mev_kernels.window's minimum; importing it would load torch
+Sampler = Literal["unipc", "euler", "dpm++"]
+
+# Wan's makers never sample with an empty negative prompt. This one names the faults that theirs does.
+NEGATIVE_PROMPT = (
+    "still image, frozen frame, subtitles, on-screen text, overexposed, washed out, blurry, low quality, "
+    "compression artifacts, painting, illustration, deformed hands, extra fingers, distorted face, twisted limbs, "
+    "cluttered background, walking backwards"
+)
+LONG_OPENING, LONG_GAP = 0.2, 0.5  # shares of a timeline with no event, which are worth a remark
+PUBLISHED_SHIFT = 3.0  # in the scheduler of Wan's diffusers repos, and not what the makers advise
+
+
+def _unset(value: object) -> bool:
+    return value in (None, "")
 
 
 class Sampling(BaseModel):
@@ -26,15 +38,27 @@ class Sampling(BaseModel):
     num_inference_steps: int = Field(default=50, gt=0, le=10_000)
     guidance_scale: float = 5.0
     max_sequence_length: int = Field(default=512, gt=1, le=8192)
+    guidance_scale_2: float | None = Field(default=None, exclude_if=_unset)  # the low-noise expert's, if it differs
+    negative_prompt: str = Field(default="", exclude_if=_unset)
+    shift: PositiveFloat | None = Field(default=None, le=1000, exclude_if=_unset)  # None: the scheduler's own
+    sampler: Sampler | None = Field(default=None, exclude_if=_unset)
 
     @property
     def pixels(self) -> int:
         return self.num_frames * self.height * self.width
 
+    @property
+    def stock_options(self) -> dict[str, Any]:
+        """The numbers among these that diffusers' `WanPipeline` takes."""
+        return self.model_dump(exclude={"fps", "negative_prompt", "shift", "sampler"})
+
     def replace(self, **changes: Any) -> "Sampling":
-        """A checked copy with each change that is not None."""
+        """A checked copy with each change that is not None. A new guidance scale is both experts', as in diffusers."""
+        changes = {key: value for key, value in changes.items() if value is not None}
+        if "guidance_scale" in changes:
+            changes.setdefault("guidance_scale_2", None)
         try:
-            return Sampling(**self.model_dump() | {key: value for key, value in changes.items() if value is not None})
+            return Sampling(**dict(self) | changes)
         except ValidationError as error:
             raise InputError(describe(error)) from None
 
@@ -45,7 +69,6 @@ class Request(NamedTuple):
     timeline: Timeline
     settings: Sampling
     seed: int
-    negative_prompt: str = ""
 
 
 class SamplingFile(BaseModel):
@@ -56,16 +79,28 @@ class SamplingFile(BaseModel):
     window: WindowSize | None = None  # that a merged adapter was trained with
 
 
-class _ModelIndex(BaseModel):
-    expand_timesteps: bool = False  # a timestep for each token, which of Wan's published models only Wan2.2-5B has
+def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float) -> dict[str, Any]:
+    """The settings in Wan's own repositories, for the model with this `model_index.json` and transformer config.
+
+    A shift that someone has changed in the model's scheduler is theirs, and is left alone.
+    """
+    advice: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
+    if index.get("boundary_ratio") is not None:
+        advice = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "shift": 12.0, "num_inference_steps": 40}
+    elif index.get("expand_timesteps") or transformer["num_attention_heads"] >= 40:
+        advice = {"guidance_scale": 5.0, "shift": 5.0}
+    if stored_shift != PUBLISHED_SHIFT:
+        del advice["shift"]
+    return advice | {"negative_prompt": NEGATIVE_PROMPT}
 
 
-def read_sampling(model_folder: Path) -> SamplingFile:
-    path = model_folder / FILENAME
-    if path.exists():
-        return read_stored(path, SamplingFile)
-    is_5b = read_stored(model_folder / "model_index.json", _ModelIndex).expand_timesteps
-    return SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24) if is_5b else Sampling())
+def shift_of(scheduler_config: Mapping[str, Any], class_name: str) -> float:
+    return scheduler_config.get(shift_key(class_name), 1.0)
+
+
+def shift_key(scheduler_class: str) -> str:
+    """UniPC and the flow-matching Euler scheduler name the shift differently."""
+    return "shift" if scheduler_class.startswith("FlowMatch") else "flow_shift"
 
 
 class VideoGrid(NamedTuple):
@@ -115,3 +150,22 @@ def frames_for(timelines: Sequence[Timeline], fps: float, grid: VideoGrid, asked
     if count == 1 and any(len(timeline.events) > 1 for timeline in timelines):
         raise InputError("one frame cannot show several events: lengthen the timeline, or raise num_frames")
     return count
+
+
+def timing_remarks(timeline: Timeline, settings: Sampling, stride: int) -> list[str]:
+    """What this video will not show as its author probably expects. Short gaps and overlaps are ordinary."""
+    remarks, covered = [], 0.0
+    for event in timeline.events:
+        gap = event.start - covered
+        if gap > 1 and gap > (LONG_GAP if covered else LONG_OPENING) * timeline.duration:
+            advice = "" if covered else "; the video starts at 0 s, so start the first event there to leave that out"
+            remarks.append(f"no event plays from {covered:g} s to {event.start:g} s, which may show anything{advice}")
+        covered = max(covered, event.end)
+    frame = timeline.duration * stride / settings.num_frames  # a latent frame, in the timeline's seconds
+    if brief := [str(n) for n, event in enumerate(timeline.events, 1) if event.duration < min(frame, covered) * 0.99]:
+        listed = ", ".join(brief[:8]) + (f" and {len(brief) - 8} more" if len(brief) > 8 else "")
+        remarks.append(
+            f"{len(brief)} of {len(timeline.events)} events ({listed}) are shorter than a latent frame, {frame:.2g} s, "
+            "and may not be seen; lengthen them, or ask for more frames"
+        )
+    return remarks

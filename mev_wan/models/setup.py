@@ -51,6 +51,7 @@ class Setup(BaseModel):
     self_attention: Literal["auto", "dense", "windowed"] = "auto"
     preset: Literal["exact", "fast"] = "exact"
     vae_tiling: bool = False
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # None suits the device
 
     def replace(self, **changes: Any) -> "Setup":
         """A copy with each change that is not None."""
@@ -61,7 +62,7 @@ class Runtime(NamedTuple):
     """Where and how fast it is made."""
 
     device: str | None = None
-    offload: str | None = None  # "model", "group" or "sequential"
+    offload: str | None = None  # "none", "text", "model", "group" or "sequential"; None chooses one that fits
     compile: bool = False
     attention_backend: str | None = None
     check_memory: bool = True

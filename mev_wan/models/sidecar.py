@@ -1,9 +1,11 @@
 """The files beside a video: a record from which it can be made again, and its events as subtitles."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Literal
 from zlib import crc32
 
@@ -11,9 +13,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from mev_wan.atomic import atomic_path
+from mev_wan.content import Sources, first_change, hash_file
 from mev_wan.data.subtitles import is_as_written, webvtt
 from mev_wan.data.video_writer import encode_video
 from mev_wan.errors import InputError
+from mev_wan.locks import locked_name
 from mev_wan.models.jobs import Job
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.setup import Setup
@@ -40,39 +44,64 @@ class Sidecar(Setup):
     settings: Sampling
     seed: int
     negative_prompt: str = ""
+    made_from: Sources | None = None  # None in a record that does not know
     method: dict[str, Any]
     cut_short: list[CutShort]
     checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
 
     @classmethod
-    def of(cls, job: Job, method: dict[str, Any], cut_short: Sequence[CutShort] = ()) -> "Sidecar":
+    def of(cls, job: Job, method: dict[str, Any], cut_short: Sequence[Any] = ()) -> "Sidecar":
         if taken := sorted(job.extra.keys() & cls.model_fields.keys()):
             raise ValueError(f"{taken[0]} is one of the sidecar's own keys")
-        request = job.request._asdict() | {"timeline": job.request.timeline.to_dict()}
-        made = {SIDECAR_KEY: version("mev-wan"), "method": method, "cut_short": cut_short}
+        timeline, settings, seed = job.request
+        request = {"timeline": timeline.to_dict(), "seed": seed, "negative_prompt": settings.negative_prompt}
+        request["settings"] = settings.replace(negative_prompt="")
+        cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
+        made = {SIDECAR_KEY: version("mev-wan"), "made_from": job.made_from, "method": method, "cut_short": cut}
         sidecar = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
         return sidecar.model_copy(update={"checksum": _checksum(job.target, json.loads(sidecar.model_dump_json()))})
 
     @property
     def setup(self) -> Setup:
-        return Setup(**{key: getattr(self, key) for key in Setup.model_fields})
+        tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder may have had to
+        return Setup(**{key: getattr(self, key) for key in Setup.model_fields}).replace(vae_tiling=tiled)
 
     @property
     def options(self) -> dict[str, Any]:
         """The keywords for `Planner.job` that ask for this video again."""
-        return dict(self.settings) | {
-            "seed": self.seed,
-            "negative_prompt": self.negative_prompt,
-            "extra": self.model_extra,
-        }
+        request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
+        return request | {"defaults": self.settings, "extra": self.model_extra}
+
+    def changed_source(self, job: Job) -> str | None:
+        """Which of the files that `job` takes from the recorded place now holds other weights, if any does."""
+        places = {"model": self.model == job.setup.model, "adapter": self.adapter == job.setup.adapter}
+        paths = zip(self.loras, job.setup.loras, strict=False)
+        places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
+        recorded = {name: value for name, value in (self.made_from or {}).items() if places.get(name)}
+        return first_change(recorded, {name: job.made_from.get(name) for name in recorded})
 
     def differs_from(self, job: Job) -> str | None:
-        """The first thing asked for that is not as it was for this video."""
-        asked = Sidecar.of(job, self.method, self.cut_short)
-        return next(
-            (key for key, value in asked if key not in (SIDECAR_KEY, "checksum") and getattr(self, key, None) != value),
-            None,
-        )
+        """Why this video is not the one that `job` asks for, if it is not."""
+        recorded, asked = self._request(job.stored_shift), Sidecar.of(job, self.method)._request(job.stored_shift)
+        if self.made_from is not None:
+            recorded, asked = recorded | self.made_from, asked | job.made_from
+        elif self.loras != job.setup.loras or _changed_since(job.target, self):
+            return "its weights may have changed since it was made"
+        key = first_change({key: recorded.get(key) for key in asked}, asked)
+        return key and f"its {key} is not what is asked for now"
+
+    def _request(self, stored_shift: float) -> dict[str, Any]:
+        ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
+        settings = dict(self.settings.replace(shift=self.settings.shift or stored_shift))
+        scales = {"LoRA's scale": [lora.scale for lora in self.loras]}
+        return settings | {key: value for key, value in self if key not in ignored} | scales
+
+
+def _changed_since(video: Path, record: Sidecar) -> bool:
+    """For a record without hashes, by the dates of the local files that it names."""
+    places = [Path(name) for name in (record.model, record.adapter, *(lora.path for lora in record.loras)) if name]
+    files = [file for place in places if place.is_absolute() for file in (place, *place.rglob("*.safetensors"))]
+    return any(file.is_file() and file.stat().st_mtime > video.stat().st_mtime for file in files)
 
 
 def read_sidecar(path: Path, max_bytes: int = MAX_LINES_BYTES) -> Sidecar | None:
@@ -98,15 +127,34 @@ def still_to_make(jobs: Sequence[Job], overwrite: bool = False, resume: bool = F
         if job.target.exists():
             fault = "it exists; pass --overwrite to replace it, or --resume to keep what is done"
             if resume:
-                sidecar = read_sidecar(record)
-                if sidecar and not (key := sidecar.differs_from(job)):
+                sidecar = read_sidecar(record) if record.exists() else None
+                cause = sidecar.differs_from(job) if sidecar else "no record says how it was made"
+                if cause is None:
                     continue
-                cause = f"its {key} is not what is asked for now" if sidecar else "no record says how it was made"
                 fault = f"{cause}; add --overwrite to replace it"
             if not overwrite:
                 raise InputError(f"{job.target}: {fault}")
-        left.append(job)
+        left.append(job._replace(replace=overwrite))
     return left
+
+
+def check_writable(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryFile(dir=folder) as file:
+                file.write(b" ")
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be written to: {error.strerror}") from None
+
+
+@contextmanager
+def claimed(job: Job) -> Iterator[None]:
+    """Keep other runs from this video while it is being made."""
+    with locked_name(job.target, "run"):
+        if job.target.exists() and not job.replace:
+            raise InputError(f"{job.target}: another run has made it since this one began")
+        yield
 
 
 def write_outputs(job: Job, pieces: Iterable[np.ndarray], sidecar: Sidecar) -> None:
@@ -116,6 +164,9 @@ def write_outputs(job: Job, pieces: Iterable[np.ndarray], sidecar: Sidecar) -> N
     with atomic_path(job.target, durable=True) as draft:
         with located(job.target):
             encode_video(draft, pieces, settings.fps, subtitles=events)
+        if job.target.exists() and not job.replace:  # no lock stops another program
+            kept = draft.replace(job.target.with_stem(f"{job.target.stem}-{hash_file(draft)[:8]}"))
+            raise InputError(f"{job.target}: something else has written it meanwhile, so the new video is {kept.name}")
         record, subtitles = sidecar_path(job.target), subtitles_path(job.target)
         with atomic_path(record) as record_draft, atomic_path(subtitles, durable=True) as subtitles_draft:
             write_stored(record_draft, sidecar)

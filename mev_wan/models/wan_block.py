@@ -52,8 +52,9 @@ class MEVWanBlock(WanTransformerBlock):
         }
         for part, source in sources.items():
             part.to(like.dtype)  # all but the gate, which stays float32
-            for name, weight in getattr(source, "base_layer", source).named_parameters():  # without any LoRA
-                part.get_parameter(name).detach().copy_(weight.detach())
+            for name, weight in getattr(source, "base_layer", source).named_parameters():
+                if name in ("weight", "bias"):  # without any LoRA
+                    part.get_parameter(name).detach().copy_(weight.detach())
         return branch
 
     def project(self, context: BlockContext) -> BlockContext:

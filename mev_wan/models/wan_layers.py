@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mev_kernels.block import residual_norm
 from mev_kernels.window import WindowPlan, window_attention
 from mev_wan.models.context_parallel import Shard
-from mev_wan.models.linear import bare_linear
+from mev_wan.models.lora import is_plain_linear
 
 
 class ResidualLayerNorm(FP32LayerNorm):
@@ -26,10 +26,10 @@ class FusedGELU(GELU):
     def forward(self, hidden_states: Tensor) -> Tensor:
         """In sampling, cuBLAS applies the activation as it writes the product, which spares a pass over it."""
         eager_on_nvidia = hidden_states.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
-        layer = bare_linear(self.proj) if eager_on_nvidia and not torch.is_grad_enabled() else None
-        if layer is None or layer.weight.dtype != hidden_states.dtype or torch.is_autocast_enabled("cuda"):
+        fusible = eager_on_nvidia and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
+        if not (fusible and is_plain_linear(self.proj) and self.proj.bias.dtype == hidden_states.dtype):
             return super().forward(hidden_states)
-        rows = torch._addmm_activation(layer.bias, hidden_states.flatten(0, -2), layer.weight.T, use_gelu=True)
+        rows = torch._addmm_activation(self.proj.bias, hidden_states.flatten(0, -2), self.proj.weight.T, use_gelu=True)
         return rows.unflatten(0, hidden_states.shape[:-1])
 
 

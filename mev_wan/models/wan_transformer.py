@@ -21,8 +21,10 @@ from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError
 from mev_wan.models.checkpointing import checkpoint_keeping_attention
 from mev_wan.models.context_parallel import Shard
+from mev_wan.models.lora import lora_layers
 from mev_wan.models.offload import is_offloaded
 from mev_wan.models.shortcuts import check_step_cache
+from mev_wan.models.style_loras import TensorOffsets
 from mev_wan.models.wan_block import MEVWanBlock
 from mev_wan.models.wan_context import (
     BlockContext,
@@ -82,6 +84,7 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         for block in self.blocks:
             MEVWanBlock.adopt(block)
         self.context_group: ProcessGroup | None = None
+        self.style_offsets = TensorOffsets()
         self.add_event_branch(event_preset)
 
     @classmethod
@@ -99,6 +102,8 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             )
         model.load_state_dict(weights, assign=True)
         model.rope = copy.deepcopy(stock.rope)
+        for ours, theirs in zip(model.attn_processors.values(), stock.attn_processors.values(), strict=True):
+            ours._attention_backend = getattr(theirs, "_attention_backend", None)
         model.register_to_config(_name_or_path=stock.config.get("_name_or_path", ""))
         model.add_event_branch(event_preset)
         if device_map := getattr(stock, "hf_device_map", None):
@@ -113,6 +118,29 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             return super().from_pretrained(pretrained_model_name_or_path, **kwargs)
         preset = kwargs.pop("event_preset", "default")
         return cls.from_wan(WanTransformer3DModel.from_pretrained(pretrained_model_name_or_path, **kwargs), preset)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """The event adapter's LoRA is saved merged into the weights, and stays as it is in this model."""
+        self.style_offsets.follow(self)
+        layers = lora_layers(self)
+        try:
+            for name, layer in layers.items():
+                self.set_submodule(name, layer.plain(merged=True))
+            super().save_pretrained(*args, **kwargs)
+        finally:
+            for name, layer in layers.items():
+                self.set_submodule(name, layer)
+
+    def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
+        for layer in self.modules():  # peft merges in place, and `from_wan`'s stock model holds the same memory
+            for weight in layer.base_layer.parameters() if hasattr(layer, "base_layer") else ():
+                weight.data = weight.data.clone()
+        super().fuse_lora(*args, **kwargs)
+        self.style_offsets.follow(self, fusing=True)
+
+    def unload_lora(self) -> None:
+        super().unload_lora()
+        self.style_offsets.follow(self)
 
     def add_event_branch(self, preset: str | None = "default") -> None:
         """Give each block a new, untrained branch, in the place of any that it has. None removes it."""
@@ -161,6 +189,7 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
 
         A `TimeWindow` under "window" in `attention_kwargs` limits self-attention.
         """
+        self.style_offsets.follow(self)
         prompt = encoder_hidden_states
         if not isinstance(prompt, Prompt):
             prompt = Prompt(prompt, events, frame_times, memo=None)

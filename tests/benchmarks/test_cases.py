@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -80,7 +82,11 @@ def test_lora_steps_train_like_adapters_and_disturb_no_other_contender(rig):
         assert model.is_gradient_checkpointing
 
     def lora(name):
-        return {key.split(".lora_B")[0]: shape for key, shape in trained[name].items() if ".lora_B" in key}
+        return {
+            re.split(".lora_B|.event_up", key)[0]: shape
+            for key, shape in trained[name].items()
+            if re.search("lora_B|event_up", key)
+        }
 
     assert lora(OURS) == lora(STOCK) and len(lora(OURS)) == 10
     assert all(".lora_" in key for key in trained[STOCK])

@@ -1,18 +1,25 @@
 """The files that `generate` leaves, and its options for many videos and small cards."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from diffusers import AutoencoderKLWan
+from safetensors.torch import load_file, save_file
 
 from mev_wan import read_timeline
-from mev_wan.models import free_memory, production
+from mev_wan.cli import main
+from mev_wan.data import read_video
+from mev_wan.models import loading, memory, production, sidecar
 from mev_wan.models.folder import NANO
+from mev_wan.models.jobs import Planner
+from mev_wan.models.setup import Runtime, Setup
 from tests.fixtures import edit_json
+from tests.stored.test_v1 import V1
 
 LEFT, UP = "the red ball moves left", "the blue ball moves up"
 TIMELINE = {"prompt": "a ball", "events": [{"caption": LEFT, "duration": 0.25}, {"caption": UP, "duration": 0.75}]}
@@ -116,10 +123,10 @@ def test_a_caption_cut_short_is_reported_by_file_and_event(cli, caplog):
 
 
 def test_a_request_too_large_fails_before_loading_and_its_advice_works(cli, monkeypatch):
-    monkeypatch.setattr(free_memory, "free_ram", lambda: 530 << 20)
+    monkeypatch.setattr(memory, "free_ram", lambda: 6 << 20)
     words = "generate", "a.json", *QUICK, "--height", 2048, "--width", 4096, "--out", "v.mp4"
     with monkeypatch.context() as patch:
-        patch.setattr(production, "load_setup", None)
+        patch.setattr(loading, "_load", None)
         status, printed = cli(*words)
     (line,) = printed.err.splitlines()
     assert status == 1
@@ -135,6 +142,107 @@ def test_running_out_of_memory_is_one_message(cli, monkeypatch):
     assert "out of memory, in a run of up to 17 frames of 32×32" in line
 
 
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_decode_that_runs_out_of_memory_loses_no_denoising(cli, monkeypatch, failures):
+    decode, tiled = AutoencoderKLWan.decode, []
+
+    def failing(vae, latents):
+        tiled.append(vae.use_tiling)
+        if len(tiled) <= failures:
+            raise torch.OutOfMemoryError
+        return decode(vae, latents)
+
+    words = "generate", "a.json", *QUICK, "--width", 272, "--out"
+    assert cli(*words, "tiled.mp4", "--vae-tiling")[0] == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(AutoencoderKLWan, "decode", failing)
+        assert cli(*words, "v.mp4")[0] == 0
+    assert tiled == [False, *[True] * failures]
+    assert cli("generate", "v.json", "--out", "again.mp4")[0] == 0
+    assert Path("v.mp4").read_bytes() == Path("tiled.mp4").read_bytes() == Path("again.mp4").read_bytes()
+    assert cli(*words, "v.mp4", "--resume")[1].err == "1 of 1 videos are already made\n"
+
+
+def test_weights_are_known_by_their_content(cli):
+    shutil.copytree(NANO / "adapter", "mine")
+    shutil.copytree(NANO / "adapter", "moved")
+    words = "generate", "a.json", *QUICK, "--out", "v.mp4", "--resume", "--adapter"
+    assert cli(*words, "mine")[0] == 0
+    assert "already made" in cli(*words, "moved")[1].err
+    weights = load_file("moved/adapter.safetensors")
+    weights["blocks.0.event_attn.gate"] += 1
+    save_file(weights, "mine/adapter.safetensors")
+    assert "its adapter is not what is asked for now" in cli(*words, "mine")[1].err
+    assert "its adapter has changed" in cli("generate", "v.json", "--out", "again.mp4")[1].err
+    assert cli("generate", "v.json", "--out", "again.mp4", "--adapter", "mine")[0] == 0
+
+
+def test_a_record_without_hashes_goes_by_dates_and_keeps_its_settings(cli, stock_folder):
+    shutil.copytree(stock_folder, "wan")
+    size = "--model", "wan", "--height", 16, "--width", 16, "--steps", 2
+    assert (
+        cli("generate", "a.json", *size, "--shift", 3, "--guidance", 5, "--negative-prompt", "", "--out", "v.mp4")[0]
+        == 0
+    )
+    settings = json.loads(Path("v.json").read_text())["settings"]
+    del settings["shift"]
+    edit_json(Path("v.json"), drop=["made_from", "dtype"], settings=settings)
+    assert cli("generate", "v.json", "--out", "again.mp4")[0] == 0
+    assert cli("generate", "a.json", *size, "--out", "advised.mp4")[0] == 0
+    assert Path("again.mp4").read_bytes() == Path("v.mp4").read_bytes() != Path("advised.mp4").read_bytes()
+    advised = json.loads(Path("advised.json").read_text())
+    assert (advised["settings"]["shift"], advised["settings"]["guidance_scale"]) == (8, 6)
+    assert "blurry" in advised["negative_prompt"]
+
+    old = sidecar.read_sidecar(Path("v.json"))
+    job = Planner(old.setup).job(read_timeline("a.json"), Path("v.mp4"), "", **old.options)
+    assert old.differs_from(job) is None
+    os.utime("v.mp4", (0, 0))
+    assert "may have changed" in old.differs_from(job)
+
+
+def test_a_released_record_makes_its_video_again(cli):
+    assert cli("generate", V1 / "videos/ball.json", "--out", "again.mp4")[0] == 0
+    assert abs(read_video("again.mp4").astype(int) - read_video(V1 / "videos/ball.mp4")).mean() < 0.5
+
+
+@pytest.mark.parametrize("other", ["at work", "done", "another program"])
+def test_two_runs_never_replace_each_others_video(cli, monkeypatch, other):
+    words, results = ("generate", "a.json", *QUICK, "--out", "v.mp4"), []
+    name = "load_setup" if other == "done" else "denoise"
+    original = getattr(production, name)
+
+    def with_a_rival(*arguments, **options):
+        monkeypatch.setattr(production, name, original)
+        results.append(
+            shutil.copy("a.json", "v.mp4") if other == "another program" else main([*map(str, words), "--seed=1"])
+        )
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(production, name, with_a_rival)
+    status = cli(*words)[0]
+    if other == "another program":
+        assert (status, Path("v.mp4").read_text()) == (1, Path("a.json").read_text())
+        assert read_video(next(Path().glob("v-*.mp4"))).shape == (17, 32, 32, 3)
+    else:
+        seed = json.loads(Path("v.json").read_text())["seed"]
+        assert (status, *results, seed) == ((1, 0, 1) if other == "done" else (0, 1, 0))
+    assert not list(Path().glob(".*"))
+
+
+@pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs a folder that even root cannot write to")
+def test_a_folder_that_cannot_be_written_fails_before_loading(cli, monkeypatch):
+    monkeypatch.setattr(production, "load_setup", None)
+    status, printed = cli("generate", "a.json", *QUICK, "--out", "/proc")
+    assert (status, "/proc: cannot be written to" in printed.err) == (1, True)
+
+
+def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
+    pipe = loading.load_setup(Setup(model="nano", dtype="float16"), Runtime("cpu"))
+    dtypes = pipe.transformer.proj_out.weight.dtype, pipe.text_encoder.dtype, pipe.vae.dtype
+    assert dtypes == (torch.float16, torch.bfloat16, torch.float32)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -146,6 +254,8 @@ def test_running_out_of_memory_is_one_message(cli, monkeypatch):
         (["a.json", *QUICK, "--lora", "style.pt"], "must be a .safetensors file"),
         (["a.json", *QUICK, "--lora", "style.safetensors"], "style.safetensors: no such file"),
         (["a.json", *QUICK, "--lora", "style.safetensors:nan"], "scale must be a number"),
+        (["a.json", *QUICK, "--sampler", "ddim"], "'unipc', 'euler' or 'dpm++'"),
+        (["a.json", *QUICK, "--shift", "0"], "shift: Input should be greater than 0"),
         (["future.json"], "cannot read format 2"),
     ],
 )

@@ -1,5 +1,7 @@
 """The public function: its checks, its casts and its choice of back end."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -88,3 +90,13 @@ def test_the_environment_replaces_only_auto(monkeypatch, device):
     with pytest.raises(BackendUnavailableError, match="triton back end"):
         attend(problem, "auto")
     assert attend(problem, "sdpa").isfinite().all()
+
+
+def test_a_gpu_on_which_triton_cannot_launch_is_reported_once(monkeypatch, caplog):
+    launch = pytest.importorskip("mev_kernels.fused.launch")
+    monkeypatch.setattr(launch, "architecture_of", lambda _: "sm_90")
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: torch.zeros(1))
+    monkeypatch.setattr(launch.Launch, "run", Mock(side_effect=RuntimeError("Failed to find C compiler.\nMore")))
+    obstacles = [launch.device_obstacle(torch.device("cuda", 77)) for _ in range(2)]
+    assert obstacles == ["it cannot launch a kernel (Failed to find C compiler.)"] * 2
+    assert len(caplog.messages) == 1

@@ -58,7 +58,7 @@ def test_a_reload_gives_the_same_video_with_the_stored_alpha_preset_shift_and_si
 def test_only_the_lora_and_the_branch_train(pipe):
     add_adapter(pipe.transformer, AdapterDesign())
     names = [name for name, weight in pipe.transformer.named_parameters() if weight.requires_grad]
-    lora = [name for name in names if "lora_" in name]
+    lora = [name for name in names if "event_attn" not in name]
     assert len(lora) == 2 * 10 * 2
     assert len(names) == len(lora) + 2 * 13
     assert all("event_attn" not in name and 32 in pipe.transformer.get_parameter(name).shape for name in lora)
@@ -68,7 +68,7 @@ def test_a_style_lora_stays_active_beside_it(trained, pipe, tmp_path):
     pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False), "style")
     pipe.load_event_adapter(tmp_path / "adapter")
     assert relative_error(sample(pipe), sample(trained)) > 1e-4
-    pipe.set_adapters(["events"])
+    pipe.disable_lora()
     assert relative_error(sample(pipe), sample(trained)) < 1e-6
 
 
@@ -76,7 +76,7 @@ def test_a_style_lora_loaded_afterwards_leaves_it_on(trained, pipe, tmp_path):
     pipe.load_event_adapter(tmp_path / "adapter")
     parts = {"lora_A": torch.randn(2, 32), "lora_B": torch.zeros(32, 2)}
     pipe.load_lora_weights({f"transformer.blocks.0.attn1.to_q.{k}.weight": w for k, w in parts.items()}, "style")
-    assert set(pipe.get_active_adapters()) == {"events", "style"}
+    assert set(pipe.get_active_adapters()) == {"style"}
     assert relative_error(sample(pipe), sample(trained)) < 1e-6
 
 
@@ -91,7 +91,7 @@ def test_the_lora_keys_are_those_of_stock_diffusers(trained, stock_folder, tmp_p
     stock = WanPipeline.from_pretrained(stock_folder, scheduler=trained.scheduler)
     stock.load_lora_weights({f"transformer.{k}": w for k, w in weights.items() if "lora_" in k}, "lora")
     stock.set_adapters("lora", 12 / 4)
-    expected = sample(stock, "a hill", **SAMPLING.model_dump(exclude={"fps"}))
+    expected = sample(stock, "a hill", **SAMPLING.stock_options)
     assert relative_error(sample(trained, "a hill"), expected) < 1e-5
 
 
@@ -170,11 +170,53 @@ def test_weights_that_are_not_finite_are_never_saved(trained, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["adapter"]
 
 
-def test_an_adapter_does_not_load_over_one_that_is_fused(trained, tmp_path):
+ZERO_STYLE = {
+    "transformer.blocks.0.attn1.to_q.lora_A.weight": torch.ones(2, 32),
+    "transformer.blocks.0.attn1.to_q.lora_B.weight": torch.zeros(32, 2),
+}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda pipe: pipe.set_adapters(["style"], [0.5]),
+        lambda pipe: pipe.unload_lora_weights(),
+        lambda pipe: pipe.disable_lora(),
+        lambda pipe: pipe.delete_adapters("style"),
+        lambda pipe: pipe.fuse_lora(adapter_names=["style"], lora_scale=0.5),
+        lambda pipe: (pipe.fuse_lora(lora_scale=0.5), pipe.unload_lora_weights()),
+        lambda pipe: {"attention_kwargs": {"scale": 0.5}},
+    ],
+)
+@pytest.mark.parametrize("style_first", [False, True])
+def test_calls_on_a_style_leave_the_adapter_whole(trained, pipe, tmp_path, call, style_first):
+    steps = [lambda: pipe.load_event_adapter(tmp_path / "adapter"), lambda: pipe.load_lora_weights(ZERO_STYLE, "style")]
+    for step in steps[:: -1 if style_first else 1]:
+        step()
+    options = call(pipe)
+    assert relative_error(sample(pipe, **options if isinstance(options, dict) else {}), sample(trained)) < 1e-6
+
+
+def test_unloading_brings_back_the_base_and_its_settings(trained, pipe, tmp_path):
+    size = {"height": 16, "width": 16, "num_inference_steps": 2}
+    before = sample(pipe, **size), sample(pipe, "a hill", num_frames=5, **size)
+    pipe.load_event_adapter(tmp_path / "adapter")
+    pipe.unload_event_adapter()
+    assert torch.equal(sample(pipe, **size), before[0])
+    assert torch.equal(sample(pipe, "a hill", num_frames=5, **size), before[1])
+    assert not [name for name, _ in pipe.transformer.named_parameters() if "event" in name]
+
+
+@pytest.mark.parametrize("shift", [3.0, 11.0])
+def test_a_shift_that_the_user_set_outlives_an_adapter(trained, pipe, tmp_path, shift):
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, flow_shift=shift)
+    pipe.load_event_adapter(tmp_path / "adapter")
+    assert pipe.scheduler.config.flow_shift == shift
+    assert torch.equal(sample(pipe), sample(trained, shift=shift))
+
+
+def test_a_saved_pipeline_holds_its_adapter(trained, tmp_path):
     expected = sample(trained)
-    trained.fuse_lora()
-    with pytest.raises(InputError, match="unfuse_lora"):
-        trained.load_event_adapter(tmp_path / "adapter", allow_other_base=True)
-    trained.unfuse_lora()
-    trained.load_event_adapter(tmp_path / "adapter")
-    assert relative_error(sample(trained), expected) < 1e-5
+    trained.save_pretrained(tmp_path / "saved")
+    assert torch.equal(sample(trained), expected)
+    assert relative_error(sample(MEVWanPipeline.from_pretrained(tmp_path / "saved")), expected) < 1e-5

@@ -25,6 +25,7 @@ def trained(stock_folder, tmp_path):
     add_adapter(pipe.transformer, design)
     config = AdapterConfig(base=str(stock_folder), base_shape={}, design=design, flow_shift=3, sampling=SAMPLING)
     save_adapter(tmp_path / "adapter", config, adapter_tensors(disturb_adapter(pipe.transformer)))
+    pipe.sampling = SAMPLING
     return pipe
 
 
@@ -81,6 +82,7 @@ def test_an_adapter_with_no_lora_merges_and_has_nothing_for_other_tools(stock_fo
     add_adapter(pipe.transformer, design)
     config = AdapterConfig(base=str(stock_folder), base_shape={}, design=design, flow_shift=3, sampling=SAMPLING)
     save_adapter(tmp_path / "adapter", config, adapter_tensors(disturb_adapter(pipe.transformer)))
+    pipe.sampling = SAMPLING
     status, printed = cli("export", tmp_path / "adapter", "--format", "diffusers", "--out", tmp_path / "out")
     assert (status, "it has no LoRA" in printed.err) == (1, True)
     assert cli("export", tmp_path / "adapter", "--format", "merged", "--out", tmp_path / "out")[0] == 0

@@ -31,11 +31,11 @@ def test_each_offload_gives_the_same_frames(tmp_path, device):
     asked = {"height": 16, "width": 272, "num_frames": 33, "preset": "fast"}  # tiles, pieces and a window
     copies, tolerance = (2, 2) if device == "cuda" else (1, 0.01)
     expected = frames(load_setup(setup, Runtime(device)), **asked)
-    for mode in ("model", "group", "sequential"):
+    for mode in ("text", "model", "group", "sequential"):
         pipe = load_setup(setup, Runtime(device, mode))
         assert np.abs(frames(pipe, copies, **asked) - expected).mean() < tolerance, mode
         assert pipe._execution_device.type == device
-        assert not any(weight.is_cuda for weight in pipe.transformer.blocks.parameters()), mode
+        assert mode == "text" or not any(weight.is_cuda for weight in pipe.transformer.blocks.parameters()), mode
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_style_lora_adds_its_scaled_product_beside_the_adapter(tmp_path, layer
     styled = load_setup(NANO.replace(loras=[StyleLora.parse(f"{lora_file(tmp_path, layer)}:0.5")]), Runtime("cpu"))
     by_hand = load_setup(NANO, Runtime("cpu"))
     without = frames(by_hand)
-    by_hand.transformer.blocks[1].attn1.to_v.base_layer.weight.data += 0.5 * UP @ DOWN
+    by_hand.transformer.blocks[1].attn1.to_v.weight.data += 0.5 * UP @ DOWN
     assert np.abs(frames(styled) - (expected := frames(by_hand))).mean() < 0.01 < np.abs(without - expected).mean()
 
 

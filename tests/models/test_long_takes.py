@@ -94,7 +94,7 @@ def test_both_passes_of_guidance_get_one_window(pipe):
 def test_fast_computes_the_first_fifth_then_one_step_in_three_and_the_last(pipe):
     calls, exact = [], sample(pipe).frames
     with pipe.transformer.blocks[1].ffn.register_forward_hook(lambda *_: calls.append(float(pipe.current_timestep))):
-        fast = sample(pipe, steps=15, preset="fast")
+        fast = sample(pipe, steps=15, preset="fast", shift=3)
     computed = [pipe.scheduler.timesteps.tolist().index(time) for time in calls[::2]]
     assert computed == [0, 1, 2, 5, 8, 11, 14] and fast.method["window"] == 11
     assert torch.equal(sample(pipe).frames, exact)

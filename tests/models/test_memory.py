@@ -1,67 +1,45 @@
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks.memory_estimate import peak
-from mev_wan import Event, InputError, Timeline
-from mev_wan.models import free_memory
+from mev_wan import InputError
+from mev_wan.models import memory
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.footprint import Footprint, Weights
-from mev_wan.models.generation import generate
-from mev_wan.models.jobs import Planner
 from mev_wan.models.loading import load_setup
-from mev_wan.models.memory import Budget, check_memory, plain_out_of_memory
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.setup import Runtime, Setup
 
 GIB = 2**30
-TIMELINE = Timeline("a ball", [Event("the red ball moves left", 0, 1)])
-WAN = Footprint(
-    {"patch_size": [1, 2, 2], "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960},
-    {},
-    {"text_encoder": Weights(11 * GIB, 0, 2 * GIB), "transformer": Weights(3 * GIB, 0, 0), "vae": Weights(0, 0, 0)},
-    item_size=2,
-)
+SMALL = {"num_attention_heads": 12, "ffn_dim": 8960}, 2.7, 0
+LARGE = {"num_attention_heads": 40, "ffn_dim": 13824}, 26.6, 0
+EXPERTS = *LARGE[:2], 26.6
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def nano_job(**changes):
-    return Planner(Setup(model="nano")).job(TIMELINE, Path("v.mp4"), "t.yaml", num_inference_steps=1, **changes)
-
-
 def test_weights_are_counted_as_they_load(stock_folder):
-    pipe = load_setup(Setup(model=str(stock_folder)), Runtime("cpu"))
-    as_stored, halved = (Footprint.of(ModelFolder.find(stock_folder), size) for size in (4, 2))
-    loaded = {
-        part: sum(w.nbytes for w in getattr(pipe, part).parameters()) for part in ("transformer", "text_encoder", "vae")
-    }
-    assert {part: as_stored.weights[part].total for part in loaded} == loaded
-    assert (as_stored.in_ram, halved.in_ram) == (0, (loaded["transformer"] + loaded["text_encoder"]) // 2)
+    pipe, model = load_setup(Setup(model=str(stock_folder)), Runtime("cpu")), ModelFolder.find(stock_folder)
+    for part in ("transformer", "text_encoder", "vae"):
+        loaded = sum(weight.nbytes for weight in getattr(pipe, part).parameters())
+        assert memory.weight_bytes(model, part, torch.float32) == loaded
+        assert memory.weight_bytes(model, part, torch.float32, only_converted=True) == 0
+        assert memory.weight_bytes(model, part, torch.bfloat16, only_converted=True) == loaded // 2
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_the_estimate_is_below_the_measured_peak(device):
-    job = nano_job(height=192, width=192, guidance_scale=1)
-    footprint = Footprint.of(ModelFolder.find("nano"), 2 if device == "cuda" else 4)
-    measured = peak(lambda: list(generate(load_setup(job.setup, Runtime(device)), [job.request])), torch.device(device))
-    assert 10 << 20 < Budget(footprint, 0, device == "cuda").need(job.request.settings) <= measured
-
-
-def test_advice_is_the_least_change_that_fits():
-    minute, card = Sampling(num_frames=961), Budget(WAN, 24 * GIB, on_gpu=True)
-    assert card.need(minute) == 14 * GIB + 241 * 30 * 52 * (4 * 1536 + 8960) * 2
-    assert replace(card, free=36 * GIB).advice(minute).startswith("What should fit: --offload model; or --num-frames 7")
-    assert replace(card, free=12 * GIB).advice(Sampling()).startswith("What should fit: --offload model --vae-tiling")
-    assert replace(card, free=8 * GIB).advice(Sampling()).startswith("What should fit: --offload group --vae-tiling")
-    assert "No request" in replace(card, free=GIB).advice(minute)
-
-    tiled = replace(card, tiled=True)
-    most = int(tiled.advice(minute).split("--num-frames ")[1].split(";")[0])
-    assert tiled.is_ample(Sampling(num_frames=most))
-    assert not tiled.is_ample(Sampling(num_frames=most + 4))
+@pytest.mark.parametrize(
+    ("wan", "card", "offload"),
+    [
+        *[(SMALL, card, offload) for card, offload in ((79, "none"), (23, "text"), (11, "text"), (5, "group"))],
+        *[(LARGE, card, offload) for card, offload in ((79, "none"), (39, "text"), (23, "group"))],
+        (EXPERTS, 47, "model"),
+    ],
+)
+def test_the_offload_suits_the_card(monkeypatch, wan, card, offload):
+    sizes = {"text_encoder": 10.6, "vae": 0.5, "transformer": wan[1], "transformer_2": wan[2]}
+    configs = {"vae": {}, "transformer": wan[0] | {"attention_head_dim": 128, "patch_size": [1, 2, 2]}}
+    monkeypatch.setattr(memory, "weight_bytes", lambda _, part, __: sizes[part] * GIB)
+    monkeypatch.setattr(ModelFolder, "config", lambda _, part: configs[part])
+    assert memory.choose_offload(ModelFolder("wan", Path()), Sampling(), torch.bfloat16, card * GIB) == offload
 
 
 def test_limits_of_both_kinds_of_cgroup_and_of_their_parents_count(tmp_path):
@@ -77,18 +55,19 @@ def test_limits_of_both_kinds_of_cgroup_and_of_their_parents_count(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(free_memory.cgroup_room(tmp_path)) == [900, 300]
+    assert list(memory.cgroup_room(tmp_path)) == [900, 300]
 
 
 def test_other_faults_are_not_called_out_of_memory():
-    with pytest.raises(RuntimeError, match="shape"), plain_out_of_memory([nano_job()]):
+    with pytest.raises(RuntimeError, match="shape"), memory.plain_out_of_memory(Sampling()):
         torch.ones(2).view(3)
 
 
 @needs_gpu
 def test_a_card_refuses_early_or_in_plain_words():
-    check_memory([nano_job()], Runtime("cuda"))
-    with pytest.raises(InputError, match=r"t\.yaml: .* on cuda.*What should fit"):
-        check_memory([nano_job(height=8192, width=8192, num_frames=4093)], Runtime("cuda"))
-    with pytest.raises(InputError, match="out of memory"), plain_out_of_memory([nano_job()]):
+    model, card = ModelFolder.find("nano"), torch.device("cuda", 0)
+    memory.check_memory(model, model.sampling, torch.bfloat16, card)
+    with pytest.raises(InputError, match=r"on cuda.*What should fit"):
+        memory.check_memory(model, Sampling(height=8192, width=8192, num_frames=4093), torch.bfloat16, card)
+    with pytest.raises(InputError, match="out of memory"), memory.plain_out_of_memory(Sampling()):
         torch.empty(2**42, device="cuda")

@@ -6,14 +6,13 @@ from itertools import pairwise
 import pytest
 import torch
 from peft import LoraConfig
-from peft.tuners.lora import Linear as LoraLinear
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mev_wan import Event, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
 from mev_wan.models.adapter import add_adapter
 from mev_wan.models.adapter_config import AdapterDesign
-from mev_wan.models.lora import merged_lora
+from mev_wan.models.lora import LoraLinear, MergedLinear, merged_lora
 from mev_wan.nn import EventCondition
 from tests.fixtures import TEXT_DIM, disturb_adapter, random_events, relative_error, stock_transformer
 
@@ -62,6 +61,10 @@ def sample(pipe, **options):
     return pipe(TIMELINE, None, 16, 16, None, 3, generator=generator, output_type="latent", **options).frames
 
 
+def plain_lora(layer, x):
+    return x @ layer.weight.T + layer.bias + 6 / 4 * (x @ layer.event_down.T @ layer.event_up.T)
+
+
 def count_calls(module):
     calls = []
     module.register_forward_hook(lambda *_: calls.append(1))
@@ -84,7 +87,7 @@ def test_a_generation_projects_its_keys_once_and_runs_no_lora(pipe):
     block = pipe.transformer.blocks[1]
     watched = block.attn2.to_k, block.event_attn.key, block.event_attn.query
     merged = []
-    block.attn1.to_q.register_forward_hook(lambda layer, *_: merged.append(layer.merged))
+    block.attn1.register_forward_hook(lambda attn, *_: merged.append(isinstance(attn.to_q, MergedLinear)))
     calls = [count_calls(module) for module in watched]
     fast = sample(pipe)
     assert [len(each) for each in calls] == [2, 1, 3]
@@ -95,8 +98,9 @@ def test_a_generation_projects_its_keys_once_and_runs_no_lora(pipe):
 
 
 def test_a_lora_scale_for_one_call_is_honoured(pipe):
+    pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), "style")
     scaled, whole = sample(pipe, attention_kwargs={"scale": 0.25}), sample(pipe)
-    pipe.set_adapters("events", 0.25)
+    pipe.set_adapters("style", 0.25)
     assert relative_error(scaled, sample(pipe)) < 1e-5 < relative_error(scaled, whole)
 
 
@@ -118,33 +122,32 @@ def test_a_prepared_prompt_keeps_nothing_while_training(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_merging_leaves_the_weights_as_they_were_even_after_an_error(model, dtype):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])  # a GPU merges at each pass
+def test_merging_leaves_the_weights_as_they_were_even_after_an_error(model, dtype, device):
     model.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), "style")
-    model.set_adapter(["events", "style"])
     layer, x = model.to(dtype).blocks[0].attn1.to_v, torch.randn(5, 32, dtype=dtype)
     before, expected = {name: weight.clone() for name, weight in model.state_dict().items()}, layer(x)
-    with pytest.raises(KeyboardInterrupt), merged_lora(model, torch.device("cpu")):
-        assert relative_error(layer.base_layer(x), expected) < (1e-6 if dtype == torch.float32 else 1e-2)
+    with pytest.raises(KeyboardInterrupt), merged_lora(model, torch.device(device)):
+        assert isinstance(merged := model.blocks[0].attn1.to_v, MergedLinear)
+        assert relative_error(merged(x), expected) < (1e-6 if dtype == torch.float32 else 1e-2)
         raise KeyboardInterrupt
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(layer(x), expected)
 
 
 def test_an_update_that_bfloat16_would_round_away_is_not_merged(model):
-    large, small = model.bfloat16().blocks[0].attn1.to_q, model.blocks[0].attn1.to_v
-    small.lora_B["events"].weight.data *= 0.02
+    attn = model.bfloat16().blocks[0].attn1
+    attn.to_v.event_up.data *= 0.02
     with merged_lora(model, torch.device("cpu")):
-        assert (large.merged, small.merged) == (True, False)
+        assert (type(attn.to_q), type(attn.to_v)) == (MergedLinear, LoraLinear)
 
 
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 2e-2)])
-def test_the_accumulating_lora_has_pefts_gradients(model, autocast, tolerance):
+def test_the_lora_layer_has_the_plain_formulas_gradients(model, autocast, tolerance, monkeypatch):
     call, timing = inputs()
     with torch.autocast("cpu", enabled=autocast):
         ours = gradients(model, call, timing)
-        for layer in model.modules():
-            if isinstance(layer, LoraLinear):
-                layer.__class__ = LoraLinear
+        monkeypatch.setattr(LoraLinear, "forward", plain_lora)
         assert_all_close(ours, gradients(model, call, timing), tolerance)
 
 
@@ -225,7 +228,7 @@ def test_a_checkpoint_does_not_recompute_a_block_s_last_product():
     with Watcher():
         assert_all_close(gradients(model, call, timing), expected)
     first, last = model.blocks[0].ffn.net[0].proj, model.blocks[0].ffn.net[2]
-    assert [products[layer.base_layer.weight.data_ptr()] for layer in (first, last)] == [2, 1]
+    assert [products[layer.weight.data_ptr()] for layer in (first, last)] == [2, 1]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -247,7 +250,7 @@ def test_a_gpu_gives_the_cpu_s_samples_and_gradients(dtype, tolerance):
         assert relative_error(found, expected) < tolerance
 
 
-def test_a_lora_layer_has_peft_s_second_derivatives_and_runs_its_hooks(model):
+def test_a_lora_layer_has_second_derivatives(model):
     layer = model.blocks[0].attn1.to_q
     x = torch.randn(5, layer.in_features, requires_grad=True)
     factors = [weight for weight in layer.parameters() if weight.requires_grad]
@@ -256,13 +259,18 @@ def test_a_lora_layer_has_peft_s_second_derivatives_and_runs_its_hooks(model):
         (slope,) = torch.autograd.grad(forward(layer, x).square().sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), factors)
 
-    assert_all_close(penalty_gradients(type(layer).forward), penalty_gradients(LoraLinear.forward))
-    layer.lora_B["events"].register_forward_hook(lambda _, __, out: 0 * out)
-    assert torch.equal(layer(x), layer.base_layer(x))
+    assert_all_close(penalty_gradients(type(layer).forward), penalty_gradients(plain_lora))
 
 
-def test_sampling_in_inference_mode_leaves_weights_that_can_train(model, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # a copy, as from a GPU
-    with torch.inference_mode(), merged_lora(model, torch.device("cpu")):
-        assert model.blocks[0].attn1.to_q.merged
-    assert all(grad.isfinite().all() for grad in gradients(model, *inputs()))
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_merged_loras_compile_once_for_all_calls(model, device):
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), "style")
+    call, timing = inputs()
+    torch._dynamo.reset()
+    with torch.no_grad():
+        expected = model(*call, **timing).sample
+        model.compile_repeated_blocks(fullgraph=True, backend=(counter := CompileCounterWithBackend("eager")))
+        for _ in range(2):
+            with merged_lora(model, torch.device(device)):
+                assert relative_error(model(*call, **timing).sample, expected) < 1e-5
+    assert counter.frame_count == 1

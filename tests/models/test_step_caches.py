@@ -8,7 +8,7 @@ import torch
 from diffusers import hooks
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline
-from mev_wan.models.offload import enable_offload
+from mev_wan.models.offload import place_pipeline
 from tests.fixtures import TEXT_DIM, relative_error, stock_transformer
 
 TIMELINE = Timeline("a hill", [Event("it crawls out", 0, 1), Event("it stretches", 1, 3)])
@@ -59,14 +59,14 @@ def test_fast_covers_both_of_wan22_s_transformers(stock_folder):
     times = []
     for model in (pipe.transformer, pipe.transformer_2):
         model.blocks[1].ffn.register_forward_hook(lambda *_: times.append(float(pipe.current_timestep)))
-    sample(pipe, steps=15, preset="fast")
+    sample(pipe, steps=15, preset="fast", shift=3)
     # The second transformer takes over at step 5.
     assert [pipe.scheduler.timesteps.tolist().index(time) for time in times[::2]] == [0, 1, 2, 5, 8, 11, 14]
 
 
 def test_compiled_blocks_go_with_fast_and_group_offload(pipe):
     expected, graphs = sample(pipe, frames=49, preset="fast").frames, []
-    enable_offload(pipe, "group", torch.device("cpu"))
+    place_pipeline(pipe, "group", torch.device("cpu"))
     torch._dynamo.reset()
     pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert relative_error(sample(pipe, frames=49, preset="fast").frames, expected) < 1e-5

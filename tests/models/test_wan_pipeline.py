@@ -1,12 +1,15 @@
+import re
 import shutil
 
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, WanPipeline
+from diffusers import UniPCMultistepScheduler as UniPC
 from safetensors.torch import load_file
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.models import folder
+from mev_wan.models.sampling import NEGATIVE_PROMPT, Sampling, makers_advice
 from tests.fixtures import disturb_adapter, edit_json, relative_error, stock_transformer
 
 TIMELINE = Timeline("a hill", [Event("it crawls out", 0, 0.3), Event("it stretches", 0.3, 0.8)])
@@ -42,6 +45,7 @@ def test_a_plain_prompt_gives_stocks_video(pipe, stock, prompt, options):
 
 def test_a_timeline_gives_stocks_video_at_a_zero_gate_and_nearly_so_at_the_default(pipe, stock):
     pipe.transformer.add_event_branch()
+    pipe.sampling = Sampling()
     expected = sample(stock, TIMELINE.prompt, num_frames=13)
     assert 1e-6 < relative_error(sample(pipe, TIMELINE), expected) < 0.01
     for block in pipe.transformer.blocks:
@@ -104,8 +108,64 @@ def test_a_step_callback_sees_a_tensor_and_the_events_stay(pipe):
 
 
 def test_a_text_that_is_cut_short_is_reported(pipe, caplog):
-    assert len(pipe.encode_texts(["x" * 40], 8)[0]) == 8
-    assert "Only 8 of the 42 tokens" in caplog.text
+    output = pipe("x" * 40, **SMALL, num_frames=5, max_sequence_length=8)
+    assert output.cut_short == [[("the prompt", "x" * 40, 42, 8)]]
+    assert "only 8 of its 42 tokens" in caplog.text
+
+
+def test_a_timeline_samples_as_wans_makers_advise(pipe, stock):
+    pipe.flat = True
+    advised = WanPipeline(**stock.components | {"scheduler": UniPC.from_config(stock.scheduler.config, flow_shift=8)})
+    options = {"negative_prompt": NEGATIVE_PROMPT, "guidance_scale": 6, "num_frames": 13}
+    assert relative_error(sample(pipe, TIMELINE), sample(advised, TIMELINE.flat_prompt(), **options)) < 1e-5
+    assert pipe.scheduler.config.flow_shift == 3
+
+
+@pytest.mark.parametrize(
+    ("sampler", "scheduler"),
+    [
+        ("euler", FlowMatchEulerDiscreteScheduler(shift=4)),
+        ("dpm++", DPMSolverMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=4)),
+    ],
+)
+def test_the_sampler_and_the_shift_can_be_named(pipe, stock, sampler, scheduler):
+    expected = sample(WanPipeline(**stock.components | {"scheduler": scheduler}), "a hill", num_frames=5)
+    assert relative_error(sample(pipe, "a hill", num_frames=5, sampler=sampler, shift=4), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("index", "heads", "shift", "advice"),
+    [
+        ({}, 12, 3, {"shift": 8, "guidance_scale": 6}),
+        ({}, 12, 4, {"guidance_scale": 6}),
+        ({}, 40, 3, {"shift": 5, "guidance_scale": 5}),
+        ({"expand_timesteps": True}, 24, 5, {"guidance_scale": 5}),
+        (
+            {"boundary_ratio": 0.875},
+            40,
+            3,
+            {"shift": 12, "guidance_scale": 4, "guidance_scale_2": 3, "num_inference_steps": 40},
+        ),
+    ],
+)
+def test_each_published_model_gets_its_own_advice(index, heads, shift, advice):
+    assert makers_advice(index, {"num_attention_heads": heads}, shift) == advice | {"negative_prompt": NEGATIVE_PROMPT}
+
+
+@pytest.mark.parametrize(
+    ("events", "remark"),
+    [
+        ([Event("a", 10, 11), Event("b", 11, 13)], "no event plays from 0 s to 10 s"),
+        ([Event("a", 0, 1), Event("b", 9, 10)], "no event plays from 1 s to 9 s"),
+        ([Event("a", n / 10, (n + 1) / 10) for n in range(30)], "30 of 30 events .* shorter than a latent frame"),
+        ([Event("a", 0.2, 1), Event("b", 1.5, 3)], None),
+    ],
+)
+def test_what_a_video_cannot_show_is_said_before_denoising(pipe, caplog, events, remark):
+    pipe.transformer.register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sample(pipe, Timeline("", events))
+    assert [bool(re.search(remark, message)) for message in caplog.messages] == ([True] if remark else [])
 
 
 @pytest.mark.parametrize(
@@ -161,10 +221,8 @@ def test_stocks_ways_of_handling_a_pipeline_work(pipe, stock_folder):
     twin.transformer = torch.compile(twin.transformer, backend="eager", fullgraph=True)
     assert relative_error(sample(twin, TIMELINE, output_type="latent"), expected) < 1e-5
     mapped = MEVWanPipeline.from_pretrained(stock_folder, device_map="cpu")
-    assert (
-        relative_error(sample(mapped, TIMELINE.flat_prompt(), num_frames=13, guidance_scale=2), sample(pipe, TIMELINE))
-        < 1e-5
-    )
+    options = {"num_frames": 13, "guidance_scale": 2, "shift": 8, "negative_prompt": NEGATIVE_PROMPT}
+    assert relative_error(sample(mapped, TIMELINE.flat_prompt(), **options), sample(pipe, TIMELINE)) < 1e-5
 
 
 def test_a_transformer_whose_hooks_would_be_lost_is_refused(stock_folder):

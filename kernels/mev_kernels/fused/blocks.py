@@ -119,3 +119,9 @@ def query_tile(
     start = tl.maximum(frame * frame_size - token_offset, 0) + tile * BLOCK_M
     stop = tl.minimum((frame + 1) * frame_size - token_offset, tokens)
     return (group // frames).to(tl.int64), head, frame, start.to(tl.int64), stop - start
+
+
+@triton.jit
+def probe_kernel(out: tl.tensor) -> None:
+    """Launched once on each GPU, to learn whether Triton works there."""
+    tl.store(out, 0.0)

@@ -1,12 +1,13 @@
 """The host's side of the kernels: layouts, grids and buffers. Nothing here waits for the device."""
 
 import functools
+import logging
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mev_kernels.fused.blocks import INTERPRETED
+from mev_kernels.fused.blocks import INTERPRETED, probe_kernel
 from mev_kernels.fused.kernels import forward_kernel, key_grad_kernel, query_grad_kernel
 from mev_kernels.fused.tiles import Tile, tiles_for
 from mev_kernels.problem import Gradients, Problem
@@ -15,6 +16,8 @@ _MAX_PROGRAMS = 2**23  # HIP counts a grid's threads in 32 bits, and a program h
 _MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
 _KEY_GRAD_PROGRAMS = 512  # a few for each of a large GPU's processors
 _MIN_SHARE = 256  # fewer queries would not pay for writing their part of dk and dv
+
+logger = logging.getLogger(__name__)
 
 
 class Launch(NamedTuple):
@@ -41,6 +44,20 @@ def device_obstacle(device: torch.device) -> str | None:
     name = architecture_of(device)
     if name.startswith("sm_") and int(name[3:]) < 80:
         return f"it needs an NVIDIA GPU of sm_80 or later, not {name}"
+    return _launch_obstacle(device)
+
+
+@functools.cache
+def _launch_obstacle(device: torch.device) -> str | None:
+    """Triton builds its launcher at the first launch, which takes a C compiler and Python's headers."""
+    try:
+        Launch(probe_kernel, 1, (torch.empty(1, device=device),), {}).run()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing compiler, its exit status and a missing driver library share no base class
+        cause = f"it cannot launch a kernel ({str(error).strip().partition(chr(10))[0][:200]})"
+        logger.warning("Using the portable path in place of Triton: %s. It needs a C compiler and Python.h.", cause)
+        return cause
     return None
 
 

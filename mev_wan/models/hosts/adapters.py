@@ -10,7 +10,6 @@ from torch import nn
 
 from mev_wan.errors import InputError, describe
 from mev_wan.models.adapter import (
-    LORA_NAME,
     PROBE,
     adapter_parameters,
     base_probe,
@@ -51,9 +50,8 @@ def save_event_adapter(transformer: nn.Module, folder: str | Path, base: str | N
         raise InputError(f"{folder}: it already holds something; choose another folder")
     if is_offloaded(model):
         raise InputError("save the event adapter before enabling offload or layerwise casting")
-    lora = [layer for layer in model.modules() if hasattr(layer, "merged_adapters")]
-    if any(layer.merged for layer in lora) or (design.lora_rank and LORA_NAME not in getattr(model, "peft_config", {})):
-        raise InputError("a LoRA has been fused or unloaded, so this adapter would not load on its base")
+    if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
+        raise InputError("a style LoRA is fused, so this adapter would not load on its base: call unfuse_lora() first")
     shape = {key: model.config[key] for key in host.shape_keys}
     header = AdapterHeader(host=host.name, base=base or _base_name(model), base_shape=shape, design=design)
     weights = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}

@@ -71,7 +71,7 @@ def add_shipped_adapter(folder: Path, budget: Budget) -> None:
             cache, Path(scratch, "run"), [f"trainer.max_steps={budget.adapter_steps}", *ADAPTER_SETTINGS]
         )
         config = read_stored(adapter / CONFIG, AdapterConfig)
-        write_stored(adapter / CONFIG, config.model_copy(update={"base": "nano"}))
+        write_stored(adapter / CONFIG, config.model_copy(update={"base": "nano", "trained_on": None}))
         shutil.move(adapter, folder / "adapter")
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 
 from mev_wan import InputError, MEVWanPipeline, add_event_branch, load_event_adapter, save_event_adapter
@@ -106,8 +107,8 @@ def test_nothing_is_saved_over_a_folder_or_that_would_not_load(ltx_adapter, tmp_
         save_event_adapter(model, tmp_path / "new")
     with pytest.raises(InputError, match="already holds something"):
         save_event_adapter(add_event_branch(model, lora_rank=2), ltx_adapter)
-    for spoil in (model.fuse_lora, model.unload_lora):
-        spoil()
-        with pytest.raises(InputError, match="fused or unloaded"):
-            save_event_adapter(model, tmp_path / "new")
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_v"]), "style")
+    model.fuse_lora()
+    with pytest.raises(InputError, match="a style LoRA is fused"):
+        save_event_adapter(model, tmp_path / "new")
     assert list(tmp_path.iterdir()) == [ltx_adapter]

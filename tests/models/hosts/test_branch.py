@@ -7,6 +7,7 @@ from accelerate import cpu_offload, cpu_offload_with_hook
 from diffusers import FirstBlockCacheConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig
 from torch._dynamo.testing import CompileCounter
 
 from mev_wan import InputError, add_event_branch
@@ -102,6 +103,7 @@ def test_a_float32_adapter_trains_on_a_bfloat16_base(trained, timing):
 
 
 def test_events_may_come_in_attention_kwargs_beside_a_lora_scale(trained, timing):
+    trained.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), "style")
     options = timing | {"scale": 0.5}
     result = denoise(trained, attention_kwargs=options)
     assert torch.equal(result, denoise(trained, attention_kwargs={"scale": 0.5}, **timing))

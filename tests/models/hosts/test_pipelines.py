@@ -101,7 +101,6 @@ def test_a_style_lora_goes_beside_the_adapter():
     parts = {"lora_A": torch.randn(2, 32), "lora_B": torch.zeros(32, 2)}
     layer = "transformer.transformer_blocks.0.attn1.to_q"
     pipe.load_lora_weights({f"{layer}.{part}.weight": weight for part, weight in parts.items()}, "style")
-    pipe.set_adapters(["events", "style"])
     assert relative_error(run_timeline(pipe, FIRST, **options()).frames, expected) < 1e-6
 
 
