@@ -134,6 +134,7 @@ def test_ratings_count_only_for_the_videos_and_questions_that_people_saw(evaluat
     cli("ratings", "sheet", "m=a", "--out", "first")
     with Path("first/sheet.csv").open(encoding="utf-8-sig") as file:
         Path("ann.csv").write_text("item,answer\n" + "".join(f"{row['item']},1\n" for row in csv.DictReader(file)))
+    Path("ann.csv").write_text(Path("ann.csv").read_text() + "Rated on a phone,\n")
     agree = "ratings", "agree", "ann.csv", "--key"
     assert cli(*agree, "first.key.json", "--results", "m=a")[0] == 0
     evaluate("b", shares=["--equal-shares"])

@@ -24,8 +24,8 @@ def read_filled(path: Path, key: Key) -> dict[Item, float]:
     with located(path):
         for line, name, text in _rows(path):
             with located(f"line {line}"):
-                if not name and not text:
-                    continue  # a rater's own note, in another column
+                if not text:
+                    continue  # unanswered, or a rater's own note
                 if (item := items.get(name.lower())) is None:
                     raise InputError(f"the key has no item {reprlib.repr(name)}; is it the key of this sheet?")
                 if (answer := _answer(text, item)) is not None:
