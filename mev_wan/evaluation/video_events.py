@@ -1,5 +1,6 @@
 """The events that a video was asked to show, and whether its record, its prompt and its scores agree on them."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def check_sidecar(video: Path, asked: Asked) -> Mapping[str, Any]:
 
 
 def _from_sidecar(video: Path) -> tuple[Asked, Mapping[str, Any]]:
-    for sidecar in filter(Path.is_file, (video.with_name(f"{video.name}.json"), video.with_suffix(".json"))):
+    for sidecar in filter(os.path.isfile, (video.parent / f"{name}.json" for name in (video.name, video.stem))):
         with located(sidecar):
             content = read_document(sidecar)
             fields = as_mapping(content, "timeline") if isinstance(content, dict) else {}
