@@ -75,6 +75,7 @@ def run(arguments: Namespace) -> None:
     for sidecar, timelines in files:
         setup = setup_from(arguments, sidecar.setup if sidecar else None)
         options = (sidecar.options if sidecar else {}) | request_options(arguments, seed=arguments.seed)
+        options |= {"extra": sidecar.extra_for(planner(setup))} if sidecar else {}
         for name, place, timeline in timelines:
             target = arguments.out if single else arguments.out / f"{name}.mp4"
             jobs.append(planner(setup).job(timeline, target, place, **options))

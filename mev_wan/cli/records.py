@@ -78,8 +78,8 @@ def _draw(arguments: Namespace) -> None:
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.generating import plan_videos
-    from mev_wan.evaluation.video_events import SEEN_IN_TRAINING
     from mev_wan.models.jobs import Planner
+    from mev_wan.models.sidecar import SEEN_IN_TRAINING
 
     prompts, planner = _seeded_prompts(arguments), Planner(setup_from(arguments))
     jobs = plan_videos(planner, prompts, arguments.out, **request_options(arguments))

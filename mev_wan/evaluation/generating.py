@@ -6,8 +6,8 @@ from typing import Any
 
 from mev_wan.evaluation.matching import Sidecar
 from mev_wan.evaluation.prompts import Prompt
-from mev_wan.evaluation.video_events import SEEN_IN_TRAINING
 from mev_wan.models.jobs import Job, Planner
+from mev_wan.models.sidecar import SEEN_IN_TRAINING
 
 
 def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Path, **options: Any) -> list[Job]:

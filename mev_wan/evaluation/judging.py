@@ -13,8 +13,9 @@ from mev_wan.evaluation.result_files import Provenance
 from mev_wan.evaluation.result_folder import ResultFolder
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.evaluation.rubric import RUBRIC, question_for
-from mev_wan.evaluation.video_events import SEEN_IN_TRAINING, Asked, check_sidecar
+from mev_wan.evaluation.video_events import Asked, check_sidecar
 from mev_wan.locks import locked
+from mev_wan.models.sidecar import SEEN_IN_TRAINING
 from mev_wan.progress import track
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel, ask_all, count_unanswered
 

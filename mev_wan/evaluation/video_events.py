@@ -12,7 +12,6 @@ from mev_wan.evaluation.results import Target, VideoResult
 from mev_wan.timeline.fields import as_mapping, located
 from mev_wan.timeline.files import parse_timeline
 
-SEEN_IN_TRAINING = "seen_in_training"  # a key of the sidecar
 TOLERANCE = 0.01  # of the video, which is under a frame of 81
 
 

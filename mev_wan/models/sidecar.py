@@ -18,13 +18,15 @@ from mev_wan.data.subtitles import is_as_written, webvtt
 from mev_wan.data.video_writer import encode_video
 from mev_wan.errors import InputError
 from mev_wan.locks import locked_name
-from mev_wan.models.jobs import Job
+from mev_wan.models.jobs import Job, Planner
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.setup import Setup
 from mev_wan.stored import read_stored, write_stored
 from mev_wan.timeline.documents import load_json
 from mev_wan.timeline.fields import located
 from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
+
+SEEN_IN_TRAINING = "seen_in_training"
 
 
 class CutShort(BaseModel):
@@ -71,6 +73,15 @@ class Sidecar(Setup):
         """The keywords for `Planner.job` that ask for this video again."""
         request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
         return request | {"defaults": self.settings, "extra": self.model_extra}
+
+    def extra_for(self, planner: Planner) -> dict[str, Any]:
+        """The caller's own keys, with MEV-Eval's mark on a training video's prompt decided anew for another adapter."""
+        extra = dict(self.model_extra or {})
+        if planner.setup.adapter != self.adapter:
+            extra.pop(SEEN_IN_TRAINING, None)
+            if planner.adapter and planner.adapter.was_trained_on(str(extra.get("uuid"))):
+                extra[SEEN_IN_TRAINING] = True
+        return extra
 
     def changed_source(self, job: Job) -> str | None:
         """Which of the files that `job` takes from the recorded place now holds other weights, if any does."""

@@ -90,7 +90,7 @@ def test_lora_steps_train_like_adapters_and_disturb_no_other_contender(rig):
 
     assert lora(OURS) == lora(STOCK) and len(lora(OURS)) == 10
     assert all(".lora_" in key for key in trained[STOCK])
-    assert {"event_attn" in key for key in trained[OURS] if ".lora_" not in key} == {True}
+    assert {"event_attn" in key for key in trained[OURS] if not key.endswith(("event_up", "event_down"))} == {True}
     assert torch.equal(forward.run()[0], before)
 
 
