@@ -20,9 +20,13 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hash_text(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def hash_value(value: object, sort_keys: bool = True) -> str:
     """The SHA-256 of a value's JSON."""
-    return hashlib.sha256(json.dumps(value, sort_keys=sort_keys, default=str).encode()).hexdigest()
+    return hash_text(json.dumps(value, sort_keys=sort_keys, default=str))
 
 
 def hash_model_files(root: Path, files: Iterable[Path]) -> str:

@@ -38,8 +38,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--max-speedup", type=float, help="leave out groups that would play faster than this")
     add_list("--prompts", "LENGTH", "the global captions to cache (default: short,middle,long)")
     parser.add_argument("--baselines", action="store_true", help="also cache the flat and Ultra-Wan baselines' texts")
-    parser.add_argument("--split", type=Path, metavar="FILE", help="a split manifest, made or extended as needed")
+    parser.add_argument("--split", type=Path, metavar="FILE", help="a split manifest to make or extend, and keep to")
     parser.add_argument("--exclude", type=Path, metavar="FILE", help="ids or hashes of videos to take out and delete")
+    parser.add_argument("--restore", type=Path, metavar="FILE", help="the same, of withdrawn videos to bring back")
     add_list("--attributes", "NAME", "only groups with each of these in some event")
     add_list("--without-attributes", "NAME", "only groups with none of these")
     add_list("--camera", "LABEL", "only groups with one of these camera labels")
@@ -73,6 +74,7 @@ def run(arguments: Namespace) -> None:
         split=arguments.split,
         time_unit=arguments.time_unit,
         excluded=read_exclusions(arguments.exclude) if arguments.exclude else set(),
+        restored=read_exclusions(arguments.restore) if arguments.restore else set(),
     )
     footage = Footage(arguments.videos or find_videos(arguments.annotations, arguments.revision))
 

@@ -1,28 +1,31 @@
 """Train, validation and test sets: by video, with identical content together, and stable as videos are added."""
 
-import hashlib
-import json
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import chain
 from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import BaseModel, FiniteFloat
 
+from mev_wan.content import hash_text, hash_value
 from mev_wan.data.collector import collector_paused
-from mev_wan.data.exclusions import plain_hash
+from mev_wan.data.exclusions import IdFinder, plain_hash
 from mev_wan.data.takes import Take
 from mev_wan.errors import InputError
 from mev_wan.stored import read_stored, write_stored
+from mev_wan.timeline import Event, Timeline
 
 Split = Literal["train", "validation", "test"]
+Content = Mapping[str, Collection[str]]  # by id: its hashes and other keys. Videos that share a key are copies.
 SPLITS: tuple[Split, ...] = get_args(Split)
 FRACTIONS = (0.78, 0.02, 0.20)
 RELEASE_HASH = "raw_720p_sha256"
 SOURCE_VIDEO = "source_video"  # where several takes describe one video
 CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
+_LISTED = "listed-as:"  # starts a key for a list's own spelling of an id, which still matches once the video is gone
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,10 @@ class Splits(BaseModel):
     fractions: tuple[FiniteFloat, FiniteFloat, FiniteFloat] = FRACTIONS
     videos: dict[str, Split]
     content: dict[str, tuple[str, ...]] = {}
-    withdrawn: dict[str, tuple[str, ...]] = {}  # by a digest of the id: copies stay out after the file is deleted
+    # The rest go by the hash of an id, so that the manifest does not name a withdrawn video.
+    withdrawn: dict[str, tuple[str, ...]] = {}  # its content keys: copies stay out after the file is deleted
+    former: dict[str, Split] = {}  # the split that it was withdrawn from, and returns to
+    restored: dict[str, int] = {}  # how often its withdrawal was lifted
 
     def __contains__(self, take_id: str) -> bool:
         """False for an excluded video, and for a copy of one."""
@@ -50,6 +56,97 @@ class Splits(BaseModel):
         counts = Counter(self.videos.values())
         return {split: counts[split] for split in SPLITS}
 
+    def is_withdrawn(self, take_id: str) -> bool:
+        return hash_text(take_id) in self.withdrawn
+
+    def held_out(self) -> set[str]:
+        return {id for id, split in self.videos.items() if split != "train"}
+
+    @collector_paused()
+    def for_training(self, known: Content | None = None) -> dict[str, Split]:
+        """`videos`, with each in the most held-out split among its copies, and without copies of withdrawn ones."""
+        content, withdrawn = self._all_content(known or {})
+        videos: dict[str, Split] = {}
+        for ids, _ in _copies(content):
+            if (placed := [id for id in ids if id in self.videos]) and withdrawn.keys().isdisjoint(ids):
+                videos |= dict.fromkeys(placed, _most_held_out(map(self.of, placed)))
+        return videos
+
+    def with_withdrawals_of(self, other: "Splits") -> "Splits":
+        """Also withdraws what `other` does, unless this manifest has restored it since."""
+        withdrawn = dict(self.withdrawn)
+        for digest, keys in other.withdrawn.items():
+            if self.restored.get(digest, 0) <= other.restored.get(digest, 0):
+                withdrawn[digest] = tuple(sorted({*keys, *withdrawn.get(digest, ())}))
+        return self.model_copy(update={"withdrawn": withdrawn})
+
+    @collector_paused()
+    def extended(
+        self,
+        added: Content,
+        excluded: Set[str] = frozenset(),
+        restored: Set[str] = frozenset(),
+        on_unmatched: Callable[[str], object] = logger.warning,
+        others: Content | None = None,
+    ) -> "Splits":
+        """With `added` placed, and the two lists applied. `others` count as copies, and are not placed."""
+        content, withdrawn = self._all_content(added, others or {}, names=chain(excluded, restored))
+        leaving, returning = (_match(entries, content, on_unmatched) for entries in (excluded, restored))
+        for entry, name in leaving.items():
+            if name != entry and name in content:
+                content[name].add(_LISTED + hash_text(entry))
+
+        to_leave, to_return, draws = set(leaving.values()), set(returning.values()), []
+        result = self.model_copy(
+            update={"videos": {}, "withdrawn": {}, "former": dict(self.former), "restored": dict(self.restored)}
+        )
+        for ids, keys in _copies(content):
+            leaves, returns = (names.intersection([*ids, *keys]) for names in (to_leave, to_return))
+            if leaves and returns:
+                raise InputError(f"{min(returns)} is to be restored, but it or a copy is on the exclusion list too")
+            digests = (
+                {id: withdrawn.get(id) or hash_text(id) for id in ids} if leaves or withdrawn or self.former else {}
+            )
+            settled = {id: self.former[digest] for id, digest in digests.items() if digest in self.former}
+            settled |= {id: self.videos[id] for id in ids if id in self.videos}
+            if leaves or (withdrawn.keys() & ids and not returns):
+                result.withdrawn |= {digests[id]: tuple(sorted(content[id])) for id in ids}
+                result.former |= {digests[id]: split for id, split in settled.items()}
+                continue
+            for id in withdrawn.keys() & ids:
+                result.restored[digests[id]] = self.restored.get(digests[id], 0) + 1
+                content[id] = {key for key in content[id] if not key.startswith(_LISTED)}
+            members = [id for id in ids if id in added or id in self.videos]
+            if settled:
+                strictest = _most_held_out(settled.values())
+                result.videos |= {id: settled.get(id, strictest) for id in members}
+            elif members:
+                draws.append((draw := _draw(self.seed, min(keys or members)), members))
+                train, validation, _ = self.fractions
+                result.videos |= dict.fromkeys(members, SPLITS[(draw >= train) + (draw >= train + validation)])
+        if draws and self.fractions[0] and "train" not in result.videos.values():  # a handful must still train
+            result.videos |= dict.fromkeys(min(draws)[1], SPLITS[0])
+
+        result.videos, result.withdrawn = dict(sorted(result.videos.items())), dict(sorted(result.withdrawn.items()))
+        result.content = {id: tuple(sorted(content[id])) for id in result.videos if content[id]}
+        return result
+
+    def save(self, path: Path) -> None:
+        """An unchanged manifest is not written, so it may be read-only."""
+        if not path.exists() or read_stored(path, Splits).model_dump() != self.model_dump():
+            write_stored(path, self)
+
+    def _all_content(self, *more: Content, names: Iterable[str] = ()) -> tuple[dict[str, set[str]], dict[str, str]]:
+        """Every video's keys, and the digest of each withdrawn one. That digest stands in for an id not at hand."""
+        content: dict[str, set[str]] = {id: set(self.content.get(id, ())) for id in self.videos}
+        for id, keys in chain.from_iterable(known.items() for known in more):
+            content.setdefault(id, set()).update(keys)
+        ids = {hash_text(id): id for id in chain(content, names)} if self.withdrawn else {}
+        withdrawn = {ids.get(digest, digest): digest for digest in self.withdrawn}
+        for id, digest in withdrawn.items():
+            content.setdefault(id, set()).update(self.withdrawn[digest])
+        return content, withdrawn
+
 
 @collector_paused()
 def update_splits(
@@ -59,10 +156,14 @@ def update_splits(
     excluded: Set[str] = frozenset(),
     fractions: Sequence[float] | None = None,
     seed: int | None = None,
+    *,
+    restored: Set[str] = frozenset(),
+    on_unmatched: Callable[[str], object] = logger.warning,
 ) -> Splits:
-    """Add new videos to the manifest at `path`, drop the excluded and their copies, and save it.
+    """Add new videos to the manifest at `path`, withdraw the excluded and their copies until restored, and save it.
 
     `fractions` (train, validation, test) and `seed` apply to new videos. They default to the manifest's own.
+    `on_unmatched` gets a message for each entry of the two lists that names no video, or several.
     Test `take.id in splits` before `splits.of(take.id)`.
     """
     path = Path(path)
@@ -71,46 +172,14 @@ def update_splits(
     seed = earlier.seed if seed is None else seed
     if earlier.videos and (shares, seed) != (earlier.fractions, earlier.seed):
         logger.warning("%s was made with other fractions or another seed; the videos in it keep their splits", path)
-
-    content = {id: earlier.content.get(id, ()) for id in earlier.videos}
-    for take in takes:
-        keys = _content_keys(take, (content_hashes or {}).get(take.id))
-        content[take.id] = tuple(sorted({*keys, *content.get(take.id, ())}))
-
-    withdrawn = dict(earlier.withdrawn)
-    for id in {*content, *excluded} if withdrawn else ():
-        if remembered := withdrawn.pop(_digest(id), None):
-            content[id] = tuple(sorted({*remembered, *content.get(id, ())}))
-
-    videos: dict[str, Split] = {}
-    drawn = []
-    for ids, keys in _copies(content):
-        if not (excluded.isdisjoint(ids) and excluded.isdisjoint(keys)):
-            withdrawn |= {_digest(id): content[id] for id in ids if content[id]}
-            continue
-        if settled := {id: earlier.videos[id] for id in ids if id in earlier.videos}:
-            if len(set(settled.values())) > 1:
-                listing = ", ".join(f"{id} ({split})" for id, split in settled.items())
-                hint = "`mev-wan dataset audit` can join them"
-                logger.warning("%s: identical videos were put in different splits earlier: %s; %s", path, listing, hint)
-            videos |= dict.fromkeys(ids, max(settled.values(), key=SPLITS.index)) | settled
-        else:
-            draw = _draw(seed, min(keys or ids))
-            drawn.append((draw, ids))
-            videos.update(dict.fromkeys(ids, SPLITS[(draw >= shares[0]) + (draw >= shares[0] + shares[1])]))
-    if drawn and shares[0] and "train" not in videos.values():  # a handful of videos must still train
-        videos.update(dict.fromkeys(min(drawn)[1], SPLITS[0]))
-
-    order = sorted(videos)
-    splits = Splits.model_construct(
-        seed=seed,
-        fractions=shares,
-        videos={id: videos[id] for id in order},
-        content={id: content[id] for id in order if content[id]},
-        withdrawn=dict(sorted(withdrawn.items())),
-    )
-    if splits != earlier or not path.exists():
-        write_stored(path, splits)
+    earlier.fractions, earlier.seed = shares, seed
+    splits = earlier.extended(content_of(takes, content_hashes or {}), excluded, restored, on_unmatched)
+    for ids, _ in _copies(splits.content):
+        if len({splits.videos[id] for id in ids}) > 1:
+            listing = ", ".join(f"{id} ({splits.videos[id]})" for id in ids)
+            hint = "none of them is trained on, and `mev-wan dataset audit` can join them"
+            logger.warning("%s: identical videos were put in different splits earlier: %s; %s", path, listing, hint)
+    splits.save(path)
     return splits
 
 
@@ -129,7 +198,7 @@ def join_copies(
         for pair in pairs:
             for id in pair:
                 earlier.of(id)
-                change(keys[id], CONFIRMED + _digest(json.dumps(sorted(pair)))[:16])
+                change(keys[id], CONFIRMED + hash_value(sorted(pair))[:16])
     content = {id: tuple(sorted(own)) for id, own in keys.items() if own}
     videos = dict(earlier.videos)
     for ids, shared in _copies(content):
@@ -149,13 +218,54 @@ def split_shares(fractions: Sequence[float]) -> tuple[float, float, float]:
     return train, validation, test
 
 
-def _content_keys(take: Take, given: str | None) -> set[str]:
-    stated = take.fields.get(RELEASE_HASH) or (take.metadata or {}).get(RELEASE_HASH)
-    keys = (given, stated, take.fields.get(SOURCE_VIDEO))
-    return {plain_hash(key.strip()) for key in keys if isinstance(key, str) and key.strip()}
+def _most_held_out(splits: Iterable[Split]) -> Split:
+    return max(splits, key=SPLITS.index)
 
 
-def _copies(content: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[list[str], set[str]]]:
+def content_of(takes: Iterable[Take], hashes: Mapping[str, str]) -> dict[str, set[str]]:
+    """Each take's content keys: its footage's hash, if it is given, and what its annotations state."""
+    content: dict[str, set[str]] = {}
+    for take in takes:
+        stated = take.fields.get(RELEASE_HASH) or (take.metadata or {}).get(RELEASE_HASH)
+        keys = (hashes.get(take.id), stated, take.fields.get(SOURCE_VIDEO))
+        own = content.setdefault(take.id, set())
+        own.update(plain_hash(key.strip()) for key in keys if isinstance(key, str) and key.strip())
+    return content
+
+
+def unannotated(ids: Set[str], takes: Iterable[Take]) -> list[Take]:
+    """Stand-ins for the ids that no take has, so that their files can be hashed and their copies found."""
+    timeline = Timeline("", [Event("not annotated", 0, 1)])
+    return [Take(id, timeline) for id in sorted(ids - {take.id for take in takes})]
+
+
+def refuse_unmatched(faults: Sequence[str]) -> None:
+    """For what `on_unmatched` collected. A misspelt entry would leave its video in training."""
+    if faults:
+        more = f"; and {len(faults) - 5:,} more" if faults[5:] else ""
+        raise InputError(
+            f"{'; '.join(faults[:5])}{more}. Correct the list, or remove what is not in this dataset; "
+            "its other entries have been applied"
+        )
+
+
+def _match(entries: Set[str], content: Content, on_unmatched: Callable[[str], object]) -> dict[str, str]:
+    """For each entry, the id or content key that it means."""
+    if not entries:
+        return {}
+    names, finder, matched = set(content).union(*content.values()), IdFinder(content), {}
+    for entry in sorted(entries):
+        exact, listed = {entry, plain_hash(entry)} & names, {_LISTED + hash_text(entry)} & names
+        if len(found := sorted(exact) or finder.find(entry) or sorted(listed)) == 1:
+            matched[entry] = found[0]
+        elif found:
+            on_unmatched(f"{entry} could be {found[0]} or {found[1]}")
+        else:
+            on_unmatched(f"{entry} matches no id (such as {next(iter(content), 'v.mp4')}) and no hashed video")
+    return matched
+
+
+def _copies(content: Content) -> Iterator[tuple[list[str], set[str]]]:
     """The ids and keys of each set of videos that shared keys join, directly or through others."""
     holders = defaultdict(list)
     for id, own in content.items():
@@ -178,8 +288,4 @@ def _copies(content: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[list[str],
 
 def _draw(seed: int, key: str) -> float:
     """Uniform in [0, 1), and independent of which other videos there are."""
-    return int(_digest(f"{seed}:{key}")[:12], 16) / 2**48
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return int(hash_text(f"{seed}:{key}")[:12], 16) / 2**48

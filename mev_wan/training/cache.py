@@ -3,13 +3,12 @@
 A file's name is a hash of all that decides its content, so a changed caption, video, encoder or size is never reused.
 """
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from mev_wan.content import hash_value
 from mev_wan.data import Skipped
 from mev_wan.errors import InputError
 from mev_wan.models.sampling import Sampling
@@ -53,7 +52,7 @@ class Manifest(BaseModel):
 
 
 def content_key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return hash_value(parts, sort_keys=False)[:32]
 
 
 def tensor_path(cache: Path, key: str) -> Path:

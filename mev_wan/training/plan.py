@@ -59,6 +59,7 @@ class Plan:
     prompts: Collection[str]
     split: Path | None
     excluded: Set[str]
+    restored: Set[str]
 
     def prompt_texts(self, take: Take) -> dict[str, str]:
         """The global captions asked for. A take with none of them keeps its shortest."""
@@ -95,9 +96,10 @@ def plan_groups(
     subset: Subset | None = None,
     split: Path | None = None,
     excluded: Set[str] = frozenset(),
+    restored: Set[str] = frozenset(),
     time_unit: str | None = None,
 ) -> Plan:
-    """`split` and `excluded` go by content as well as by id, so `prepare` applies them once it has seen the footage."""
+    """The split and the two lists go by content as well as by id, so `prepare` applies them after hashing."""
     if max_speedup is not None and not max_speedup > 0:
         raise InputError(f"max_speedup must be a positive number, not {max_speedup}")
     if unknown := set(prompts).difference(PROMPT_KEYS):
@@ -112,7 +114,7 @@ def plan_groups(
     takes = [(take, groups) for take in annotated if (groups := grouping.groups(take, skipped))]
     if not takes:
         raise InputError(f"{annotations}: no group of events to train on" + (f" ({skipped[0]})" if skipped else ""))
-    return Plan(settings, takes, skipped, annotated, grouping, baselines, prompts, split, excluded)
+    return Plan(settings, takes, skipped, annotated, grouping, baselines, prompts, split, excluded, restored)
 
 
 def skipped_take(take: Take, reason: str) -> Skipped:

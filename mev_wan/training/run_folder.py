@@ -9,11 +9,13 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from mev_wan.atomic import PARTIAL, atomic_path, clear_partial
+from mev_wan.content import first_change
 from mev_wan.errors import InputError
 from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
 
 RUN, POSITION, STATE = "run.json", "training.json", "training.safetensors"
+FIXED = ("adapter.", "base")  # the keys of a run's identity that `allow_changes` does not cover
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +44,14 @@ class RunFolder:
         if not (self.path / RUN).is_file():
             raise InputError(f"{self.path}: it holds an earlier run; choose another --out")
         earlier = read_stored(self.path / RUN, RunRecord).identity
-        for key, value in record.identity.items():
-            changeable = not self.adapter.exists() and not key.startswith(("adapter.", "base"))
-            if earlier.get(key) != value and not (allow_changes and changeable):
-                hint = ", or pass --allow_changes true to go on with the new value" if changeable else ""
-                raise InputError(
-                    f"{self.path}: it holds an earlier run, whose {key} is {earlier.get(key)} and not {value}; "
-                    f"choose another --out{hint}"
-                )
+        changeable = set() if self.adapter.exists() else {key for key in record.identity if not key.startswith(FIXED)}
+        allowed = {key: record.identity[key] for key in changeable} if allow_changes else {}
+        if key := first_change(earlier | allowed, record.identity):
+            hint = ", or pass --allow_changes true to go on with the new value" if key in changeable else ""
+            raise InputError(
+                f"{self.path}: it holds an earlier run, whose {key} is {earlier.get(key)} and not "
+                f"{record.identity.get(key)}; choose another --out{hint}"
+            )
 
     def starting_position(self, record: RunRecord, allow_changes: bool, steps: int) -> Position | None:
         """Where a run of `steps` goes on from, once it is seen to be this folder's. None if it has finished."""

@@ -20,7 +20,7 @@ from mev_wan.models.loading import accelerate
 from mev_wan.models.wan_pipeline import MEVWanPipeline
 from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
 from mev_wan.training.cache import Manifest, Sample, content_key, read_manifest
-from mev_wan.training.caching import ledger
+from mev_wan.training.caching.held_out import CacheSplit
 from mev_wan.training.data import CachedBatches, make_loader
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.monitors import FixedNoiseLoss, Gates, Progress, SampleVideos
@@ -38,13 +38,17 @@ def train(recipe: Recipe) -> Path:
     """Train, and return the adapter's folder. Everything is checked before the model's weights load."""
     manifest = read_manifest(recipe.cache)
     model = _find_model(recipe, manifest)
+    split = CacheSplit(recipe.cache)
+    manifest.samples = split.usable(manifest.samples)
     batches = CachedBatches(recipe, manifest, model.grid.frame_stride)
     trainer = make_trainer(recipe)
     with locked(recipe.out, "run") if trainer.is_global_zero else nullcontext():
-        return _run(recipe, manifest, model, batches, trainer)
+        return _run(recipe, manifest, split, model, batches, trainer)
 
 
-def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: CachedBatches, trainer: Trainer) -> Path:
+def _run(
+    recipe: Recipe, manifest: Manifest, split: CacheSplit, model: ModelFolder, batches: CachedBatches, trainer: Trainer
+) -> Path:
     samples, too_fast = _training_samples(recipe, manifest)
     replica, replicas = (n // recipe.parallel.context for n in (trainer.global_rank, trainer.world_size))
     batches_a_step = replicas * trainer.accumulate_grad_batches
@@ -54,8 +58,6 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
     if (start := folder.starting_position(record, recipe.allow_changes, steps)) is None:
         return folder.adapter
 
-    takes = {sample.take for sample in samples}
-    marks = {*map(video_mark, takes | ledger.hashes_of(recipe.cache, takes)), *folder.trained_on()}
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(trainer.precision, torch.float32)
     transformer = _load_transformer(model, recipe, dtype)
     accelerate(transformer, recipe.compile, recipe.attention_backend, trainer.strategy.root_device)
@@ -63,7 +65,7 @@ def _run(recipe: Recipe, manifest: Manifest, model: ModelFolder, batches: Cached
         base=model.name,
         base_shape={key: transformer.config[key] for key in SHAPE_KEYS},
         design=recipe.adapter,
-        trained_on=sorted(marks),
+        trained_on=sorted({*map(video_mark, split.names_of(samples)), *folder.trained_on()}),
         flow_shift=recipe.flow.shift or model.flow_shift,
         sampling=manifest.settings,
     )

@@ -31,6 +31,13 @@ def test_copies_share_a_split_and_leave_together(split, tmp_path, capsys):
     (tmp_path / "gone.txt").write_text("a3.mp4")
     assert split("--exclude", tmp_path / "gone.txt") == {id: s for id, s in videos.items() if id[1:] != "3.mp4"}
     assert "Excluded 2 of 41" in capsys.readouterr().out
+    assert len(split()) == 39
+    assert split("--restore", tmp_path / "gone.txt") == videos
+
+    (tmp_path / "gone.txt").write_text("A4\nb44.mp4")
+    assert split("--exclude", tmp_path / "gone.txt") is True
+    assert "b44.mp4 matches no id" in capsys.readouterr().err
+    assert videos.keys() - split().keys() == {"a4.mp4", "b4.mp4"}
 
 
 def test_the_wrong_folder_writes_no_manifest(split, tmp_path, capsys):

@@ -132,7 +132,7 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", script, *local], check=True, timeout=120)
 
 
-def test_own_footage_from_losslesscut_or_a_spreadsheet(cli, tmp_path, caplog):
+def test_own_footage_from_losslesscut_or_a_spreadsheet(cli, tmp_path):
     for card in ("a", "b"):
         write_video(tmp_path / "clips" / card / "C1.mp4", np.full((32, 16, 16, 3), ord(card), np.uint8), 16)
         segments = [{"start": 0, "end": 1, "name": "one"}, {"start": 1, "end": 2, "name": "two"}]
@@ -142,8 +142,9 @@ def test_own_footage_from_losslesscut_or_a_spreadsheet(cli, tmp_path, caplog):
     (tmp_path / "sheet.csv").write_text("\n".join(["video,start,end,caption", *rows]))
     (tmp_path / "gone.txt").write_text("C1")
     options = "--videos", "clips", "--model", "wan", "--height", 16, "--width", 16, "--num-frames", 33
-    for source in (["clips"], ["sheet.csv", "--time-unit", "16fps", "--exclude", "gone.txt"]):
+    for source in (["clips"], ["sheet.csv", "--time-unit", "16fps"]):
         status, printed = cli("prepare", *source, *options, "--out", "mine")
         assert status == 0
         assert "2 groups from 2 takes\nSpeed-up: 0.97× to 0.97×" in printed.out
-    assert "match no id (such as a/C1.mp4) and no file's hash: C1" in caplog.text
+    status, printed = cli("prepare", "clips", *options, "--out", "mine", "--exclude", "gone.txt")
+    assert status == 1 and "C1 could be a/C1.mp4 or b/C1.mp4" in printed.err

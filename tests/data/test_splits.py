@@ -69,6 +69,7 @@ def test_copies_found_late_keep_their_splits_and_are_reported(path, caplog):
     splits = update_splits(path, takes_of("abc"), dict.fromkeys("abc", "same"))
     assert splits.videos == {"a": "train", "b": "test", "c": "test"}
     assert "a (train), b (test)" in caplog.text
+    assert splits.for_training() == dict.fromkeys("abc", "test")
 
 
 def test_a_lone_video_trains(tmp_path):
@@ -84,8 +85,62 @@ def test_exclusion_drops_a_video_and_its_copies(path, tmp_path):
     assert "copy" not in path.read_text()
     with pytest.raises(InputError, match="excluded"):
         after.of("b")
-    without_hashes = update_splits(path, takes_of(["copy", "b"]), excluded={"a#1"})
-    assert sorted(without_hashes.videos) == ["b", "kept"]
+    assert update_splits(path, takes_of(["copy", "b", "renamed"]), {"renamed": "f" * 64}).videos == after.videos
+
+
+SPELLINGS = {
+    "v01": "v01.mp4",
+    "V01.MP4": "v01.mp4",
+    "clips/v01.mp4": "v01.mp4",
+    '"C:\\clips\\v01.mp4",': "v01.mp4",
+    "./v01.mp4": "v01.mp4",
+    "bare.mov": "bare",
+    "e\u0301te\u0301": "été.mov",
+    "/media/b/c1.MP4": "b/C1.mp4",
+    "Twin.mp4": "Twin.mp4",
+    "two.MOV": "two.mov",
+    f"{'AB' * 32}  clips/any name.mp4": "bare",
+    "C1": "could be a/C1.mp4 or b/C1.mp4",
+    "TWIN": "could be",
+    "two": "could be",
+    "c/C1.mp4": "matches no id",
+    "v01.mov": "matches no id",
+    "v0": "matches no id",
+    "cd" * 32: "matches no id",
+}
+
+
+@pytest.mark.parametrize(("entry", "meaning"), SPELLINGS.items())
+def test_an_entry_is_matched_as_people_write_it_or_reported(path, entry, meaning):
+    ids = {"v01.mp4", "bare", "été.mov", "a/C1.mp4", "b/C1.mp4", "Twin.mp4", "twin.mp4", "two.mp4", "two.mov"}
+    for takes in (takes_of(ids), []):  # the list still matches once the video has left the annotations
+        faults = []
+        splits = update_splits(path, takes, {"bare": "ab" * 32}, {entry}, on_unmatched=faults.append)
+        assert splits.videos.keys() == ids - {meaning}
+        assert [meaning in fault for fault in faults] == [True] * (meaning not in ids)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(["excluded", "restored", None]), st.integers(0, 7), st.sets(st.integers(0, 7))))
+)
+def test_withdrawn_stays_withdrawn_until_restored_and_returns_to_its_split(tmp_path_factory, rounds):
+    path, out = tmp_path_factory.mktemp("splits") / "splits.json", set()
+    hashes = {str(n): f"hash{n // 2}" for n in range(8)}
+    first = update_splits(path, takes_of(hashes), hashes, fractions=THIRDS).videos
+    for seed, (action, named, annotated) in enumerate(rounds, 1):
+        lists = {action: {str(named)}} if action else {}
+        now = update_splits(path, takes_of(annotated), hashes, seed=seed, **lists).videos
+        out = {"excluded": out | {named // 2}, "restored": out - {named // 2}, None: out}[action]
+        assert now.items() <= first.items()
+        assert {int(id) // 2 for id in now}.isdisjoint(out)
+        assert {str(n) for n in annotated if n // 2 not in out} <= now.keys()
+
+
+def test_a_video_cannot_be_on_both_lists(path):
+    with pytest.raises(InputError, match="b is to be restored, but it or a copy is on the exclusion list"):
+        update_splits(path, takes_of("ab"), dict.fromkeys("ab", "same"), {"a"}, restored={"b"})
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("fractions", [(0.5, 0.5), (0.9, 0.2, 0.1), (1.5, -0.5, 0), (float("nan"), 0, 0)])

@@ -138,7 +138,7 @@ def test_test_videos_and_their_copies_are_listed_and_not_cached(data):
     assert reasons(manifest)["c"] == reasons(manifest)["copy"] == "it is in the test split"
     assert data.stored() == keys(manifest, "a", "b")
     assert "lone" in json.loads(split.read_text())["videos"]
-    assert [sample.split for sample in data.prepare().samples] == ["train"] * 4
+    assert data.prepare() == manifest
 
 
 @pytest.mark.parametrize("by_hash", [False, True])

@@ -12,7 +12,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_annotation_arguments(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="the manifest; one there is extended")
     parser.add_argument("--videos", type=Path, metavar="DIR", help="hash these files, to keep copies together")
-    parser.add_argument("--exclude", type=Path, metavar="FILE", help="video ids or content hashes, one a line")
+    parser.add_argument("--exclude", type=Path, metavar="FILE", help="ids or hashes of videos to withdraw, one a line")
+    parser.add_argument("--restore", type=Path, metavar="FILE", help="the same, of withdrawn videos to bring back")
     shares = ("TRAIN", "VALIDATION", "TEST")
     parser.add_argument("--fractions", type=float, nargs=3, metavar=shares, help="default: the manifest's, or 78 2 20")
     parser.add_argument("--seed", type=int, help="default: the manifest's, or 0")
@@ -20,11 +21,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from mev_wan.data import Footage, read_exclusions, update_splits
-    from mev_wan.data.splits import split_shares
+    from mev_wan.data.splits import refuse_unmatched, split_shares
     from mev_wan.progress import track
 
     fractions = arguments.fractions and split_shares(arguments.fractions)  # before the slow hashing
-    excluded = read_exclusions(arguments.exclude) if arguments.exclude else set()
+    excluded, restored = (read_exclusions(file) if file else set() for file in (arguments.exclude, arguments.restore))
     takes, _ = read_takes(arguments, "marked")
     hashes = {}
     if arguments.videos:
@@ -40,9 +41,18 @@ def run(arguments: Namespace) -> None:
         if faults:
             print(f"Split {len(faults):,} without hashing their video:", *faults, sep="\n  ", file=sys.stderr)
 
-    splits = update_splits(arguments.out, takes, hashes, excluded, fractions, arguments.seed)
+    unmatched: list[str] = []
+    splits = update_splits(
+        arguments.out,
+        takes,
+        hashes,
+        excluded,
+        fractions,
+        arguments.seed,
+        restored=restored,
+        on_unmatched=unmatched.append,
+    )
     print(f"{arguments.out}: {', '.join(f'{count:,} {name}' for name, count in splits.counts().items())}")
-    if arguments.exclude:
-        print(f"Excluded {sum(take.id not in splits for take in takes):,} of {len(takes):,} takes")
-        if unmatched := sorted(excluded - {take.id for take in takes} - set(hashes.values())):
-            print(f"These exclusions are not an id, nor a hashed file: {', '.join(unmatched)}", file=sys.stderr)
+    if withdrawn := sum(take.id not in splits for take in takes):
+        print(f"Excluded {withdrawn:,} of {len(takes):,} takes, until --restore names them")
+    refuse_unmatched(unmatched)

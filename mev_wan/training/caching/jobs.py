@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from mev_wan.data import Footage, Skipped, Splits, Take
+from mev_wan.data import Footage, Skipped, Take
+from mev_wan.data.splits import Split
 from mev_wan.timeline import EventGroup
 from mev_wan.training.cache import Sample, content_key
 from mev_wan.training.caching.encoders import Encoders
@@ -33,16 +34,12 @@ class Jobs:
     skipped: list[Skipped] = field(default_factory=list)
     clipped: list[Skipped] = field(default_factory=list)
 
-    def collect(self, surveys: Mapping[str, Survey], faults: Mapping[str, str], splits: Splits | None) -> None:
+    def collect(self, surveys: Mapping[str, Survey], left_out: Mapping[str, str], splits: Mapping[str, Split]) -> None:
         for take, groups in self.plan.takes:
-            if splits is not None and take.id not in splits:
-                self.skipped.append(skipped_take(take, "it, or a copy of it, is on the exclusion list"))
-            elif (split := "train" if splits is None else splits.of(take.id)) == "test":
-                self.skipped.append(skipped_take(take, "it is in the test split"))
-            elif take.id in faults:
-                self.skipped.append(skipped_take(take, faults[take.id]))
+            if take.id in left_out:
+                self.skipped.append(skipped_take(take, left_out[take.id]))
             else:
-                self._add(take, groups, surveys[take.id], split)
+                self._add(take, groups, surveys[take.id], "train" if splits[take.id] == "train" else "validation")
 
     def drop(self, unread: Mapping[str, str]) -> None:
         """Leave out each take that has one of these latents, for the reason given with it."""

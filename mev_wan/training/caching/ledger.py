@@ -1,45 +1,50 @@
-"""Which tensors each video has ever put in a cache, so that a withdrawn one can be taken out whole."""
+"""What a cache remembers across runs: its split, and the tensors of each video, so that one can be taken out whole."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from mev_wan.data import Splits
 from mev_wan.stored import read_stored
-from mev_wan.training.cache import MANIFEST, read_manifest, tensor_path
+from mev_wan.training.cache import MANIFEST, Sample, read_manifest, tensor_path
 from mev_wan.training.caching.store import write_record
 
 LEDGER = "ledger.json"
 
 
-class _Ledger(BaseModel):
+class Ledger(BaseModel):
     format_version: Literal[1] = 1
     takes: dict[str, dict[str, list[str]]] = {}  # take id → content hash → keys
+    splits: Splits | None = None  # as the latest `prepare` saw them
+    split_paths: list[str] = []  # of the split manifest: from the cache, in case both move, and from the root
+
+    def hashes_of(self, samples: Iterable[Sample]) -> dict[str, set[str]]:
+        """By take id, the footage that these samples were made from."""
+        latents = {sample.take: sample.latents for sample in samples}
+        return {
+            take: {content for content, keys in self.takes.get(take, {}).items() if key in keys}
+            for take, key in latents.items()
+        }
+
+
+def read(cache: Path) -> Ledger:
+    return read_stored(cache / LEDGER, Ledger) if (cache / LEDGER).exists() else Ledger()
 
 
 def record(cache: Path, keys: Mapping[tuple[str, str], set[str]]) -> None:
     """Add keys by (take id, content hash). This comes before their tensors, so that a killed run's are known too."""
-    ledger = _read(cache)
+    ledger = read(cache)
     for (take, content), more in keys.items():
         versions = ledger.takes.setdefault(take, {})
         versions[content] = sorted(more.union(versions.get(content, [])))
     write_record(cache / LEDGER, ledger)
 
 
-def hashes_of(cache: Path, takes: Collection[str]) -> set[str]:
-    return {content for take, versions in _read(cache).takes.items() if take in takes for content in versions}
-
-
-def videos(cache: Path) -> set[str]:
-    """Every id and content hash that the cache has known."""
-    takes = _read(cache).takes
-    return set(takes).union(*takes.values())
-
-
 def withdraw(cache: Path, excluded: Collection[str]) -> None:
     """Remove the videos with these ids or content hashes. A kill at any point leaves work that a rerun completes."""
-    ledger = _read(cache)
+    ledger = read(cache)
     takes, doomed = set(), set[str]()
     for take, versions in ledger.takes.items():
         for content, keys in versions.items():
@@ -59,7 +64,3 @@ def withdraw(cache: Path, excluded: Collection[str]) -> None:
     for key in doomed.difference(*(keys for versions in ledger.takes.values() for keys in versions.values())):
         tensor_path(cache, key).unlink(missing_ok=True)
     write_record(cache / LEDGER, ledger)
-
-
-def _read(cache: Path) -> _Ledger:
-    return read_stored(cache / LEDGER, _Ledger) if (cache / LEDGER).exists() else _Ledger()

@@ -14,6 +14,7 @@ from mev_wan.annotation.finetune.corpus import read_corpus
 from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import RECIPES, read_recipe
 from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, segment_prompt
+from mev_wan.content import hash_file, hash_text
 from mev_wan.vlm import Question, open_model
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.loading import load
@@ -119,6 +120,21 @@ def test_examples_cover_long_takes_and_single_events_and_no_test_take(data, tmp_
     statuses = {(e.start, e.end): e.answer.status for e in corpus.training}
     assert statuses == {(0, 1): "multiple", (1, 2): "single", (0, 0.7): "single", (0.7, 1.7): "single"}
     assert corpus.training[3].answer.model_dump()["events"] == [{"start": 0, "end": 1, "explanation": "It is light"}]
+
+
+@pytest.mark.parametrize("original", ["test", "validation", "withdrawn"])
+def test_a_copy_of_a_held_out_or_withdrawn_video_is_not_trained_on(data, tmp_path, original):
+    videos = shutil.copytree(data / "videos", tmp_path / "videos")
+    shutil.copy(videos / "b.mp4", videos / "copy.mp4")
+    (tmp_path / "two.json").write_text(json.dumps(dict.fromkeys(["a", "copy"], TAKE)))
+    split = {"videos": {"a": "train", "copy": "train", "b": original}}
+    if original == "withdrawn":
+        split["withdrawn"] = {hash_text(split["videos"].popitem()[0]): [hash_file(videos / "b.mp4")]}
+    (tmp_path / "split.json").write_text(json.dumps(split))
+    changes = f"annotations={tmp_path / 'two.json'}", f"split={tmp_path / 'split.json'}", f"videos={videos}"
+    corpus = read_corpus(read_recipe("smolvlm2", settings(data, tmp_path, *changes)))
+    assert {example.take.id for example in corpus.training} == {"a"}
+    assert list(map(str, corpus.skipped)) == ["take copy: a copy of it is held out or withdrawn"]
 
 
 def test_a_damaged_video_is_reported_and_replaced(data, tmp_path, caplog):
