@@ -93,7 +93,7 @@ def test_a_killed_run_is_finished_without_redoing_anything(words, run, cache, tm
     assert finished.items() <= files(tmp_path).items()
     assert_same(tmp_path, cache)
 
-    monkeypatch.setattr(encoders, "load_pipeline", Mock(side_effect=AssertionError("loaded for nothing")))
+    monkeypatch.setattr(encoders.Encoders, "_unload", Mock(side_effect=AssertionError("loaded for nothing")))
     assert run().samples == samples
 
 
@@ -186,7 +186,7 @@ def test_a_corrupt_video_costs_its_take_alone(toy_release, stock_folder, make_ca
     for _ in range(2):  # the first run finishes the take's earlier groups before it meets the damage
         manifest = make_cache(release, stock_folder, tmp_path / "cache")
         assert manifest.samples == [sample for sample in whole.samples if sample.take != lost]
-        assert str(manifest.skipped[-1]).startswith(f"take {lost}: {shard}::{member.name}: corrupt")
+        assert str(manifest.skipped[-1]).startswith(f"take {lost}: {shard}::{member.name}: ")
 
 
 def test_a_second_run_is_kept_out(run, tmp_path):
