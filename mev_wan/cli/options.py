@@ -41,4 +41,4 @@ def add_device_option(parser: ArgumentParser) -> None:
 
 
 def add_time_unit_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--time-unit", metavar="s|ms|25fps", help="of a table whose header states none")
+    parser.add_argument("--time-unit", metavar="s|ms|25fps|frames", help="of times whose file states none")

@@ -9,16 +9,17 @@ from typing import Literal
 
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.formats import charades, losslesscut
-from mev_wan.data.formats.cells import per_second
 from mev_wan.data.formats.entries import Entry, build_takes
 from mev_wan.data.formats.eval_records import timed_records
 from mev_wan.data.formats.json_layouts import json_entries
 from mev_wan.data.formats.sheets import is_parquet
 from mev_wan.data.formats.tables import table_entries
+from mev_wan.data.formats.time_units import is_unit
 from mev_wan.data.mev_metadata import add_metadata
 from mev_wan.data.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
 from mev_wan.data.text import open_text
 from mev_wan.errors import InputError
+from mev_wan.timeline.documents import JSON_LINES
 from mev_wan.timeline.fields import located
 
 RELEASE_FILES = (
@@ -43,15 +44,15 @@ def read_annotations(
 ) -> list[Take]:
     """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
 
-    What is left out goes to `on_skip`, or to the log. `time_unit` ("s", "ms" or a rate such as "25fps") is the unit
-    of a table whose header states none.
+    What is left out goes to `on_skip`, or to the log. `time_unit` is the unit of times whose file states none: "s",
+    "ms", a rate such as "25fps", or "frames" at the file's own rate.
 
     `uncaptioned` says which events with no caption are kept, with `UNCAPTIONED` for one: all, none, or those "marked"
     as waiting for one by a dataset stage.
     """
     path = Path(path)
-    if time_unit is not None and per_second(time_unit) is None:
-        raise InputError(f"the time unit must be s, ms or a frame rate such as 25fps, not {time_unit!r}")
+    if time_unit is not None and not is_unit(time_unit):
+        raise InputError(f"the time unit must be s, ms, frames or a frame rate such as 25fps, not {time_unit!r}")
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
     with collector_paused():
         with located(path):
@@ -80,10 +81,10 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
         raise InputError("the file is empty")
     if suffix == ".llc" or (_JSON.match(head) and re.search(rf"{losslesscut.SIGNATURE}\W?\s*:", head, re.IGNORECASE)):
         return [losslesscut.project_entry(path)]
-    if suffix == ".json" or _JSON.match(head):
-        return timed_records(json_entries(path), path)
+    if suffix in (".json", *JSON_LINES) or _JSON.match(head):
+        return timed_records(json_entries(path, time_unit, uncaptioned), path)
     if suffix not in (".csv", ".tsv") and charades.SIGNATURE.search(head):
-        return charades.charades_entries(path)
+        return charades.charades_entries(path, time_unit)
     return table_entries(path, time_unit, uncaptioned)
 
 

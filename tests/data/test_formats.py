@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from mev_wan.data import Footage, read_annotations
+from mev_wan.data import Footage, read_annotations, write_annotations
 from mev_wan.data.formats import json_stream
 from mev_wan.errors import InputError
 
@@ -55,6 +55,84 @@ def test_youcook2s_original_layout(read):
     assert spans(takes) == {"v": [(1, 5, "chop")]}
 
 
+def lines(*rows):
+    return "\r\n".join(map(json.dumps, rows))
+
+
+EVENTS = [{"start": 0, "end": 48, "text": "a"}, {"start": 48, "end": 120, "text": "b"}]
+FRAMES = {"timestamps": [[0, 48], [48, 120]], "sentences": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines(
+            *(
+                {"vid": "v", "query": q, "duration": 150, "relevant_windows": [w]}
+                for q, w in (("a", [0, 2]), ("b", [2, 5]))
+            )
+        ),
+        lines(
+            {"video": "v", "start": 0, "end": "0:02", "caption": "a"},
+            {"Video": "v", "start": 2, "end": 5.0, "caption": "b"},
+        ),
+        lines({"video_id": "v", "fps": 24, "time_unit": "frames"} | FRAMES),
+        [
+            {"video": "v", "start_ms": 0, "end_ms": 2000, "text": "a"},
+            {"video": "v", "start_ms": 2000, "end_ms": 5000, "text": "b"},
+        ],
+        {"v": FRAMES | {"fps": 24, "num_frames": 130}},  # TACoS
+        {"v": FRAMES | {"fps": "24", "duration": 5.2}},
+        {"v": FRAMES | {"duration": 120}, "fps": 24, "time_unit": "frames"},
+        {"v": {"timestamps": [[0, 2], [2, 5]], "sentences": ["a", "b"], "fps": 24}},
+        {"fps": 24, "unit": "frames", "videos": [{"uuid": "v", "events": EVENTS}]},
+        {
+            "videos": [
+                {
+                    "id": "v",
+                    "fps": 24,
+                    "events": [
+                        {"start_frame": e["start"], "end_frame": e["end"], "caption": e["text"]} for e in EVENTS
+                    ],
+                }
+            ]
+        },
+        {
+            "database": {"v": {"annotations": [{"segment": [0, 2], "label": "a"}, {"segment": [2, 5], "label": "b"}]}}
+        },  # COIN
+    ],
+    ids=range(11),
+)
+def test_spellings_of_one_take_in_json(read, tmp_path, content):
+    takes, skipped = read(content)
+    assert (spans(takes), skipped) == ({"v": [(0, 2, "a"), (2, 5, "b")]}, [])
+    for name in ("again.json", "again.csv"):
+        write_annotations(tmp_path / name, takes)
+        assert spans(read_annotations(tmp_path / name)) == spans(takes)
+
+
+def test_whole_numbers_beside_a_frame_rate_need_their_unit(read, tmp_path):
+    with pytest.raises(InputError, match="video 1: 120, beside 24 fps, could be seconds or frames"):
+        read({"v": FRAMES | {"fps": 24}})
+    for unit, end in (("frames", 5), ("48fps", 2.5), ("ms", 0.12), ("s", 120)):
+        (take,) = read_annotations(tmp_path / "data", time_unit=unit)
+        write_annotations(tmp_path / "again.json", [take])
+        assert take.timeline.duration == read_annotations(tmp_path / "again.json")[0].timeline.duration == end
+
+
+def test_a_file_may_be_one_videos_entry(read):
+    (take,), _ = read({"video": "v.mp4", "prompt": "A rabbit", "events": EVENTS})
+    assert (spans([take]), take.prompts) == ({"v.mp4": [(0, 48, "a"), (48, 120, "b")]}, {"short": "A rabbit"})
+
+
+def test_json_lines_list_their_broken_lines(read):
+    row = {"qid": 7, "vid": "v", "query": "a", "duration": 5, "relevant_windows": [[0, 1], [4, 6]]}
+    takes, skipped = read(f"{lines(row)}\n\n{{oops\n{lines(row | {'relevant_windows': []})}", "a.jsonl")
+    assert spans(takes) == {"v": [(0, 1, "a"), (4, 5, "a")]}
+    assert takes[0].records[0].fields["qid"] == 7
+    assert [skip.split(":")[0] for skip in skipped] == ["line 3", "line 4 (v)"]
+
+
 def test_charades_gathers_scattered_lines(read):
     takes, skipped = read("A 2 3.5##late, ## really\r\nB 0 1##other\n\nA 0.5 2##early\nA 7##lost\nB 4 4##empty\n")
     assert spans(takes) == {"A": [(0.5, 2, "early"), (2, 3.5, "late, ## really")], "B": [(0, 1, "other")]}
@@ -68,10 +146,10 @@ def test_storybench_keeps_later_events_in_place_after_a_broken_one(read):
     assert (takes[0].prompts, len(skipped)) == ({"short": "sky"}, 2)
 
 
-def test_eval_records_take_their_times_from_the_annotations_beside_them(read, caplog):
+def test_eval_records_take_their_times_from_the_annotations_beside_them(read):
     record = {"id": "r", "uuid": "v", "event_ids": [2, 3], "event_captions": ["b", "c"], "global_caption": "G"}
-    assert spans(read([record], "records.json")[0]) == {"r": [(0, 1, "b"), (1, 2, "c")]}
-    assert "last 1 s each" in caplog.text
+    takes, (skipped,) = read([record], "records.json")
+    assert (takes, "holds no times" in skipped) == ([], True)
     events = [{"event_id": n, "start_time": n * n, "end_time": (n + 1) ** 2, "caption": "x"} for n in (1, 2, 3)]
     read({"videos": [{"uuid": "v", "events": events}]}, "annotations.json")
     (take,), _ = read([record | {"global_caption_type": "middle"}], "records.json")
@@ -124,10 +202,12 @@ def test_the_json_window_changes_nothing(tmp_path, monkeypatch, indent, decoy):
         ("a.csv", b"video,start,end,caption\nv,0,1,caf\xe9", "save the file as UTF-8"),
         ("a.csv", b" \n", "empty"),
         ("a.xlsx", b"PK", "save its sheet as CSV"),
+        ("a.csv", b"PK\x03\x04\xff", "is a workbook"),
+        ("a.jsonl", b'{"vid": "v", "query": "a"}', "not annotations in a known format: .* start, end"),
         ("a.parquet", b"PAR1 cut short", "not a readable Parquet file"),
         ("a.txt", b"Dear diary, today\nwas long", "not annotations in a known format"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

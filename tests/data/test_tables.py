@@ -39,6 +39,16 @@ def read(tmp_path):
         'Start,End,Name\n0,1.125,"a, b"\n1.125,61.5,é',
         '00:00:00.000,00:00:01.125,"a, b"\r00:00:01.125,00:01:01.500,é',
         'Start (8 fps),End (8 fps),Name\n0,9,"a, b"\n9,492,é',
+        'video,start_frame,end_frame,FPS,caption\nv,0,9,8,"a, b"\nv,18,984,16/1,é',
+        'video,startFrame,endFrame,frame rate,video_duration,caption\nv,0,9,8,62,"a, b"\nv,9,492,8,62,é',
+        'video,start_frame,end_frame,fps,caption\nv,0,9,,"a, b"\nv,9,492,8.0E+00,é',
+        'video,start,end,unit,fps,caption\nv,0,9,frames,8,"a, b"\nv,1125,61500,ms,,é',
+        'video,start,end,fps,video_duration,caption\nv,0,9,8,62,"a, b"\nv,9,492,8,62,é',
+        'video,start,end,fps,caption\nv,0,1.125,25,"a, b"\nv,1.125,61.5,25,é',
+        'video, start, end, caption, notes\nv, 0, 1.125, "a, b", x\nv, 1.125, 61.5, é, y',
+        "narration_id,video_id,narration_timestamp,start_timestamp,stop_timestamp,start_frame,stop_frame,narration,verb\n"
+        'v_0,v,00:00:00.5,00:00:00.00,00:00:01.125,1,67,"a, b",x\nv_1,v,,00:00:01.125,00:01:01.50,67,3690,é,y',
+        'qid,query,duration,vid,relevant_windows\n1,"a, b",150,v,"[[0, 1.125]]"\n2,é,150,v,"[[1.125, 61.5]]"',
     ],
 )
 def test_spellings_of_one_sheet(read, text):
@@ -53,6 +63,9 @@ def test_spellings_of_one_sheet(read, text):
         ("video;start;end;caption\nv;0.5;1,234;a", "line 2: 1,234 could be"),
         ("0,48,a\n48,120,b", "could be seconds or frames"),
         ("video,start_frame,end_frame,caption\nv,0,48,a", "25 fps"),
+        ("video,start,end,fps,caption\nv,0,48,24,a", "line 2: 48, beside 24 fps, could be seconds or frames"),
+        ("video,start,end,time_unit,caption\nv,0,48,ticks,a", "'ticks', which says nothing of seconds"),
+        ("film,start,end,caption\nv,0,1,a\nv,1,2,b\nw,0,1,c", "times start again with each 'film'"),
         ("video,start,end,Caption,caption\nv,0,1,a,b", "mean the same"),
         ("video,start,caption\nv,0,a", "the header lacks end"),
         (HEADER + 'v,0,1,"never closed\nv,1,2,b', "line 2: .*quote"),
@@ -71,6 +84,43 @@ def test_the_unit_can_be_given(read):
     assert read("0,48,a", time_unit="s") == read("start (s),end (s),name\n0,48,a") == [("v", 0, 48, "a")]
     with pytest.raises(InputError, match="such as 25fps"):
         read("0,48,a", time_unit="frames")
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("name,start,end,description", ["v.mp4,0,1,a", "w.MOV,5,6,b"]),
+        ("name,start,end,description", ["v,0,1,a", "w,0,1,b"]),
+        ("start,end,caption,footage", ["0,1,a,v.mp4", "5,6,b,w.mp4"]),
+        ("id,name,start,end,description", ["1,v.mp4,0,1,a", "2,w.mp4,0,1,b"]),
+    ],
+)
+def test_videos_are_told_apart_under_any_columns_name(read, header, rows):
+    assert [(video[0], caption) for video, *_, caption in read("\n".join([header, *rows]))] == [("v", "a"), ("w", "b")]
+
+
+def test_segments_names_are_not_videos(read):
+    assert read("name,start,end,description\nintro,0,1,a\nend,1,2,b") == [("v", 0, 1, "a"), ("v", 1, 2, "b")]
+    assert read("no,start,end,description\n1,1,2,b\n2,0,1,a") == [("v", 0, 1, "a"), ("v", 1, 2, "b")]
+
+
+@pytest.mark.parametrize("last", ["prompt", "notes"])
+def test_the_rest_of_a_caption_is_not_taken_for_the_next_cell(read, last):
+    skipped = []
+    text = f"video,start,end,caption,{last}\nv,0,1.5,It stretches, and yawns\nv,1.5,3,It sits,A rabbit"
+    assert read(text, skipped.append) == [("v", 1.5, 3, "It sits")]
+    assert [str(skip).partition("v.csv: ")[2] for skip in skipped] == [
+        "line 2: 'and yawns' looks like the rest of its caption; quote text that holds ','"
+    ]
+
+
+def test_prompts_that_disagree_are_listed(read):
+    skipped = []
+    rows = "v,0,1,It stretches,and yawns\nv,1,2,b,A rabbit\nw,0,1,c,A dog\nw,1,2,d,\nw,2,3,e,A dog "
+    assert [video for video, *_ in read(f"video,start,end,caption,prompt\n{rows}", skipped.append)] == ["w"] * 3
+    assert [skip.reason for skip in skipped] == [
+        "line 3 gives the prompt 'A rabbit', but an earlier row gives 'and yawns'"
+    ]
 
 
 def test_broken_rows_are_listed_by_line(read):

@@ -10,7 +10,7 @@ from mev_wan.data.formats.columns import Column
 from mev_wan.data.labels import TRUTH
 from mev_wan.errors import InputError
 
-UNIT_HELP = "name the columns like `Start (s)`, `Start (ms)` or `Start (25 fps)`, or give --time-unit"
+UNIT_HELP = "name the columns like `Start (s)` or `Start (25 fps)`, or give a --time-unit such as 25fps or s"
 
 _RATE = re.compile(r"(\d+(?:[.,]\d+)?)\s*fps")
 _UNITS = {r"ms|msecs?|milliseconds?": 1000.0, r"mins?|minutes?": 1 / 60, r"s|secs?|seconds?|(h+:)?m+:s+\S*": 1.0}
@@ -36,18 +36,15 @@ def per_second(unit: str) -> float | None:
 class Cells:
     """Reads a column at a time. An empty cell becomes None, and one that cannot be read stays as it is."""
 
-    def __init__(self, delimiter: str | None, time_unit: str | None) -> None:
-        self._delimiter, self._time_unit = delimiter, time_unit
+    def __init__(self, delimiter: str | None) -> None:
+        self._delimiter = delimiter
         self._marks: dict[str, tuple[int, str]] = {}  # the first line and value in each notation
 
     def read(self, column: Column, cells: Sequence[Any], lines: Sequence[int]) -> Sequence[Any]:
         if column.kind == "text":
             return [None if cell == "" else cell for cell in cells] if "" in cells else cells
         if column.kind in ("time", "number"):
-            values = self._numbers(cells, lines)
-            if column.kind == "time" and (count := self._rate(column)) != 1:
-                return [value / count if isinstance(value, int | float) else value for value in values]
-            return values
+            return self._numbers(cells, lines)
         read = {"flag": _flag, "integer": _integer, "json": _json}[column.kind]
         if column.kind == "json":
             return [read(cell) for cell in cells]
@@ -68,18 +65,11 @@ class Cells:
                 cause = f"{value} could be {decimal} or {whole}"
                 raise InputError(f"line {line}: {cause}; write all decimals with a point, and no thousands separators")
 
-    def _rate(self, column: Column) -> float:
-        stated = per_second(column.unit)
-        given = per_second(self._time_unit) if self._time_unit else None
-        if stated is None and column.unit and not (given and column.unit.startswith("frame")):
-            raise InputError(f"{column.key} is in {column.unit!r}, which says nothing of seconds; {UNIT_HELP}")
-        return stated or given or 1.0
-
     def _numbers(self, cells: Sequence[Any], lines: Sequence[int]) -> Sequence[Any]:
         if self._delimiter is None:
             if str not in set(map(type, cells)):
                 return [None if cell != cell else cell for cell in cells]  # pandas stores a hole as NaN
-            cells = [cell or "" for cell in cells]
+            cells = ["" if cell is None else str(cell) for cell in cells]
         joined = "\n" + "\n".join(cells).replace(" ", "") + "\n"
         for name, pattern in _MARKS.items():
             if name not in self._marks and ("point" in name or "," in joined) and (match := pattern.search(joined)):
@@ -115,6 +105,6 @@ def _integer(cell: Any) -> Any:
 
 def _json(cell: Any) -> Any:
     try:
-        return json.loads(cell) if cell else None
+        return json.loads(cell) if cell != "" else None
     except (ValueError, TypeError, RecursionError):
         return cell

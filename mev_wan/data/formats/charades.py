@@ -6,13 +6,14 @@ from pathlib import Path
 
 from mev_wan.data.formats.cells import read_number
 from mev_wan.data.formats.entries import Entry, EntryCollector
+from mev_wan.data.formats.time_units import to_seconds
 from mev_wan.data.takes import Skipped
 from mev_wan.data.text import open_text
 
 SIGNATURE = re.compile(r"^[ \t]*[^\s,;]+[ \t]+[\d.,:-]+[ \t]+[\d.,:-]+[ \t]*##", re.MULTILINE)
 
 
-def charades_entries(path: Path) -> Iterator[Entry | Skipped]:
+def charades_entries(path: Path, time_unit: str | None) -> Iterator[Entry | Skipped]:
     videos = EntryCollector()
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
@@ -22,4 +23,5 @@ def charades_entries(path: Path) -> Iterator[Entry | Skipped]:
                 videos.add(words[0], {"start_time": start, "end_time": end, "caption": caption.strip()}, number)
             elif line.strip():
                 yield Skipped(f"line {number}", "is not of the form `ID start end##sentence`")
+    to_seconds(list(videos.entries.values()), time_unit)
     yield from videos.entries.values()

@@ -25,6 +25,8 @@ class Column(NamedTuple):
 UUID = Column("video", "uuid")
 CAPTION = Column("event", "caption")
 START, END, DURATION = (Column("event", key, "time") for key in ("start_time", "end_time", "duration"))
+SPANS = Column("event", "spans", "json")  # [start, end], or a list of such pairs
+VIDEO_DURATION = Column("video", "duration", "time")
 
 _MEV = {
     "uuid": UUID,
@@ -37,7 +39,7 @@ _MEV = {
     "subject_profile": Column("prompt", "subject_profile"),
     "background": Column("prompt", "background"),
     "total_events": Column("video", "total_events", "integer"),
-    "video_duration": Column("video", "duration", "time"),
+    "video_duration": VIDEO_DURATION,
     RELEASE_HASH: Column("video", RELEASE_HASH),
     SOURCE_VIDEO: Column("video", SOURCE_VIDEO),
     f"event_{EXTRA}": Column("event", EXTRA, "json"),
@@ -48,16 +50,18 @@ _MEV_NAMES = {column: name for name, column in _MEV.items()}
 # Without separators, best first. A lesser name beside a better one is a column like any other.
 _SPELLINGS = {
     UUID: "uuid video videoid videoname videofile videofilename videopath mediafilename file filename filepath path "
-    "clip clipname source id",
-    START: "starttime start begin begintime starts from in",
-    END: "endtime end stop stoptime finish ends to out",
+    "vid vidname youtubeid videouid movie clip clipname source id",
+    START: "starttime start starttimestamp timestart begin begintime starts from in",
+    END: "endtime end endtimestamp timeend stop stoptime stoptimestamp finish ends to out",
     DURATION: "duration",
-    _MEV["video_duration"]: "videoduration videolength",
-    CAPTION: "eventcaption caption captions sentence description text label action event name",
+    VIDEO_DURATION: "videoduration videolength",
+    CAPTION: "eventcaption caption captions sentence description text narration query desc label action event name",
     Column("prompt", "short_caption"): "globalshortcaption globalprompt globalcaption prompt",
 }
+_SPANS_SPELLINGS = ("relevantwindows", "timestamps", "timestamp", "segment", "span", "ts")
 _UNIT = re.compile(
-    r"(.+?)(?:\s*[(\[](.*)[)\]]|[\s_-]+(?:in[\s_])?(s|secs?|seconds?|ms|milliseconds|mins?|minutes|frames?))\W*"
+    r"(.+?)(?:\s*[(\[](.*)[)\]]|(?:[\s_-]+(?:in[\s_])?|(?=frame|ms|sec))"
+    r"(s|secs?|seconds?|ms|milliseconds|mins?|minutes|frames?))\W*"
 )
 
 
@@ -66,11 +70,19 @@ def read_header(names: Sequence[str]) -> list[Column | None]:
     columns = [column_named(name) if snake_case(name) else None for name in names]
     stems = [_stem_and_unit(name) for name in names]
     for column, spellings in _SPELLINGS.items():
-        for spelling in spellings.split():
-            if found := [index for index, (stem, _) in enumerate(stems) if stem == spelling]:
-                index = min(found, key=lambda index: len(stems[index][1]))  # `start` before `start_frame`
-                columns[index] = column._replace(unit=stems[index][1] if column.kind == "time" else "")
-                break
+        order = spellings.split()
+        ranks = [
+            (unit.startswith("frame"), order.index(stem), len(unit), index)  # `start_timestamp` before `start_frame`
+            for index, (stem, unit) in enumerate(stems)
+            if stem in order
+        ]
+        if ranks:
+            index = min(ranks)[-1]
+            columns[index] = column._replace(unit=stems[index][1] if column.kind == "time" else "")
+    spans = [index for spelling in _SPANS_SPELLINGS for index, (stem, _) in enumerate(stems) if stem == spelling]
+    if spans and not any(column and column.key in (START.key, END.key) for column in columns):
+        columns[spans[0]] = SPANS._replace(unit=stems[spans[0]][1])
+        return [VIDEO_DURATION if column == DURATION else column for column in columns]
     return columns
 
 
@@ -85,6 +97,8 @@ def check_distinct(names: Sequence[str], columns: Sequence[Column | None]) -> No
 def lacking(columns: Sequence[Column | None], uncaptioned: bool = False) -> list[str]:
     """Which of an event's start, end and caption have no column."""
     keys = {column.key for column in columns if column and column.owner == "event"}
+    if any(column and column[:3] == SPANS[:3] for column in columns):
+        keys |= {START.key, END.key}
     needs = {"start": {START.key}, "end": {END.key, DURATION.key}} | ({} if uncaptioned else {"caption": {CAPTION.key}})
     return [name for name, choices in needs.items() if keys.isdisjoint(choices)]
 

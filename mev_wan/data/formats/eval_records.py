@@ -1,6 +1,5 @@
 """Times for MEV-Eval's prompt records, which hold none of their own."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,27 +13,22 @@ from mev_wan.timeline.fields import located
 
 NEIGHBOURS = ("annotations.json", "mev.json")
 
-logger = logging.getLogger(__name__)
-
 
 def timed_records(entries: Iterable[Entry | Skipped], path: Path) -> Iterator[Entry | Skipped]:
-    """Records get the spans in the annotations beside `path`, or else a second an event. Other entries pass."""
+    """Records get the spans in the annotations beside `path`, or are left out. Other entries pass."""
     annotated = None
-    untimed = 0
     for entry in entries:
         if isinstance(entry, Entry) and RECORD_IDS in entry.fields:
             events = [event for event in entry.events if isinstance(event, dict)]
             if not any("start_time" in event for event in events):
                 annotated = _annotated(path) if annotated is None else annotated
-                found = [annotated.get((entry.fields.get(SOURCE_VIDEO), _event_id(event))) for event in events]
-                untimed += not all(found)
-                for index, (event, known) in enumerate(zip(events, found, strict=True)):
-                    span = (known.start, known.end) if known and all(found) else (index, index + 1)
-                    event["start_time"], event["end_time"] = span
+                for event in events:
+                    if not (known := annotated.get((entry.fields.get(SOURCE_VIDEO), _event_id(event)))):
+                        cause = f"a record holds no times, and no {' or '.join(NEIGHBOURS)} beside it has them"
+                        entry = Skipped(f"{entry.place} ({entry.fields['uuid']})", cause)
+                        break
+                    event["start_time"], event["end_time"] = known.start, known.end
         yield entry
-    if untimed:
-        message = "%s: the events of %d records last 1 s each, as no %s beside it has their times"
-        logger.warning(message, path, untimed, " or ".join(NEIGHBOURS))
 
 
 def _annotated(path: Path) -> dict[tuple[object, str | None], Event]:

@@ -1,18 +1,24 @@
-"""The JSON formats, told apart by their keys: MEV, ActivityNet Captions, YouCook2, StoryBench and MEV-Eval records."""
+"""JSON annotations, told apart by their keys: MEV, ActivityNet, YouCook2, StoryBench, MEV-Eval, or a table's rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 from mev_wan.data.formats.cells import read_number
+from mev_wan.data.formats.columns import CAPTION, DURATION, END, START, UUID, Column, lacking, read_header
 from mev_wan.data.formats.entries import Entry, Fields, id_field
-from mev_wan.data.formats.json_stream import json_items
+from mev_wan.data.formats.json_stream import json_items, json_lines, starts_as_lines
+from mev_wan.data.formats.sheets import sheet_of
+from mev_wan.data.formats.tables import sheet_entries, with_video_column
+from mev_wan.data.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.labels import snake_case
 from mev_wan.data.splits import SOURCE_VIDEO
 from mev_wan.data.takes import PROMPT_KEYS, Skipped
 from mev_wan.data.text import open_text
 from mev_wan.errors import InputError
+from mev_wan.timeline.documents import JSON_LINES
 from mev_wan.timeline.fields import as_mapping, list_field, text_field
 
 STORYBENCH_FPS = 8
@@ -21,33 +27,101 @@ RECORD_IDS = "event_ids"  # stays in the entry of a MEV-Eval record, and marks i
 Events = list[Fields | InputError]
 
 
-def json_entries(path: Path) -> Iterator[Entry | Skipped]:
-    waiting: list[Skipped] = []  # until the file is known to be annotations at all
-    number, recognised = 0, False
+def json_entries(path: Path, time_unit: str | None = None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
+    items: list[tuple[str | int | None, Any]] = []  # each with its key, or its line's number
+    notes, begun = {}, False  # remarks on the whole file; whether a video's entry has been seen
     with open_text(path) as file:
-        for key, item in json_items(file):
-            if key is not None and not isinstance(item, dict) and (not recognised or key.strip().lower() in _NOTES):
-                continue  # a remark on the whole file
-            number += 1
-            place = f"video {number}"
-            try:
-                fields = as_mapping(item, "a video's id and events")
-                if (layout := next(filter(fields.__contains__, _LAYOUTS), None)) is None:
-                    raise InputError("has no events")
-                recognised = True
-                if key is not None:
-                    fields.setdefault("uuid", key)
-                entry = Entry(place, fields, _LAYOUTS[layout](fields))
-            except InputError as error:
-                name = key or (item.get("uuid") if isinstance(item, dict) else None)
-                waiting.append(Skipped(f"{place} ({name})" if name else place, str(error)))
+        lines = path.suffix.lower() in JSON_LINES or starts_as_lines(file)
+        for key, item in json_lines(file) if lines else json_items(file):
+            if isinstance(key, str) and not isinstance(item, dict) and (not begun or key.strip().lower() in _NOTES):
+                notes[key.strip().lower()] = item
             else:
-                yield from waiting
-                waiting.clear()
-                yield entry
-    if number and not recognised:
-        raise InputError(f"not annotations in a known format: no entry has any of the keys {', '.join(_LAYOUTS)}")
-    yield from waiting
+                items.append((key, item))
+                begun = begun or (isinstance(item, dict) and bool(_layout({name.strip().lower() for name in item})))
+    timing = {key: notes[key] for key in RATE_KEYS + UNIT_KEYS if key in notes}
+    if not begun and _layout(notes):  # the file is one video's entry
+        items, begun = [(None, notes | {str(key): item for key, item in items})], True
+    if not begun:
+        yield from _row_entries(items, timing, path, time_unit, uncaptioned)
+        return
+    results: list[Entry | Skipped] = []
+    for number, (key, item) in enumerate(items, 1):
+        place, name = (f"line {key}", None) if isinstance(key, int) else (f"video {number}", key)
+        try:
+            fields = _mapping(item)
+            if (layout := _layout(fields)) is None:
+                raise InputError("has no events")
+            if "uuid" not in fields and (name := name or fields.get(_respelling(tuple(fields))[1])) is not None:
+                fields["uuid"] = name
+            if isinstance(fields.get("prompt"), str):
+                fields.setdefault("global_prompt", fields["prompt"])
+            fields = timing | fields if timing else fields
+            results.append(Entry(place, fields, _LAYOUTS[layout](fields)))
+        except InputError as error:
+            name = name or (item.get("uuid") if isinstance(item, dict) else None)
+            results.append(Skipped(f"{place} ({name})" if name else place, str(error)))
+    to_seconds([entry for entry in results if isinstance(entry, Entry)], time_unit, mevs_own="total_videos" in notes)
+    yield from results
+
+
+def _row_entries(
+    items: list[tuple[Any, Any]], timing: Fields, path: Path, time_unit: str | None, uncaptioned: bool
+) -> Iterator[Entry | Skipped]:
+    """An object for each event, as in QVHighlights, is a table's row."""
+
+    def lacks(columns: Sequence[Column | None]) -> list[str]:
+        if missing := lacking(columns, uncaptioned):
+            keys = f"no entry has any of the keys {', '.join(_LAYOUTS)}, or an event's own {', '.join(missing)}"
+            raise InputError(f"not annotations in a known format: {keys}")
+        return missing
+
+    line_name, rows, broken = "line" if items and isinstance(items[0][0], int) else "entry", {}, []
+    for number, (key, item) in enumerate(items, 1):
+        number = key if isinstance(key, int) else number
+        try:
+            rows[number] = timing | ({"id": key} if isinstance(key, str) else {}) | _mapping(item)
+        except InputError as error:
+            broken.append(Skipped(f"{line_name} {number}", str(error)))
+    if broken and not rows:
+        raise InputError(f"not annotations in a known format: {broken[0]}")
+    yield from broken
+    if rows:
+        sheet = sheet_of(rows, lacks, line_name)
+        yield from sheet_entries(sheet._replace(columns=with_video_column(sheet, path)), path, time_unit, uncaptioned)
+
+
+def _mapping(item: object) -> Fields:
+    if isinstance(item, InputError):
+        raise item
+    return as_mapping(item, "a video's id and events")
+
+
+def _layout(keys: Collection[str]) -> str | None:
+    """With one caption in place of `sentences`, the `timestamps` are a row's."""
+    layout = next(filter(keys.__contains__, _LAYOUTS), None)
+    is_row = layout == "timestamps" and "sentences" not in keys and CAPTION in _respelling(tuple(keys))[0].values()
+    return None if is_row else layout
+
+
+@lru_cache(maxsize=256)
+def _respelling(keys: tuple[str, ...]) -> tuple[dict[str, Column], str]:
+    """Keys may have the names of a table's columns. The event's columns by key, and the key of the video's id."""
+    columns = dict(zip(keys, read_header(keys), strict=True))
+    own = [column[:3] for column in (START, END, DURATION, CAPTION)]
+    renamed = {key: column for key, column in columns.items() if column and column[:3] in own}
+    return renamed, next((key for key, column in columns.items() if column == UUID), "uuid")
+
+
+def _respelled(item: object) -> Fields:
+    event = as_mapping(item, "caption, start_time and end_time")
+    if "start_time" in event and "end_time" in event and "caption" in event:
+        return event
+    if isinstance(event.get("segment"), list):  # YouCook2's and COIN's
+        span = _timed(event.pop("segment"), None)
+        event = {key: span[key] for key in (START.key, END.key)} | event
+    columns = _respelling(tuple(event))[0]
+    renamed = {columns[key].key if key in columns else key: value for key, value in event.items()}
+    return renamed | units_of(columns.values())
 
 
 def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
@@ -61,7 +135,7 @@ def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
 
 
 def _mev(fields: Fields) -> Events:
-    return each_event(_pop_list(fields, "events"), lambda item: as_mapping(item, "caption, start_time and end_time"))
+    return each_event(_pop_list(fields, "events"), _respelled)
 
 
 def _activitynet(fields: Fields) -> Events:
@@ -69,11 +143,7 @@ def _activitynet(fields: Fields) -> Events:
 
 
 def _youcook2(fields: Fields) -> Events:
-    def respell(item: object) -> Fields:
-        step = as_mapping(item, "segment and sentence")
-        return _timed(step.pop("segment", None), step.pop("sentence", None)) | step
-
-    return each_event(_pop_list(fields, "annotations"), respell)
+    return each_event(_pop_list(fields, "annotations"), _respelled)
 
 
 def _storybench(fields: Fields) -> Events:
@@ -90,7 +160,8 @@ def _storybench(fields: Fields) -> Events:
     fields["global_prompt"] = {PROMPT_KEYS["short"]: text_field(fields, "background")}
     if source := text_field(fields, "npz_video"):
         fields[SOURCE_VIDEO] = source
-    return [_timed(edges[index : index + 2], text) for index, (_, text) in enumerate(pairs)]
+    in_seconds = units_of([START._replace(unit="s"), END._replace(unit="s")])
+    return [_timed(edges[index : index + 2], text) | in_seconds for index, (_, text) in enumerate(pairs)]
 
 
 def _eval_record(fields: Fields) -> Events:
@@ -124,7 +195,7 @@ def _pop_list(fields: Fields, key: str) -> list[Any]:
     return items
 
 
-_NOTES = ("total_videos", "version")
+_NOTES = ("total_videos", "version", *RATE_KEYS, *UNIT_KEYS)
 _LAYOUTS: dict[str, Callable[[Fields], Events]] = {
     "events": _mev,
     "timestamps": _activitynet,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from mev_wan.errors import InputError
-from mev_wan.timeline.documents import json_errors, marked_mapping
+from mev_wan.timeline.documents import json_errors, marked_mapping, parse_json
 
 MAX_ITEM_CHARS = 4 << 20
 REACH = 1 << 15  # small enough for the window to stay in the processor's cache
@@ -25,6 +25,25 @@ def json_items(file: TextIO) -> Iterator[tuple[str | None, Any]]:
     yield from _items(cursor, outer=True)
     if cursor.peek():
         raise cursor.fault("Extra data")
+
+
+def starts_as_lines(file: TextIO) -> bool:
+    """Whether a whole object on the first line is followed by another, as in JSON Lines."""
+    head = file.read(MAX_ITEM_CHARS >> 2)
+    file.seek(0)
+    return bool(re.match(r"\s*\{.*\}[ \t]*\r?\n\s*\{", head))
+
+
+def json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
+    """Each line's number, with its value or the InputError that stands for it."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ITEM_CHARS), ""), 1):
+        if len(line) == MAX_ITEM_CHARS:
+            raise InputError(f"line {number}: it is longer than the limit of {MAX_ITEM_CHARS:,} characters")
+        if line.strip():
+            try:
+                yield number, parse_json(line.rstrip(), number)
+            except InputError as error:
+                yield number, InputError(str(error).removeprefix(f"line {number}, "))
 
 
 def _items(cursor: "_Cursor", outer: bool) -> Iterator[tuple[str | None, Any]]:

@@ -1,14 +1,14 @@
-"""CSV and Parquet files as one thing: named columns, read some rows at a time."""
+"""CSV files, Parquet files and lists of JSON rows as one thing: named columns, read some rows at a time."""
 
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.data.formats.columns import Column, check_distinct, read_header
+from mev_wan.data.formats.columns import CAPTION, Column, check_distinct, read_header
 from mev_wan.data.formats.headers import MAX_COLUMNS, Lacks, find_header
 from mev_wan.data.takes import Skipped
 from mev_wan.data.text import MAX_BYTES, open_text
@@ -29,13 +29,11 @@ class Batch(NamedTuple):
 
 
 class Sheet(NamedTuple):
+    names: Sequence[str]
     columns: list[Column | None]
     batches: Callable[[Sequence[int]], Iterator[Batch]]  # of the columns with these indices
-    delimiter: str | None = None  # None for Parquet
-
-    @property
-    def line_name(self) -> str:
-        return "line" if self.delimiter else "row"
+    delimiter: str | None = None  # None where the cells have types
+    line_name: str = "line"
 
 
 def is_parquet(path: Path) -> bool:
@@ -47,6 +45,18 @@ def is_parquet(path: Path) -> bool:
 def open_sheet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
     with (_parquet if is_parquet(path) else _delimited)(path, lacks) as sheet:
         yield sheet
+
+
+def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> Sheet:
+    """`rows` are by their numbers."""
+    names = list(dict.fromkeys(chain.from_iterable(rows.values())))
+
+    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+        numbers = iter(rows)
+        while lines := list(islice(numbers, BATCH_ROWS)):
+            yield Batch(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
+
+    return Sheet(names, _checked(names, lacks), batches, None, line_name)
 
 
 def _checked(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
@@ -83,13 +93,23 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
             if file.metadata.num_rows > MAX_ROWS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
                 raise InputError(f"is past the limit of {MAX_ROWS:,} rows and {MAX_BYTES >> 20:,} MiB unpacked")
             names = file.schema_arrow.names
-            yield Sheet(_checked([name.replace("__index_level_0__", "") for name in names], lacks), batches)
+            columns = _checked([name.replace("__index_level_0__", "") for name in names], lacks)
+            yield Sheet(names, columns, batches, None, "row")
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"not a readable Parquet file: {error}") from None
 
 
 @contextmanager
 def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
+    def remembered(lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            raw[0] = line
+            yield line
+
+    def is_cut(text: str, following: str) -> bool:
+        """A space after the caption's separator, but none before the caption, is a sentence's."""
+        return bool(text and following) and f"{delimiter}{text}{delimiter} {following}" in raw[0]
+
     def rows() -> Iterator[tuple[int, list[str] | str]]:
         line = start + 1
         try:
@@ -100,6 +120,9 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
                     pass  # joined files repeat their header, and pasted ones keep their fence
                 elif len(row) < len(names) and lacks(header[: len(row)]):
                     yield line, f"has {len(row)} cells, not {len(names)}"
+                elif caption and row[caption + 1 :] and is_cut(*row[caption : caption + 2]):
+                    cut = f"{row[caption + 1][:40]!r} looks like the rest of its caption"
+                    yield line, f"{cut}; quote text that holds {delimiter!r}"
                 else:
                     yield line, row if len(row) == len(names) else (row + [""] * len(names))[: len(names)]
                 line = start + reader.line_num + 1
@@ -117,9 +140,12 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
     with open_text(path) as file:
         head = list(islice(file, HEADER_LINES))
         start, delimiter, names = find_header(head, lacks)
-        reader = csv.reader(chain(head[start:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
+        raw, source = [""], remembered(chain(head[start:], file))
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
         header = _checked(names, lacks)
-        yield Sheet(header, batches, delimiter)
+        before_text = [column for column, after in pairwise(header) if after and after.kind == "text"]
+        caption = header.index(CAPTION) if CAPTION in before_text and delimiter in ",;" else None
+        yield Sheet(names, header, batches, delimiter)
 
 
 def _unguarded(cells: Sequence[str]) -> Sequence[str]:
