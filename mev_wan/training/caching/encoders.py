@@ -16,6 +16,7 @@ from mev_wan.errors import InputError
 from mev_wan.models.devices import pick_device
 from mev_wan.models.folder import ENCODERS, ModelFolder
 from mev_wan.models.latents import encode_frames
+from mev_wan.models.memory import is_out_of_memory
 from mev_wan.models.wan_pipeline import MEVWanPipeline
 from mev_wan.training.cache import content_key
 
@@ -49,7 +50,7 @@ class Encoders:
                 self._vae = self._load_vae()
             return encode_frames(self._vae, frames).unbind()
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         _, count, height, width, _ = frames.shape
         raise InputError(
@@ -66,7 +67,7 @@ class Encoders:
                     self._text = self._load_text_encoder(self._text_placements[0])
                 return self._text.encode_texts([self.texts[key] for key in keys], self._max_tokens)
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             self._text = None
             del self._text_placements[0]
@@ -104,7 +105,3 @@ class Encoders:
         if self._device.type == "cuda":
             gc.collect()  # modules and tracebacks hold cycles
             torch.cuda.empty_cache()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
