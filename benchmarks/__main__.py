@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.registry import CASES, trial_label
 from benchmarks.results import Results
 from benchmarks.suites import select
-from mev_wan.atomic import write_text
 from mev_wan.errors import InputError
-from mev_wan.stored import read_stored
+from mev_wan.files.atomic import write_text
+from mev_wan.files.stored import read_stored
 
 
 def main(argv: Sequence[str] | None = None) -> int:

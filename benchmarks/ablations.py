@@ -14,7 +14,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
 
-from mev_wan.atomic import write_text
+from mev_wan.files.atomic import write_text
 from mev_wan.models.folder import ModelFolder
 from mev_wan.toy import world
 from mev_wan.toy.experiment import evaluate, make_cache, train_on

@@ -13,10 +13,10 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, Wa
 from torch import Tensor
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
-from mev_wan.models import wan_transformer
+from mev_wan.diagnostics.parity import compare_with_stock
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.parity import compare_with_stock
-from mev_wan.models.wan_context import TextGroups, collapse_padding
+from mev_wan.models.wan import transformer as wan_transformer
+from mev_wan.models.wan.context import TextGroups, collapse_padding
 
 TEXT_DIM = 256
 

@@ -9,7 +9,7 @@ from benchmarks.contest import OURS
 from benchmarks.registry import CASES, size_label
 from benchmarks.report import duration
 from benchmarks.results import Results, Timing
-from mev_wan.atomic import atomic_path
+from mev_wan.files.atomic import atomic_path
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999")  # safe for colour blindness
 BAR_INCHES = 0.22

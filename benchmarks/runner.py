@@ -16,8 +16,8 @@ from benchmarks.rig import Rig
 from benchmarks.targets import is_target
 from benchmarks.timing import explain, measure
 from benchmarks.trial import Trial
+from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
-from mev_wan.stored import write_stored
 
 
 def claim_folder(parent: Path, results: Results) -> Path:

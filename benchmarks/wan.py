@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED, Contender, Job
 from benchmarks.rig import Rig
 from benchmarks.trial import Trial
-from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 
 def model_contenders(

@@ -1,6 +1,11 @@
 """Errors that the command line shows as one plain message."""
 
-from pydantic import ValidationError
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class InputError(ValueError):
@@ -15,7 +20,16 @@ class StoppedError(RuntimeError):
     """A run was asked to stop before its end, and saved its place."""
 
 
-def describe(error: ValidationError) -> str:
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place` in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def describe(error: "ValidationError") -> str:
     """The first fault that pydantic found, as `place: cause`."""
     fault = error.errors()[0]
     place = ".".join(map(str, fault["loc"]))

@@ -78,14 +78,16 @@ def disturb_adapter(model):
 
 def adapter_tensors(model):
     """What the model's adapter file would hold."""
-    from mev_wan.models.adapter import PROBE, adapter_parameters, base_probe
+    from mev_wan.models.adapters.weights import PROBE, adapter_parameters, base_probe
 
     return {name: weight.detach() for name, weight in adapter_parameters(model).items()} | {PROBE: base_probe(model)}
 
 
 @contextmanager
 def locked_by_another_process(folder):
-    script = "import sys, pathlib, mev_wan.locks as m\nwith m.locked(pathlib.Path(sys.argv[1]), ''): input('held\\n')"
+    script = (
+        "import sys, pathlib, mev_wan.files.locks as m\nwith m.locked(pathlib.Path(sys.argv[1]), ''): input('held\\n')"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:

@@ -19,9 +19,9 @@ from benchmarks.rig import Rig
 from benchmarks.trial import Trial
 from benchmarks.wan import model_contenders
 from mev_wan.data.video_writer import write_video
-from mev_wan.models.generation import generate
+from mev_wan.generation.run import sample_frames
 from mev_wan.models.sampling import Request, Sampling
-from mev_wan.models.wan_pipeline import MEVWanPipeline
+from mev_wan.models.wan.pipeline import MEVWanPipeline
 
 STEPS = 2
 TEXT_LAYERS = 1
@@ -47,7 +47,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         return Job(run, (encoder, vae, transformer))
 
     def our_frames(pipe: MEVWanPipeline) -> np.ndarray:
-        return dict(generate(pipe, [Request(timeline, settings, seed=0)]))[0]
+        return dict(sample_frames(pipe, [Request(timeline, settings, seed=0)]))[0]
 
     def stock_frames(pipe: WanPipeline) -> np.ndarray:
         video = pipe(timeline.prompt, output_type="pt", **settings.stock_options).frames[0]

@@ -11,8 +11,8 @@ from benchmarks.contest import Contest, Job, Outputs
 from benchmarks.rig import Rig
 from benchmarks.trial import Trial
 from benchmarks.wan import model_contenders
-from mev_wan.models.adapter import LORA_TARGETS, add_adapter
-from mev_wan.models.adapter_config import AdapterDesign
+from mev_wan.models.adapters.settings import AdapterDesign
+from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
 from mev_wan.training.flow import sample_flow
 
 SHIFT = 3.0  # Wan 1.3B's

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mev_wan.atomic import atomic_path
-from mev_wan.content import hash_file
 from mev_wan.errors import InputError
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import hash_file
 
 
 class Outputs:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from mev_wan.training.caching.ranks import Ranks
+    from mev_wan.runtime import Ranks
 
 Item = TypeVar("Item")
 
@@ -21,6 +21,6 @@ def own_device(name: str | None) -> str | None:
 def _ranks() -> "Ranks | None":
     if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
         return None  # without importing torch
-    from mev_wan.training.caching.ranks import Ranks
+    from mev_wan.runtime import Ranks
 
     return Ranks.from_environment()

@@ -22,12 +22,12 @@ from pydantic import BaseModel
 from mev_wan.annotation.inputs import printable
 from mev_wan.annotation.outputs import Outputs
 from mev_wan.annotation.shares import share
-from mev_wan.content import hash_value
 from mev_wan.data import Skipped
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_value
+from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
-from mev_wan.stored import read_stored, write_stored
 
 Item = TypeVar("Item")
 

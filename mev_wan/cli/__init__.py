@@ -19,7 +19,8 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _skip_full_collections()
+    if argv is None:  # the process is ours, so its collector is too
+        _skip_full_collections()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
     add_commands(parser, __name__, COMMANDS)

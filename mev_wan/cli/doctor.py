@@ -30,7 +30,7 @@ def _check_model(arguments: Namespace) -> int:
 
     import torch
 
-    from mev_wan.models.devices import device_name, pick_device, working_dtype
+    from mev_wan.runtime import device_name, pick_device, working_dtype
 
     device = pick_device(arguments.device)
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else working_dtype(device)
@@ -41,7 +41,7 @@ def _check_model(arguments: Namespace) -> int:
     import transformers
     from rich.table import Table
 
-    from mev_wan.models.parity import compare_with_stock
+    from mev_wan.diagnostics.parity import compare_with_stock
     from mev_wan.progress import track
 
     versions = ", ".join(f"{library.__name__} {library.__version__}" for library in (torch, diffusers, transformers))
@@ -66,7 +66,7 @@ def _check_kernels(arguments: Namespace) -> int:
     import torch
     from rich.table import Table
 
-    from mev_wan.models.devices import device_name, pick_device
+    from mev_wan.runtime import device_name, pick_device
 
     device = pick_device(arguments.device)
     interpreted = device.type == "cpu"
@@ -75,7 +75,7 @@ def _check_kernels(arguments: Namespace) -> int:
 
     from mev_kernels.block.check import check_fusions
     from mev_kernels.check import check_backends, working_sdpa_backends
-    from mev_wan.models.window_check import check_window
+    from mev_kernels.window_check import check_window
 
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
     checks = {

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
     from mev_wan.evaluation.matching import UNMATCHED, match_videos
     from mev_wan.evaluation.records import read_records
     from mev_wan.evaluation.summary import summarise
-    from mev_wan.stored import write_stored
+    from mev_wan.files.stored import write_stored
 
     limits = ask_options(arguments)
     matches, unmatched = match_videos(arguments.videos, read_records(arguments.records))

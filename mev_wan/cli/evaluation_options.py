@@ -26,9 +26,9 @@ def add_prompt_options(parser: ArgumentParser, required: bool = True) -> None:
 
 
 def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
+    from mev_wan.errors import located
     from mev_wan.evaluation.durations import read_durations
     from mev_wan.evaluation.prompts import place_events
-    from mev_wan.timeline.fields import located
 
     if arguments.equal_shares:
         return place_events(records, None)

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.models.adapter_config import find_adapter
+    from mev_wan.models.adapters.settings import find_adapter
 
     adapter, config = find_adapter(arguments.adapter)
     if arguments.out.is_file() or arguments.out.resolve() == Path.cwd():
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     if arguments.out.exists() and any(arguments.out.iterdir()):
         raise InputError(f"{arguments.out}: it is not empty; choose another --out")
 
-    from mev_wan.models.export import export
+    from mev_wan.models.adapters.export import export
 
     export(adapter, config, arguments.format, arguments.out, arguments.model, arguments.allow_other_base)
     print(arguments.out)

@@ -78,7 +78,7 @@ def run(arguments: Namespace) -> None:
     )
     footage = Footage(arguments.videos or find_videos(arguments.annotations, arguments.revision))
 
-    from mev_wan.training.caching.ranks import Ranks
+    from mev_wan.runtime import Ranks
     from mev_wan.training.prepare import prepare
 
     manifest = prepare(plan, footage, model, arguments.out, arguments.device)

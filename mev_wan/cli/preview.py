@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.generate import VIDEO_SUFFIXES, add_timeline_arguments, is_one_file, read_files
+from mev_wan.cli.generate import add_timeline_arguments
 from mev_wan.errors import InputError
 
-FILE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", *VIDEO_SUFFIXES)  # any other name is a folder's
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".pdf", ".svg")  # any other name is a folder's
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,13 +19,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.models.adapter_config import find_adapter
-    from mev_wan.models.jobs import Planner, check_targets, fit_settings
+    from mev_wan.generation.generate import is_one_file, read_sources
+    from mev_wan.generation.plan import Planner, Setup, check_targets, fit_settings
+    from mev_wan.models.adapters.settings import find_adapter
     from mev_wan.models.sampling import Sampling, VideoGrid
-    from mev_wan.models.setup import Setup
 
-    files = read_files(arguments)
-    single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".png", FILE_SUFFIXES)
+    files = read_sources(arguments.timelines, arguments.switch_frames)
+    single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".png", PICTURE_SUFFIXES)
     defaults, grid, preset = Sampling(), VideoGrid.from_configs({}, {"patch_size": (1, 2, 2)}), None
     if arguments.model is not None:
         planner = Planner(Setup(model=arguments.model, adapter=arguments.adapter))
@@ -37,8 +37,8 @@ def run(arguments: Namespace) -> None:
         raise InputError("this adapter is the flat baseline: it takes one prompt, and binds no event to any frame")
 
     pictures = []
-    for sidecar, timelines in files:
-        changes = dict(sidecar.settings) if sidecar else {}
+    for record, timelines in files:
+        changes = dict(record.settings) if record else {}
         changes |= {} if arguments.num_frames is None else {"num_frames": arguments.num_frames}
         for entry in timelines:
             target = arguments.out if single else arguments.out / f"{entry.name}.png"
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> None:
             pictures.append((target, entry, fit_settings(entry.timeline, entry.place, defaults, grid, changes)))
     check_targets((target, entry.place) for target, entry, _ in pictures)
 
-    from mev_wan.models.preview import frame_attention, save_preview
+    from mev_wan.generation.preview import frame_attention, save_preview
     from mev_wan.progress import track
 
     for target, entry, settings in track(pictures, "Drawing", disable=len(pictures) == 1):

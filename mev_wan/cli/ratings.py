@@ -48,7 +48,7 @@ def _agree(arguments: Namespace) -> None:
     from mev_wan.evaluation.ratings.questions import Key
     from mev_wan.evaluation.report.wording import in_words, label
     from mev_wan.evaluation.statistics.intervals import Bootstrap
-    from mev_wan.stored import read_stored, write_stored
+    from mev_wan.files.stored import read_stored, write_stored
 
     if arguments.out and arguments.out.exists():
         raise InputError(f"{arguments.out}: it exists; choose another --out")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
-from mev_wan.cli.generate import add_generation_options, request_options, run_jobs, setup_from
+from mev_wan.cli.generate import add_generation_options, options_from, print_path
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
 from mev_wan.errors import InputError
 
@@ -55,7 +55,7 @@ def _draw(arguments: Namespace) -> None:
     from mev_wan.data import Splits
     from mev_wan.evaluation.draws import draw_records
     from mev_wan.evaluation.records import records_text, write_records
-    from mev_wan.stored import read_stored
+    from mev_wan.files.stored import read_stored
 
     if not 1 <= arguments.draws <= MAX_DRAWS:
         raise InputError(f"--draws must be between 1 and {MAX_DRAWS:,}, not {arguments.draws}")
@@ -78,14 +78,16 @@ def _draw(arguments: Namespace) -> None:
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.generating import plan_videos
-    from mev_wan.models.jobs import Planner
-    from mev_wan.models.sidecar import SEEN_IN_TRAINING
+    from mev_wan.generation.generate import run_jobs
+    from mev_wan.generation.plan import Planner
+    from mev_wan.generation.record import SEEN_IN_TRAINING
 
-    prompts, planner = _seeded_prompts(arguments), Planner(setup_from(arguments))
-    jobs = plan_videos(planner, prompts, arguments.out, **request_options(arguments))
+    options = options_from(arguments)
+    prompts, planner = _seeded_prompts(arguments), Planner(options.setup())
+    jobs = plan_videos(planner, prompts, arguments.out, **options.request())
     seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
     show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
-    run_jobs(jobs, arguments)
+    run_jobs(jobs, options, print_path)
 
 
 def _export(arguments: Namespace) -> None:

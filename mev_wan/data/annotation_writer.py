@@ -7,15 +7,15 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from mev_wan.atomic import atomic_path
 from mev_wan.data.formats.columns import EXTRA, Kind, Owner, column_named, name_of
 from mev_wan.data.formats.entries import Fields, id_field
 from mev_wan.data.labels import SCORES
 from mev_wan.data.spreadsheet import as_text
 from mev_wan.data.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, global_captions
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
+from mev_wan.files.atomic import atomic_path
 from mev_wan.timeline import Event
-from mev_wan.timeline.fields import DURATION_TOLERANCE, located
+from mev_wan.timeline.fields import DURATION_TOLERANCE
 
 _FIRST_COLUMNS = ("uuid", "event_id", "start_time", "end_time", "event_caption")
 _TYPES = {"text": (str,), "flag": (bool,), "integer": (int,), "time": (int, float), "number": (int, float)}

@@ -18,9 +18,8 @@ from mev_wan.data.formats.time_units import is_unit
 from mev_wan.data.mev_metadata import add_metadata
 from mev_wan.data.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
 from mev_wan.data.text import open_text
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.timeline.documents import JSON_LINES
-from mev_wan.timeline.fields import located
 
 RELEASE_FILES = (
     "annotations/mev.json",

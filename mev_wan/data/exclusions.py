@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mev_wan.data.catalog import VIDEO_SUFFIXES
 from mev_wan.data.text import open_text
-from mev_wan.timeline.fields import located
+from mev_wan.errors import located
 
 MAX_BYTES = 64 << 20
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from mev_wan.errors import InputError
-from mev_wan.timeline.fields import located
+from mev_wan.errors import InputError, located
 
 MAX_COPIED = 64 << 20  # bytes of a tar member
 

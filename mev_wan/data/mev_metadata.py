@@ -11,8 +11,8 @@ from mev_wan.data.formats.tables import event_fields, read_columns
 from mev_wan.data.labels import CAMERA, SCORE_PREFIX, SCORES
 from mev_wan.data.splits import RELEASE_HASH
 from mev_wan.data.takes import EventRecord, Skipped, Take
-from mev_wan.errors import InputError
-from mev_wan.timeline.fields import located, text_field
+from mev_wan.errors import InputError, located
+from mev_wan.timeline.fields import text_field
 
 _EVENT_KEY = ("uuid", "event_id")
 

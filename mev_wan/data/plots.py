@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mev_wan.atomic import atomic_path
 from mev_wan.data.statistics import Measurements
+from mev_wan.files.atomic import atomic_path
 
 MOST_BARS = 15
 MOST_BINS = 40

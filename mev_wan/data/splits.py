@@ -10,12 +10,12 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, FiniteFloat
 
-from mev_wan.content import hash_text, hash_value
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import IdFinder, plain_hash
 from mev_wan.data.takes import Take
 from mev_wan.errors import InputError
-from mev_wan.stored import read_stored, write_stored
+from mev_wan.files.content import hash_text, hash_value
+from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.timeline import Event, Timeline
 
 Split = Literal["train", "validation", "test"]

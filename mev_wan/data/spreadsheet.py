@@ -4,8 +4,8 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mev_wan.atomic import atomic_path
 from mev_wan.data.formats.sheets import FORMULA
+from mev_wan.files.atomic import atomic_path
 
 
 def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]], bom: bool = True) -> None:

@@ -12,8 +12,7 @@ from mev_wan.data.decoding import Shown, timed_frames
 from mev_wan.data.media import Media, find_media
 from mev_wan.data.picture import Picture
 from mev_wan.data.seeking import Seeker
-from mev_wan.errors import InputError
-from mev_wan.timeline.fields import located
+from mev_wan.errors import InputError, located
 from mev_wan.timeline.frames import check_positive
 
 _EPSILON = 1e-6  # seconds; a time that lands on a frame's start gets that frame, whatever the rounding

@@ -12,12 +12,11 @@ from av.container import OutputContainer
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from numpy.typing import ArrayLike, NDArray
 
-from mev_wan.atomic import atomic_path
 from mev_wan.data.picture import SCALER
 from mev_wan.data.subtitles import timed_text
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
+from mev_wan.files.atomic import atomic_path
 from mev_wan.timeline import Event
-from mev_wan.timeline.fields import located
 
 Frames = ArrayLike | Iterable[ArrayLike]
 

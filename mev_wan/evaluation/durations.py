@@ -8,8 +8,8 @@ from mev_wan.data.collector import collector_paused
 from mev_wan.data.formats.entries import Entry, build_takes
 from mev_wan.data.formats.json_layouts import json_entries
 from mev_wan.data.mev_metadata import add_metadata
-from mev_wan.errors import InputError
-from mev_wan.timeline.fields import located, seconds_field
+from mev_wan.errors import InputError, located
+from mev_wan.timeline.fields import seconds_field
 
 INSTANT = 1e-6  # seconds; stands for a duration of 0, which no Event can have
 

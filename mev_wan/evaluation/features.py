@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mev_wan.content import hash_model_files
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_model_files
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 MIN_SIZE, MAX_SIZE = 32, 1024
@@ -61,7 +61,7 @@ class FrameEncoder:
         import torch
         from transformers import AutoImageProcessor, AutoModel
 
-        from mev_wan.models.devices import pick_device
+        from mev_wan.runtime import pick_device
 
         device = pick_device(self.device)
         try:

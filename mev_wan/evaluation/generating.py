@@ -6,11 +6,11 @@ from typing import Any
 
 from mev_wan.evaluation.matching import Sidecar
 from mev_wan.evaluation.prompts import Prompt
-from mev_wan.models.jobs import Job, Planner
-from mev_wan.models.sidecar import SEEN_IN_TRAINING
+from mev_wan.generation.plan import Planner, VideoJob
+from mev_wan.generation.record import SEEN_IN_TRAINING
 
 
-def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Path, **options: Any) -> list[Job]:
+def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Path, **options: Any) -> list[VideoJob]:
     """A job for each prompt and seed, under its official name and with the official keys in its sidecar.
 
     All have one length: the model's, unless `options` (those of `Planner.job`) give `num_frames`.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.content import hash_file
 from mev_wan.data.decoding import video_seconds
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
@@ -14,8 +13,9 @@ from mev_wan.evaluation.result_folder import ResultFolder
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.evaluation.rubric import RUBRIC, question_for
 from mev_wan.evaluation.video_events import Asked, check_sidecar
-from mev_wan.locks import locked
-from mev_wan.models.sidecar import SEEN_IN_TRAINING
+from mev_wan.files.content import hash_file
+from mev_wan.files.locks import locked
+from mev_wan.generation.record import SEEN_IN_TRAINING
 from mev_wan.progress import track
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel, ask_all, count_unanswered
 

@@ -15,15 +15,15 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from mev_wan.atomic import atomic_path, write_text
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.names import Identity
 from mev_wan.evaluation.prompts import Prompt
+from mev_wan.files.atomic import atomic_path, write_text
+from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
-from mev_wan.stored import read_stored, write_stored
 from mev_wan.timeline import Timeline
 from mev_wan.timeline.documents import load_yaml
-from mev_wan.timeline.fields import as_mapping, located
+from mev_wan.timeline.fields import as_mapping
 
 MANIFEST = "longlive.json"
 MAX_CONFIG_BYTES = 1 << 20

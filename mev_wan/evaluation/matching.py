@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.documents import read_document, validated
 from mev_wan.evaluation.names import Identity, Seed, VariantId, printable
 from mev_wan.evaluation.records import Record
 from mev_wan.evaluation.results import hidden
-from mev_wan.timeline.fields import as_mapping, located
+from mev_wan.timeline.fields import as_mapping
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 UNMATCHED = "unmatched.json"

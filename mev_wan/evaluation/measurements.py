@@ -12,7 +12,7 @@ from pydantic import BaseModel, FiniteFloat
 from mev_wan.data.spreadsheet import write_table
 from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.results import check_unchanged
-from mev_wan.stored import read_stored, write_stored
+from mev_wan.files.stored import read_stored, write_stored
 
 QUALITY, VBENCH = "quality.json", "vbench.json"
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
-from mev_wan.content import first_change
 from mev_wan.errors import InputError
 from mev_wan.evaluation.measurements import saved_scores
 from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.prompts import Prompt
 from mev_wan.evaluation.results import VideoResult, check_judged_videos, read_results
 from mev_wan.evaluation.video_events import Asked, check_sidecar
+from mev_wan.files.content import first_change
 
 MAX_METHODS = 12
 

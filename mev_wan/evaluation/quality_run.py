@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from mev_wan.content import hash_file
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements, relative_name
@@ -11,6 +10,7 @@ from mev_wan.evaluation.names import printable
 from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.quality import stretch_scores
 from mev_wan.evaluation.video_events import Asked
+from mev_wan.files.content import hash_file
 from mev_wan.progress import track
 
 

@@ -8,13 +8,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from mev_wan.atomic import write_text
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.documents import read_document, validated
 from mev_wan.evaluation.names import EVENT_RANGE, Identity, Seed, VariantId, prompt_key
 from mev_wan.evaluation.result_files import SUFFIX
 from mev_wan.evaluation.scoring import MAX_EVENTS
-from mev_wan.timeline.fields import located
+from mev_wan.files.atomic import write_text
 
 Text = Annotated[str, Field(min_length=1)]
 MAX_STEM_BYTES = 255 - len(SUFFIX)

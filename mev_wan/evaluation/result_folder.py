@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mev_wan.atomic import atomic_path, clear_partial, write_text
 from mev_wan.errors import InputError
 from mev_wan.evaluation.names import Identity, printable
 from mev_wan.evaluation.prompts import Prompt
@@ -23,6 +22,7 @@ from mev_wan.evaluation.result_files import (
 from mev_wan.evaluation.results import UNFINISHED, VideoResult, from_saved, read_result
 from mev_wan.evaluation.scoring import Judgement
 from mev_wan.evaluation.summary import SUMMARY, TABLE, write_summary
+from mev_wan.files.atomic import atomic_path, clear_partial, write_text
 
 ADVICE = "choose another --out, or pass --overwrite to replace the results there"
 

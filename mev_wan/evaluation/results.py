@@ -8,15 +8,14 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mev_wan.content import hash_file
 from mev_wan.data.collector import collector_paused
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.documents import read_document, validated
 from mev_wan.evaluation.names import Identity, prompt_key
 from mev_wan.evaluation.result_files import FAILURES, RAW, SUFFIX, Provenance, SavedEvent, SavedFailure, SavedResult
 from mev_wan.evaluation.scoring import Judgement, Scores
+from mev_wan.files.content import hash_file
 from mev_wan.progress import track
-from mev_wan.timeline.fields import located
 
 UNFINISHED = "the evaluation has not finished; run it again"
 

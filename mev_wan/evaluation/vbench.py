@@ -8,8 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
-from mev_wan.atomic import atomic_path
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, describe, located
 from mev_wan.evaluation.documents import read_document
 from mev_wan.evaluation.measurements import MeasuredEvent, MeasuredVideo, Measurements
 from mev_wan.evaluation.names import printable
@@ -17,10 +16,10 @@ from mev_wan.evaluation.playback import Playback, is_h264_mp4
 from mev_wan.evaluation.quality_run import blank_entry
 from mev_wan.evaluation.results import check_unchanged
 from mev_wan.evaluation.video_events import Asked
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
-from mev_wan.stored import read_stored, write_stored
 from mev_wan.timeline import Event, Timeline
-from mev_wan.timeline.fields import located
 
 LAYOUT, CLIPS, PROMPTS, RESULTS = "layout.json", "clips", "prompts.json", "results"
 MIN_FRAMES = 3  # smoothness drops every other frame and interpolates it

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.documents import read_document
 from mev_wan.evaluation.matching import find_videos
 from mev_wan.evaluation.results import Target, VideoResult
-from mev_wan.timeline.fields import as_mapping, located
+from mev_wan.timeline.fields import as_mapping
 from mev_wan.timeline.files import parse_timeline
 
 TOLERANCE = 0.01  # of the video, which is under a frame of 81

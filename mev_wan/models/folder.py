@@ -10,11 +10,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from tokenizers import Tokenizer
 
-from mev_wan.content import hash_model_files
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_model_files
+from mev_wan.files.stored import open_tensors, read_stored
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, makers_advice, shift_of
-from mev_wan.models.text import readable_advice
-from mev_wan.stored import open_tensors, read_stored
+from mev_wan.models.vocabulary import readable_advice
 
 NANO = Path(__file__).parent / "nano"
 ENCODERS = ("vae", "text_encoder", "tokenizer")

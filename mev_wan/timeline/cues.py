@@ -4,9 +4,9 @@ import html
 import io
 import re
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.timeline.events import Event, Timeline
-from mev_wan.timeline.fields import located, seconds_field
+from mev_wan.timeline.fields import seconds_field
 
 SIGNATURE = re.compile(r"\A\s*(WEBVTT|(\d+\s+)?[\d:.,]+[ \t]*-->)")
 

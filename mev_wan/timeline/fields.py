@@ -2,8 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -14,15 +13,6 @@ DURATION_TOLERANCE = 0.011  # seconds: start, end and duration may each have bee
 
 _SECONDS = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf))\s*s?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:\.\d+)?)")
-
-
-@contextmanager
-def located(place: object) -> Iterator[None]:
-    """Put `place` in front of any InputError raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def as_mapping(value: object, holding: str) -> dict[str, Any]:

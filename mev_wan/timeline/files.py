@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.timeline import cues
 from mev_wan.timeline.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
 from mev_wan.timeline.events import Event, Timeline
-from mev_wan.timeline.fields import as_mapping, known_fields, list_field, located, seconds_field, span_end, text_field
+from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, span_end, text_field
 from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, from_longlive, from_prompt_relay, from_tie
 
 MAX_BYTES = 1 << 20

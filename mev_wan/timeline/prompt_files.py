@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from itertools import accumulate, pairwise
 from typing import Any
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.timeline.events import MAX_EVENTS, Event, Timeline
-from mev_wan.timeline.fields import as_mapping, known_fields, list_field, located, seconds_field, text_field
+from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, text_field
 
 FPS, STRIDE = 16, 4
 RELAY_FRAMES = 81  # Wan's default length

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from mev_wan.atomic import atomic_path, write_text
 from mev_wan.data import write_video
+from mev_wan.files.atomic import atomic_path, write_text
 from mev_wan.progress import track
 from mev_wan.toy import world
 

@@ -8,9 +8,9 @@ from statistics import fmean
 import rich
 from rich.table import Table
 
-from mev_wan.atomic import write_text
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.report import write_report
+from mev_wan.files.atomic import write_text
 from mev_wan.models.folder import ModelFolder
 from mev_wan.timeline import Timeline
 from mev_wan.toy import experiment, world

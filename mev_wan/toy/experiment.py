@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mev_wan.data import Footage, read_video, write_video
+from mev_wan.generation.load import load_pipeline
+from mev_wan.generation.run import sample_frames
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.generation import generate
-from mev_wan.models.loading import load_pipeline
 from mev_wan.models.sampling import Request
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
@@ -56,7 +56,7 @@ def evaluate(
         pipe.load_event_adapter(adapter)
     videos = [out / f"{index:03d}.mp4" for index in range(len(timelines))]
     requests = [Request(timeline, pipe.sampling, seed) for seed, timeline in enumerate(timelines)]
-    for index, frames in generate(pipe, requests, title):
+    for index, frames in sample_frames(pipe, requests, title):
         write_video(videos[index], frames, world.FPS)
     verdicts = [
         judge(read_video(video, world.FPS), timeline) for video, timeline in zip(videos, timelines, strict=True)

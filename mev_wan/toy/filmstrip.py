@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from mev_wan.atomic import atomic_path
 from mev_wan.data import read_video
+from mev_wan.files.atomic import atomic_path
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
 from mev_wan.toy.experiment import Method

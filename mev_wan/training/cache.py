@@ -8,11 +8,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from mev_wan.content import hash_value
 from mev_wan.data import Skipped
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_value
+from mev_wan.files.stored import read_stored
 from mev_wan.models.sampling import Sampling
-from mev_wan.stored import read_stored
 
 MANIFEST = "mev-cache.json"
 TENSOR = "tensor"

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from mev_wan.errors import InputError
-from mev_wan.models.wan_text import pad_texts
+from mev_wan.files.stored import open_tensors
+from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
-from mev_wan.stored import open_tensors
 from mev_wan.timeline import latent_frame_times
 from mev_wan.training.cache import TENSOR, Manifest, Sample, tensor_path
 from mev_wan.training.caching.store import is_finished

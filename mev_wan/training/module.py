@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 from torch.optim import Optimizer
 
-from mev_wan.models.adapter import adapter_parameters
-from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.adapters.weights import adapter_parameters
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.models.window import TimeWindow
 from mev_wan.training.data import Batch
 from mev_wan.training.flow import sample_flow

@@ -11,8 +11,8 @@ import torch
 from lightning import Callback
 
 from mev_wan.data import write_video
-from mev_wan.models.latents import decode_latents
-from mev_wan.models.wan_pipeline import MEVWanPipeline
+from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.wan.vae import decode_latents
 from mev_wan.progress import track
 from mev_wan.training.cache import Sample
 from mev_wan.training.data import Batch, CachedBatches

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.training.recipe import ParallelSettings
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from mev_wan.data import Skipped, Splits, Subset, Take, read_annotations
 from mev_wan.data.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
+from mev_wan.files.stored import read_stored
 from mev_wan.models.sampling import Sampling
-from mev_wan.stored import read_stored
 from mev_wan.timeline import EventGroup, Timeline, event_groups
 from mev_wan.training.caching.buckets import Buckets
 from mev_wan.training.caching.connectives import cut_captions

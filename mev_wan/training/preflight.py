@@ -9,8 +9,8 @@ from lightning import Callback, Trainer
 
 from mev_kernels.block.check import check_fusions
 from mev_kernels.check import check_backends, working_sdpa_backends
+from mev_kernels.window_check import check_window
 from mev_wan.errors import InputError
-from mev_wan.models.window_check import check_window
 
 CHECKED_DEVICES = ("cuda",)  # ROCm too
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import mode
 
 from mev_wan.data import Footage
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.text import check_vocabulary
-from mev_wan.timeline.fields import located
+from mev_wan.models.vocabulary import check_vocabulary
+from mev_wan.runtime import Ranks
 from mev_wan.training.cache import MANIFEST, Manifest, Sample
 from mev_wan.training.caching import ledger
 from mev_wan.training.caching.disk import missing_keys
@@ -16,7 +16,6 @@ from mev_wan.training.caching.encoders import Encoders
 from mev_wan.training.caching.encoding import clip_work, encode_clips, encode_texts
 from mev_wan.training.caching.held_out import CacheSplit
 from mev_wan.training.caching.jobs import Jobs
-from mev_wan.training.caching.ranks import Ranks
 from mev_wan.training.caching.store import claimed, write_record
 from mev_wan.training.caching.survey import survey_takes
 from mev_wan.training.plan import Plan

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mev_wan.models.adapter_config import AdapterDesign
+from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.training.recipe_files import RECIPES, Folder, Section, read_recipe_file
 
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from torch import Tensor
 
-from mev_wan.atomic import PARTIAL, atomic_path, clear_partial
-from mev_wan.content import first_change
 from mev_wan.errors import InputError
-from mev_wan.models.adapter_config import CONFIG, WEIGHTS, AdapterConfig, write_adapter
-from mev_wan.stored import open_tensors, read_stored, save_tensors, write_stored
+from mev_wan.files.atomic import PARTIAL, atomic_path, clear_partial
+from mev_wan.files.content import first_change
+from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
+from mev_wan.models.adapters.settings import CONFIG, WEIGHTS, AdapterConfig, write_adapter
 
 RUN, POSITION, STATE = "run.json", "training.json", "training.safetensors"
 FIXED = ("adapter.", "base")  # the keys of a run's identity that `allow_changes` does not cover

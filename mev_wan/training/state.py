@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mev_wan.models.adapter import adapter_parameters
+from mev_wan.models.adapters.weights import adapter_parameters
 from mev_wan.training.parallel import laid_out_like, whole
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

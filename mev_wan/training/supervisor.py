@@ -10,8 +10,8 @@ from lightning import Callback, Trainer
 from torch import Tensor
 
 from mev_wan.errors import DivergenceError, InputError, StoppedError
-from mev_wan.models.adapter import PROBE, save_adapter
-from mev_wan.models.adapter_config import AdapterConfig
+from mev_wan.models.adapters.settings import AdapterConfig
+from mev_wan.models.adapters.weights import PROBE, save_adapter
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.run_folder import Position, RunFolder
 from mev_wan.training.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job

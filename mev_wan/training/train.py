@@ -10,15 +10,15 @@ import torch
 from lightning import Trainer
 from torch.utils.checkpoint import checkpoint
 
-from mev_wan.atomic import write_text
 from mev_wan.errors import InputError
-from mev_wan.locks import locked
-from mev_wan.models.adapter import adapter_parameters, add_adapter, base_probe
-from mev_wan.models.adapter_config import SHAPE_KEYS, AdapterConfig, video_mark
+from mev_wan.files.atomic import write_text
+from mev_wan.files.locks import locked
+from mev_wan.generation.load import accelerate
+from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, video_mark
+from mev_wan.models.adapters.weights import adapter_parameters, add_adapter, base_probe
 from mev_wan.models.folder import ENCODERS, ModelFolder
-from mev_wan.models.loading import accelerate
-from mev_wan.models.wan_pipeline import MEVWanPipeline
-from mev_wan.models.wan_transformer import MEVWanTransformer3DModel
+from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.training.cache import Manifest, Sample, content_key, read_manifest
 from mev_wan.training.caching.held_out import CacheSplit
 from mev_wan.training.data import CachedBatches, make_loader

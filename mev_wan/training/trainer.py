@@ -14,8 +14,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, ParallelStrategy, SingleDeviceStrategy
 
 from mev_wan.errors import InputError
-from mev_wan.models.devices import working_dtype
-from mev_wan.training.caching.ranks import Ranks, in_slurm_shell
+from mev_wan.runtime import Ranks, in_slurm_shell, working_dtype
 from mev_wan.training.recipe import Recipe
 
 # The run has its own checkpoints, progress bar and order of samples, and is one long epoch to Lightning.

@@ -10,7 +10,7 @@ from benchmarks.registry import CASES
 from benchmarks.results import Results
 from benchmarks.suites import EVENTS, FRAMES, select
 from benchmarks.targets import TARGETS, is_target
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
 
 APPROXIMATE = ("binding", "window", "long_step", "growth", "fast")  # their contenders compute different things
 

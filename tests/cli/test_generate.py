@@ -11,13 +11,13 @@ import torch
 from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file, save_file
 
-from mev_wan import read_timeline
+from mev_wan import InputError, generate, read_timeline
 from mev_wan.cli import main
 from mev_wan.data import read_video
-from mev_wan.models import loading, memory, production, sidecar
+from mev_wan.generation import load, memory, run
+from mev_wan.generation.plan import Planner, Runtime, Setup
+from mev_wan.generation.record import read_record
 from mev_wan.models.folder import NANO
-from mev_wan.models.jobs import Planner
-from mev_wan.models.setup import Runtime, Setup
 from tests.fixtures import edit_json
 from tests.stored.test_v1 import V1
 
@@ -92,7 +92,7 @@ def test_ranks_make_between_them_what_one_process_makes(cli, monkeypatch):
 
 
 def test_resume_makes_only_what_an_interrupted_run_left(cli, monkeypatch):
-    write_outputs = production.write_outputs
+    write_outputs = run.write_outputs
 
     def stop_in_the_third(job, pieces, sidecar):
         def interrupted():
@@ -103,7 +103,7 @@ def test_resume_makes_only_what_an_interrupted_run_left(cli, monkeypatch):
 
     words = "generate", "many.jsonl", *QUICK, "--out", "v"
     with monkeypatch.context() as patch:
-        patch.setattr(production, "write_outputs", stop_in_the_third)
+        patch.setattr(run, "write_outputs", stop_in_the_third)
         assert cli(*words)[0] == 130
     assert {name[:9] for name in contents("v")} == {"many-0001", "many-0002", "many-0004"}
     assert "--resume" in cli(*words)[1].err
@@ -126,7 +126,7 @@ def test_a_request_too_large_fails_before_loading_and_its_advice_works(cli, monk
     monkeypatch.setattr(memory, "free_ram", lambda: 6 << 20)
     words = "generate", "a.json", *QUICK, "--height", 2048, "--width", 4096, "--out", "v.mp4"
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "_load", None)
+        patch.setattr(load, "_load", None)
         status, printed = cli(*words)
     (line,) = printed.err.splitlines()
     assert status == 1
@@ -135,7 +135,7 @@ def test_a_request_too_large_fails_before_loading_and_its_advice_works(cli, monk
 
 
 def test_running_out_of_memory_is_one_message(cli, monkeypatch):
-    monkeypatch.setattr(production, "load_setup", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(run, "load_setup", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     status, printed = cli("generate", "a.json", *QUICK, "--out", "v.mp4")
     (line,) = printed.err.splitlines()
     assert status == 1
@@ -194,8 +194,9 @@ def test_a_record_without_hashes_goes_by_dates_and_keeps_its_settings(cli, stock
     assert (advised["settings"]["shift"], advised["settings"]["guidance_scale"]) == (8, 6)
     assert "blurry" in advised["negative_prompt"]
 
-    old = sidecar.read_sidecar(Path("v.json"))
-    job = Planner(old.setup).job(read_timeline("a.json"), Path("v.mp4"), "", **old.options)
+    old = read_record(Path("v.json"))
+    planner = Planner(old.setup)
+    job = planner.job(read_timeline("a.json"), Path("v.mp4"), "", **old.request(planner))
     assert old.differs_from(job) is None
     os.utime("v.mp4", (0, 0))
     assert "may have changed" in old.differs_from(job)
@@ -210,16 +211,16 @@ def test_a_released_record_makes_its_video_again(cli):
 def test_two_runs_never_replace_each_others_video(cli, monkeypatch, other):
     words, results = ("generate", "a.json", *QUICK, "--out", "v.mp4"), []
     name = "load_setup" if other == "done" else "denoise"
-    original = getattr(production, name)
+    original = getattr(run, name)
 
     def with_a_rival(*arguments, **options):
-        monkeypatch.setattr(production, name, original)
+        monkeypatch.setattr(run, name, original)
         results.append(
             shutil.copy("a.json", "v.mp4") if other == "another program" else main([*map(str, words), "--seed=1"])
         )
         return original(*arguments, **options)
 
-    monkeypatch.setattr(production, name, with_a_rival)
+    monkeypatch.setattr(run, name, with_a_rival)
     status = cli(*words)[0]
     if other == "another program":
         assert (status, Path("v.mp4").read_text()) == (1, Path("a.json").read_text())
@@ -232,13 +233,13 @@ def test_two_runs_never_replace_each_others_video(cli, monkeypatch, other):
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs a folder that even root cannot write to")
 def test_a_folder_that_cannot_be_written_fails_before_loading(cli, monkeypatch):
-    monkeypatch.setattr(production, "load_setup", None)
+    monkeypatch.setattr(run, "load_setup", None)
     status, printed = cli("generate", "a.json", *QUICK, "--out", "/proc")
     assert (status, "/proc: cannot be written to" in printed.err) == (1, True)
 
 
 def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
-    pipe = loading.load_setup(Setup(model="nano", dtype="float16"), Runtime("cpu"))
+    pipe = load.load_setup(Setup(model="nano", dtype="float16"), Runtime("cpu"))
     dtypes = pipe.transformer.proj_out.weight.dtype, pipe.text_encoder.dtype, pipe.vae.dtype
     assert dtypes == (torch.float16, torch.bfloat16, torch.float32)
 
@@ -265,3 +266,14 @@ def test_bad_options_write_nothing(cli, words, message):
     assert status == 1
     assert message in printed.err
     assert not Path("v").exists()
+
+
+def test_the_python_call_makes_what_the_command_makes(cli):
+    assert cli("generate", "a.json", *QUICK, "--seed", 3, "--out", "command/a.mp4")[0] == 0
+    assert generate(read_timeline("a.json"), "call/a.mp4", model="nano", steps=1, seed=3) == Path("call/a.mp4")
+    assert contents("call") == contents("command")
+    assert generate(["command/a.json"], "again") == [Path("again/a.mp4")]
+    with pytest.raises(InputError, match="it exists"):
+        generate("a.json", "call/a.mp4", model="nano")
+    with pytest.raises(InputError, match="stepz"):
+        generate("a.json", "new.mp4", model="nano", stepz=2)

@@ -44,6 +44,7 @@ def test_the_listed_commands_are_the_parsers(capsys, monkeypatch):
 
 def test_the_map_has_the_enforced_import_order():
     *packages, _ = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
+    packages = [name for layer in packages for name in layer.split(" : ")]
     assert first_column(sections("code-map.md")["Packages"])[: len(packages) + 1] == [*packages, "mev_wan"]
 
 

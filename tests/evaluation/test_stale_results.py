@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from mev_wan.atomic import atomic_path
 from mev_wan.evaluation import read_results
-from mev_wan.models.adapter_config import video_mark
+from mev_wan.files.atomic import atomic_path
+from mev_wan.models.adapters.settings import video_mark
 from mev_wan.models.folder import NANO
 from mev_wan.toy import pixel_judge
 from tests.evaluation.protocol_files import (

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from mev_wan import InputError
 from mev_wan.data import read_annotations, read_exclusions, update_splits
 from mev_wan.data.media import index_shard
-from mev_wan.models.adapter_config import AdapterConfig
-from mev_wan.models.jobs import Planner
-from mev_wan.models.setup import Setup
-from mev_wan.models.sidecar import read_sidecar
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
+from mev_wan.generation.plan import Planner, Setup
+from mev_wan.generation.record import read_record
+from mev_wan.models.adapters.settings import AdapterConfig
 from mev_wan.timeline import read_timelines
 from tests.stored.test_v1 import V1
 
@@ -27,10 +26,10 @@ NANO = Planner(Setup(model="nano"))
 
 
 def plan(path):
-    timelines, sidecar = read_timelines(path), read_sidecar(path)
+    timelines, sidecar = read_timelines(path), read_record(path)
     for _, place, timeline in timelines:
         try:
-            job = NANO.job(timeline, path, place, **sidecar.options if sidecar else {})
+            job = NANO.job(timeline, path, place, **sidecar.request(NANO) if sidecar else {})
         except InputError:  # these may name a setting, and not the file
             continue
         timeline.scaled_to(job.request.settings.num_frames / job.request.settings.fps)

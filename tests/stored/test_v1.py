@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from mev_wan import Event, MEVWanPipeline, load_event_adapter, read_timeline
 from mev_wan.data import UNCAPTIONED, read_annotations, read_video, update_splits
 from mev_wan.evaluation.records import read_records
-from mev_wan.models.adapter import adapter_parameters
-from mev_wan.models.sidecar import subtitles_path
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
+from mev_wan.generation.record import subtitles_path
+from mev_wan.models.adapters.weights import adapter_parameters
 from mev_wan.toy.judge import Score
 from tests.fixtures import relative_error
 
@@ -39,9 +39,9 @@ FIXTURES = {
     "mev_wan/evaluation/result_files.py": ["evaluation/results/raw/*.mev_eval.json"],
     "mev_wan/evaluation/statistics/comparison.py": ["evaluation/statistics.json"],
     "mev_wan/evaluation/summary.py": ["evaluation/results/summary_metrics.json"],
-    "mev_wan/models/adapter_config.py": ["adapter/adapter.json"],
+    "mev_wan/models/adapters/settings.py": ["adapter/adapter.json"],
     "mev_wan/models/sampling.py": ["model/sampling.json"],
-    "mev_wan/models/sidecar.py": ["videos/ball.json"],
+    "mev_wan/generation/record.py": ["videos/ball.json"],
     "mev_wan/toy/demo.py": ["scores.json"],
     "mev_wan/training/cache.py": ["cache/mev-cache.json"],
     "mev_wan/training/caching/ledger.py": ["cache/ledger.json"],

@@ -8,10 +8,10 @@ from diffusers import WanPipeline
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.data import read_video
-from mev_wan.models.adapter_config import AdapterConfig
+from mev_wan.files.stored import read_stored
+from mev_wan.models.adapters.settings import AdapterConfig
 from mev_wan.models.folder import NANO, ModelFolder
 from mev_wan.models.sampling import SamplingFile
-from mev_wan.stored import read_stored
 from mev_wan.toy import world
 from mev_wan.toy.demo import run_demo
 from mev_wan.toy.experiment import evaluate

@@ -10,7 +10,7 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.utilities import rank_zero_only
 
 from mev_wan import InputError
-from mev_wan.training.caching.ranks import Ranks
+from mev_wan.runtime import Ranks
 from mev_wan.training.recipe import read_recipe
 from mev_wan.training.signals import requeue_slurm_job
 from mev_wan.training.trainer import make_trainer

@@ -19,9 +19,9 @@ from safetensors.torch import load_file
 
 from mev_wan import InputError
 from mev_wan.data import Footage
+from mev_wan.runtime import Ranks
 from mev_wan.training.cache import MANIFEST, TENSOR, read_manifest, tensor_path
 from mev_wan.training.caching import encoders, encoding
-from mev_wan.training.caching.ranks import Ranks
 from tests.fixtures import locked_by_another_process
 
 KILLED = """

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from mev_wan.data import Footage, read_annotations
 from mev_wan.errors import StoppedError
-from mev_wan.models.adapter_config import find_adapter
+from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.training import run_folder, signals
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import read_recipe

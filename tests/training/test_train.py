@@ -11,8 +11,8 @@ from mev_kernels.check import BackendCheck
 from mev_wan import Event, InputError, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
 from mev_wan.data import read_video
 from mev_wan.errors import DivergenceError, StoppedError
-from mev_wan.models.adapter_config import find_adapter
-from mev_wan.stored import write_stored
+from mev_wan.files.stored import write_stored
+from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.training import preflight
 from mev_wan.training.cache import MANIFEST, TENSOR, read_manifest, tensor_path
 from mev_wan.training.recipe import RECIPES, read_recipe
@@ -285,7 +285,7 @@ def test_a_time_limit_in_mid_accumulation_ends_the_step_and_saves(run, calls, tm
 
 
 def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_release, stock_folder, tmp_path, monkeypatch):
-    from mev_wan.models import wan_layers
+    from mev_wan.models.wan import layers as wan_layers
 
     make_cache(toy_release, stock_folder, tmp_path / "cache", num_frames=33, height=16)
     windows, real = [], wan_layers.window_attention

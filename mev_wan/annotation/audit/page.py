@@ -10,8 +10,8 @@ from PIL import Image
 from mev_wan.annotation.answer_sheets import short_digest
 from mev_wan.annotation.audit.search import Pair
 from mev_wan.annotation.clips import fitted_size
-from mev_wan.atomic import atomic_path
 from mev_wan.data import Footage, Splits, Take
+from mev_wan.files.atomic import atomic_path
 from mev_wan.progress import track
 
 LONG_SIDE = 400  # pixels

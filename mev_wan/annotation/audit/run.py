@@ -19,7 +19,7 @@ from mev_wan.data import Footage, Skipped, Splits, Take
 from mev_wan.data.splits import Split, join_copies
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
 
 SHEET, PAGE = "pairs.csv", "pairs.html"
 

@@ -17,7 +17,7 @@ from mev_wan.annotation.stage import Stage
 from mev_wan.data import Take, write_annotations
 from mev_wan.data.media import Media
 from mev_wan.extras import require
-from mev_wan.stored import write_stored
+from mev_wan.files.stored import write_stored
 from mev_wan.vlm import Answer, VisionLanguageModel, ask_all, count_unanswered
 
 WHOLE = "the whole video"

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from mev_wan.annotation.finetune.examples import Example, make_examples
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
-from mev_wan.content import hash_text
 from mev_wan.data import Footage, Skipped, Splits, Take, read_annotations
 from mev_wan.data.splits import Split, content_of, unannotated
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_text
+from mev_wan.files.stored import read_stored
 from mev_wan.progress import track
-from mev_wan.stored import read_stored
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from lightning import Trainer
 from torch import Tensor
 
 from mev_wan.annotation.finetune.module import SegmenterTuning
-from mev_wan.atomic import atomic_path
 from mev_wan.errors import InputError
-from mev_wan.stored import open_tensors, save_tensors, write_stored
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.parallel import laid_out_like, whole
 from mev_wan.training.run_folder import POSITION, STATE, RunFolder
 from mev_wan.training.state import MOMENTS, fresh_state

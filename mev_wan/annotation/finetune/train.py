@@ -14,9 +14,9 @@ from mev_wan.annotation.finetune.corpus import Corpus
 from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
 from mev_wan.annotation.finetune.saving import SegmenterFolder, SegmenterSupervisor
-from mev_wan.atomic import write_text
 from mev_wan.errors import InputError
-from mev_wan.locks import locked
+from mev_wan.files.atomic import write_text
+from mev_wan.files.locks import locked
 from mev_wan.training.data import outlive_stop_signals
 from mev_wan.training.monitors import Progress
 from mev_wan.training.recipe import ParallelSettings, Recipe

@@ -21,7 +21,7 @@ from mev_wan.data.labels import SCORES, labels_of
 from mev_wan.data.takes import PROMPT_KEYS
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.quality import Scores, quality_scores
-from mev_wan.stored import write_stored
+from mev_wan.files.stored import write_stored
 from mev_wan.timeline.frames import check_positive
 
 FPS = 8

@@ -11,10 +11,10 @@ from mev_wan.annotation.inputs import list_failures, read_earlier
 from mev_wan.annotation.marks import LABELLED_BY, PERSON, TIMES, makers, spans_of
 from mev_wan.annotation.outputs import Outputs
 from mev_wan.annotation.sources import videos_folder
-from mev_wan.content import hash_value
 from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take, read_annotations, write_annotations
 from mev_wan.data.media import Media
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_value
 
 EXPLANATION = "explanation"
 NAME_BYTES = 255

@@ -7,9 +7,8 @@ from mev_wan.data.formats.entries import Entry, Fields, build_takes, id_field
 from mev_wan.data.formats.json_layouts import RECORD_IDS, json_entries
 from mev_wan.data.splits import SOURCE_VIDEO
 from mev_wan.data.takes import Skipped, Take
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.timeline import Event
-from mev_wan.timeline.fields import located
 
 NEIGHBOURS = ("annotations.json", "mev.json")
 

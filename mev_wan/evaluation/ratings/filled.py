@@ -9,10 +9,9 @@ from mev_wan.data.formats.cells import read_number
 from mev_wan.data.formats.columns import Column
 from mev_wan.data.formats.sheets import open_sheet
 from mev_wan.data.labels import TRUTH
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 from mev_wan.evaluation.ratings.questions import Item, Key
 from mev_wan.evaluation.scoring import BEST, WORST
-from mev_wan.timeline.fields import located
 
 UNANSWERED = frozenset({"", "-", "?", "n/a", "na", "skip"})
 _NEEDED = ("item", "answer")

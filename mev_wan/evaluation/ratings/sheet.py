@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from mev_wan.atomic import atomic_path
-from mev_wan.content import hash_file, hash_value
 from mev_wan.data.spreadsheet import write_table
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method, check_comparable, has_captions, story
@@ -14,8 +12,10 @@ from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.ratings.questions import Key, RatedVideo, answers_of, questions
 from mev_wan.evaluation.results import VideoResult
 from mev_wan.evaluation.video_events import Asked
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import hash_file, hash_value
+from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
-from mev_wan.stored import write_stored
 
 SHEET, VIDEOS = "sheet.csv", "videos"
 HEADER = ("item", "video", "answer", "question")  # the long text last, where a spreadsheet lets it run on

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from mev_wan.atomic import atomic_path
-from mev_wan.content import hash_file
 from mev_wan.errors import InputError
 from mev_wan.evaluation.playback import Playback, is_h264_mp4
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import hash_file
 from mev_wan.progress import track
 
 MEDIA = "media"

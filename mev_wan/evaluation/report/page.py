@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mev_wan.atomic import write_text
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.names import printable
@@ -14,7 +13,8 @@ from mev_wan.evaluation.report.media import Source, drop_unused_copies, gather_v
 from mev_wan.evaluation.report.wording import BREAKDOWNS, MEANINGS, label
 from mev_wan.evaluation.statistics.comparison import Comparison, compare
 from mev_wan.evaluation.statistics.intervals import MIN_PROMPTS, Bootstrap
-from mev_wan.stored import read_stored, write_stored
+from mev_wan.files.atomic import write_text
+from mev_wan.files.stored import read_stored, write_stored
 
 PAGE, STATISTICS = "index.html", "statistics.json"
 

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from torch import nn
 
 from mev_wan.errors import InputError, describe
-from mev_wan.models.adapter import (
+from mev_wan.models.adapters.settings import AdapterDesign, AdapterHeader, find_adapter_for
+from mev_wan.models.adapters.weights import (
     PROBE,
     adapter_parameters,
     base_probe,
@@ -17,11 +18,10 @@ from mev_wan.models.adapter import (
     load_adapter,
     save_adapter,
 )
-from mev_wan.models.adapter_config import AdapterDesign, AdapterHeader, find_adapter_for
 from mev_wan.models.hosts.branch import attach_branch
 from mev_wan.models.hosts.descriptions import host_of
 from mev_wan.models.offload import is_offloaded
-from mev_wan.models.wan_transformer import PRESETS
+from mev_wan.models.wan.transformer import PRESETS
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,11 +10,11 @@ import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from transformers import PreTrainedTokenizerFast, UMT5EncoderModel
 
-from mev_wan.atomic import atomic_path
-from mev_wan.models.adapter_config import CONFIG, AdapterConfig
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.stored import read_stored, write_stored
+from mev_wan.models.adapters.settings import CONFIG, AdapterConfig
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile
-from mev_wan.stored import read_stored, write_stored
 from mev_wan.toy import world
 from mev_wan.toy.experiment import make_cache, train_on
 from mev_wan.toy.nano.text import make_tokenizer, train_text_encoder

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mev_wan.data import Footage, Take
 from mev_wan.data.clips import read_clips
 from mev_wan.errors import InputError
-from mev_wan.models.wan_text import TEXTS_AT_ONCE
+from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track
 from mev_wan.training.caching.encoders import Encoders
 from mev_wan.training.caching.jobs import Job

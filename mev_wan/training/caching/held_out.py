@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mev_wan.content import hash_text
 from mev_wan.data import Splits, Take
 from mev_wan.data.splits import CONFIRMED, FRACTIONS, Split, content_of, refuse_unmatched, unannotated
 from mev_wan.errors import InputError
-from mev_wan.stored import read_stored
+from mev_wan.files.content import hash_text
+from mev_wan.files.stored import read_stored
 from mev_wan.training.cache import MANIFEST, Sample, read_manifest
 from mev_wan.training.caching import ledger
 from mev_wan.training.caching.store import write_record

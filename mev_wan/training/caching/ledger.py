@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mev_wan.data import Splits
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
 from mev_wan.training.cache import MANIFEST, Sample, read_manifest, tensor_path
 from mev_wan.training.caching.store import write_record
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import Tensor
 
-from mev_wan.atomic import atomic_path, clear_partial
 from mev_wan.errors import DivergenceError, InputError
-from mev_wan.locks import locked
-from mev_wan.stored import open_tensors, save_tensors, write_stored
+from mev_wan.files.atomic import atomic_path, clear_partial
+from mev_wan.files.locks import locked
+from mev_wan.files.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.cache import TENSOR, tensor_path
 
 

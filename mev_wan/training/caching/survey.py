@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from mev_wan.data import Footage, Take
 from mev_wan.errors import InputError
+from mev_wan.files.stored import read_stored
 from mev_wan.progress import track
-from mev_wan.stored import read_stored
+from mev_wan.runtime import Ranks
 from mev_wan.training.cache import content_key
-from mev_wan.training.caching.ranks import Ranks
 from mev_wan.training.caching.store import write_record
 
 SURVEYS = "footage.json"

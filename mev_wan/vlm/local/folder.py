@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, PositiveInt
 
 from mev_wan.errors import InputError
-from mev_wan.stored import read_stored
+from mev_wan.files.stored import read_stored
 
 BUDGET_FILE = "frame_budget.json"
 TEXT_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # configuration, tokenizer and chat template

@@ -60,7 +60,7 @@ class LocalModel(VisionLanguageModel):
         self.check()
         from llguidance.hf import from_tokenizer
 
-        from mev_wan.models.devices import pick_device
+        from mev_wan.runtime import pick_device
         from mev_wan.vlm.local.loading import fastest_dtype, load
 
         device, folder = pick_device(self._device), fetch(self._source)

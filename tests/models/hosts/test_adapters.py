@@ -6,7 +6,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from mev_wan import InputError, MEVWanPipeline, add_event_branch, load_event_adapter, save_event_adapter
-from mev_wan.models.adapter_config import find_adapter
+from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.models.folder import NANO
 from tests.fixtures import disturb_adapter, relative_error
 from tests.models.hosts.tiny import denoise, stock_model

@@ -1,0 +1,88 @@
+"""Loading a model the way the commands run it: on the best device, in the precision that suits it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+from mev_wan.errors import InputError, located
+from mev_wan.generation import memory
+from mev_wan.generation.plan import Runtime, Setup, VideoJob
+from mev_wan.models.adapters.settings import WEIGHTS, find_adapter
+from mev_wan.models.folder import ModelFolder
+from mev_wan.models.offload import place_pipeline
+from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+from mev_wan.runtime import pick_device, working_dtype
+
+logger = logging.getLogger(__name__)
+
+
+def load_pipeline(model: ModelFolder, device: str | None = None, **components: Any) -> MEVWanPipeline:
+    """In the device's usual precision, with no offload."""
+    target = pick_device(device)
+    return _load(model, working_dtype(target), **components).to(target)
+
+
+def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) -> MEVWanPipeline:
+    """The pipeline for a setup that a `Planner` has checked, with room for the largest job. Offload comes last, as
+    its hooks need."""
+    model, device = ModelFolder.find(setup.model), pick_device(runtime.device)
+    dtype = working_dtype(device) if setup.dtype is None else getattr(torch, setup.dtype)
+    settings = model.sampling if largest is None else largest.request.settings
+    files = [Path(lora.path) for lora in setup.loras]
+    adapter = None if setup.adapter in (None, "none") else find_adapter(str(setup.adapter))[0]
+    model.fetch()
+    if largest is not None and runtime.memory_check:
+        with located(largest.place):
+            memory.check_memory(model, settings, dtype, device)
+    offload = runtime.offload or "none"
+    if runtime.offload is None and device.type == "cuda":
+        extra = sum(path.stat().st_size for path in (*files, *([adapter / WEIGHTS] if adapter else [])))
+        offload = memory.choose_offload(model, settings, dtype, memory.free_on_gpu(device), extra)
+        if offload != "none":
+            logger.warning("Using --offload %s, to fit in the free memory of %s", offload, device)
+
+    pipe = _load(model, dtype)
+    pipe.flat |= setup.flat
+    if adapter is not None:
+        pipe.load_event_adapter(adapter, setup.allow_other_base)
+    if setup.loras:
+        names = [f"style{number}" for number in range(1, len(files) + 1)]
+        for path, name in zip(files, names, strict=True):
+            pipe.load_lora_weights(path, name)
+        pipe.transformer.set_adapters(names, [lora.scale for lora in setup.loras])
+        pipe.transformer.style_offsets.follow(pipe.transformer)
+    if setup.vae_tiling:
+        pipe.vae.enable_tiling()
+    for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
+        accelerate(transformer, runtime.compile, runtime.attention_backend, device)
+    place_pipeline(pipe, offload, device)
+    return pipe
+
+
+def _load(model: ModelFolder, dtype: torch.dtype, **components: Any) -> MEVWanPipeline:
+    """The VAE is always float32, as Wan asks, and UMT5 overflows in float16."""
+    text = torch.bfloat16 if dtype == torch.float16 else dtype
+    dtypes = {"default": dtype, "vae": torch.float32, "text_encoder": text}
+    return MEVWanPipeline.from_pretrained(model.name, dtype=dtypes, **components)
+
+
+def accelerate(
+    transformer: MEVWanTransformer3DModel, compile: bool, attention_backend: str | None, device: torch.device
+) -> None:
+    """Name self-attention's back end, where torch's own choice is not wanted, and compile one block for all."""
+    if attention_backend is not None:
+        try:
+            transformer.set_attention_backend(attention_backend)
+            shape, like = (1, 64, 2, transformer.config.attention_head_dim), transformer.patch_embedding.weight
+            q = torch.zeros(shape, dtype=like.dtype, device=device)
+            dispatch_attention_fn(q, q, q, backend=attention_backend)  # naming one does not show that it runs here
+        except (ValueError, RuntimeError, ImportError) as error:
+            raise InputError(f"attention back end {attention_backend}: {str(error).splitlines()[0]}") from None
+    if compile:
+        # Training, validation and each guidance pass take a graph, and again when a second bucket's shape comes.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        transformer.compile_repeated_blocks(fullgraph=True)

@@ -1,0 +1,203 @@
+"""Which videos to make, with which model. All of it is checked from small files, with no torch and no weights."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from tokenizers import Tokenizer
+
+from mev_wan.errors import InputError, describe, located
+from mev_wan.files.content import Sources, hash_file, hash_value
+from mev_wan.files.stored import open_tensors
+from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, find_adapter
+from mev_wan.models.folder import NANO, ModelFolder
+from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
+from mev_wan.models.vocabulary import check_vocabulary
+from mev_wan.timeline import Timeline
+
+
+class StyleLora(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    path: str
+    scale: float = 1.0
+
+    @classmethod
+    def parse(cls, text: str) -> "StyleLora":
+        """`PATH` or `PATH:SCALE`."""
+        path, colon, scale = text.rpartition(":")
+        if not colon or not path.endswith(".safetensors") or scale.endswith(".safetensors"):
+            return cls(path=text)
+        try:
+            if math.isfinite(float(scale)):
+                return cls(path=path, scale=float(scale))
+        except ValueError:
+            pass
+        raise InputError(f"{path}: its scale must be a number such as 0.8, not {scale!r}")
+
+    def found(self) -> "StyleLora":
+        """With its absolute path, once the file is seen to be whole."""
+        path = Path(self.path).expanduser()
+        if path.suffix != ".safetensors" or path.is_dir():
+            raise InputError(f"{path}: a LoRA must be a .safetensors file; pickled weights are never loaded")
+        with open_tensors(path, "numpy"):
+            return StyleLora(path=str(path.absolute()), scale=self.scale)
+
+
+class Setup(BaseModel):
+    """All that decides a video, apart from its request."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str
+    adapter: str | None = None  # None is the model folder's own, if it has one; "none" is none
+    allow_other_base: bool = False
+    flat: bool = False
+    loras: tuple[StyleLora, ...] = ()
+    self_attention: Literal["auto", "dense", "windowed"] = "auto"
+    preset: Literal["exact", "fast"] = "exact"
+    vae_tiling: bool = False
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # None suits the device
+
+    def replace(self, **changes: Any) -> "Setup":
+        """A copy with each change that is not None."""
+        try:
+            return Setup(**dict(self) | {key: value for key, value in changes.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+
+class Runtime(NamedTuple):
+    """Where and how fast it is made."""
+
+    device: str | None = None
+    offload: str | None = None  # "none", "text", "model", "group" or "sequential"; None chooses one that fits
+    compile: bool = False
+    attention_backend: str | None = None
+    memory_check: bool = True
+    batch: bool = True  # of toy sizes; it changes the rounding of a few pixels
+
+
+WINDOW_FRAMES = 81
+# Attention over this many keys costs as much as the rest of a token's pass through Wan 1.3B.
+BREAK_EVEN_PIXELS = 81 * 480 * 832 * 0.4
+
+
+class VideoJob(NamedTuple):
+    setup: Setup
+    request: Request
+    target: Path  # the mp4
+    place: str  # where the timeline came from, for messages
+    extra: Mapping[str, Any]  # more top-level keys for the record
+    made_from: Sources  # the hashes of the model, the adapter and the LoRAs
+    stored_shift: float  # the adapter's or the scheduler's, which a record with no shift was made with
+    replace: bool = False  # whether a video at `target` may be replaced
+
+
+class Planner:
+    """Checks a setup, and then each request for it. `setup` afterwards names the model and its files in full."""
+
+    def __init__(self, setup: Setup) -> None:
+        if setup.flat and setup.adapter not in (None, "none"):
+            raise InputError("--flat is the baseline without an adapter: leave out --adapter")
+        self.model = ModelFolder.find(setup.model)
+        self.grid, self.defaults = self.model.grid, self.model.sampling
+        self.adapter: AdapterConfig | None = None
+        adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
+        if adapter != "none":
+            folder, config = find_adapter(adapter)
+            config.check_shape(folder, self.model.name, self.model.config("transformer"))
+            self.defaults, self.adapter = config.sampling, config
+            adapter = "nano" if folder == NANO / "adapter" else folder.resolve()
+        self.stored_shift = (self.adapter or self.model).flow_shift
+        loras = tuple(lora.found() for lora in setup.loras)
+        self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
+
+    @property
+    def event_preset(self) -> str | None:
+        return None if self.adapter is None else self.adapter.design.event_preset
+
+    def job(
+        self,
+        timeline: Timeline,
+        target: Path,
+        place: str,
+        seed: int = 0,
+        negative_prompt: str | None = None,
+        extra: Mapping[str, Any] | None = None,
+        defaults: Sampling | None = None,
+        **changes: Any,
+    ) -> VideoJob:
+        """`changes` are to the fields of `Sampling`, over `defaults` or else the model's and the adapter's."""
+        if not 0 <= seed < 2**64:
+            raise InputError(f"--seed must be between 0 and 2⁶⁴ − 1, not {seed}")
+        defaults = defaults or self.defaults
+        defaults = defaults.replace(shift=defaults.shift or self.stored_shift)
+        negative_prompt = defaults.negative_prompt if negative_prompt is None else negative_prompt
+        with located(place):
+            check_vocabulary(self._tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
+        with located("the negative prompt"):
+            if negative_prompt.encode(errors="replace").decode() != negative_prompt:
+                raise InputError("it is not UTF-8 text")
+            check_vocabulary(self._tokenizer, [negative_prompt])
+        settings = fit_settings(timeline, place, defaults, self.grid, changes | {"negative_prompt": negative_prompt})
+        return VideoJob(
+            self.setup, Request(timeline, settings, seed), target, place, extra or {}, self.sources, self.stored_shift
+        )
+
+    @cached_property
+    def sources(self) -> Sources:
+        """The content of all the weights that a video depends on."""
+        found = {"model": self.model.identity()}
+        if self.adapter is not None:
+            folder, _ = find_adapter(str(self.setup.adapter))
+            found["adapter"] = hash_value(
+                [hash_file(folder / WEIGHTS), self.adapter.design.model_dump(exclude_defaults=True)]
+            )
+        return found | {f"LoRA {n}": hash_file(Path(lora.path)) for n, lora in enumerate(self.setup.loras, 1)}
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        return self.model.small_tokenizer()
+
+
+def fit_settings(
+    timeline: Timeline, place: str, defaults: Sampling, grid: VideoGrid, changes: Mapping[str, Any]
+) -> Sampling:
+    """The defaults with each change that is not None. Unless one sets it, the length is the timeline's."""
+    settings = defaults.replace(**changes)
+    grid.check(settings)
+    with located(place):
+        settings = settings.replace(num_frames=frames_for([timeline], settings.fps, grid, changes.get("num_frames")))
+        grid.check(settings)
+    return settings
+
+
+def check_targets(targets: Iterable[tuple[Path, str]]) -> None:
+    """No two of these files, each given with its source, may be the same."""
+    sources: dict[Path, str] = {}
+    for target, place in targets:
+        if target in sources:
+            raise InputError(f"{sources[target]} and {place} would both be written to {target}")
+        sources[target] = place
+
+
+def share(jobs: Sequence[VideoJob], rank: int, count: int) -> list[VideoJob]:
+    """This rank's jobs. From the costliest down, each goes to the least loaded rank, on all ranks alike."""
+    costs, loads, mine = [_cost(job) for job in jobs], [0.0] * count, []
+    for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
+        owner = loads.index(min(loads))
+        loads[owner] += costs[index]
+        if owner == rank:
+            mine.append(index)
+    return [jobs[index] for index in sorted(mine)]
+
+
+def _cost(job: VideoJob) -> float:
+    settings = job.request.settings
+    seen = settings.num_frames if job.setup.self_attention == "dense" else min(settings.num_frames, WINDOW_FRAMES)
+    passes = settings.num_inference_steps * (2 if settings.guidance_scale > 1 else 1)
+    return passes * settings.pixels * (1 + seen * settings.height * settings.width / BREAK_EVEN_PIXELS)

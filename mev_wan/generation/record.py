@@ -1,0 +1,204 @@
+"""The files beside a video: a record from which it can be made again, and its events as subtitles."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, Literal
+from zlib import crc32
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from mev_wan.data.subtitles import is_as_written, webvtt
+from mev_wan.data.video_writer import encode_video
+from mev_wan.errors import InputError, located
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import Sources, first_change, hash_file
+from mev_wan.files.locks import locked_name
+from mev_wan.files.stored import read_stored, write_stored
+from mev_wan.generation.plan import Planner, Setup, VideoJob
+from mev_wan.models.sampling import Sampling
+from mev_wan.timeline.documents import load_json
+from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
+
+SEEN_IN_TRAINING = "seen_in_training"
+
+
+class CutShort(BaseModel):
+    """A text of which the encoder read only the start."""
+
+    what: str  # "event 2", "the prompt", "the negative prompt" or "the flat prompt"
+    tokens: int
+    read: int
+
+
+class VideoRecord(Setup):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    format_version: Literal[1] = 1
+    mev_wan_version: str
+    timeline: dict[str, Any]  # as it was given; the video shows it scaled to fill the frames
+    settings: Sampling
+    seed: int
+    negative_prompt: str = ""
+    made_from: Sources | None = None  # None in a record that does not know
+    method: dict[str, Any]
+    cut_short: list[CutShort]
+    checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
+
+    @classmethod
+    def of(cls, job: VideoJob, method: dict[str, Any], cut_short: Sequence[Any] = ()) -> "VideoRecord":
+        if taken := sorted(job.extra.keys() & cls.model_fields.keys()):
+            raise ValueError(f"{taken[0]} is one of the record's own keys")
+        timeline, settings, seed = job.request
+        request = {"timeline": timeline.to_dict(), "seed": seed, "negative_prompt": settings.negative_prompt}
+        request["settings"] = settings.replace(negative_prompt="")
+        cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
+        made = {SIDECAR_KEY: version("mev-wan"), "made_from": job.made_from, "method": method, "cut_short": cut}
+        record = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
+        return record.model_copy(update={"checksum": _checksum(job.target, json.loads(record.model_dump_json()))})
+
+    @property
+    def setup(self) -> Setup:
+        tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder may have had to
+        return Setup(**{key: getattr(self, key) for key in Setup.model_fields}).replace(vae_tiling=tiled)
+
+    def request(self, planner: Planner) -> dict[str, Any]:
+        """The keywords for `planner.job` that ask for this video again."""
+        extra = dict(self.model_extra or {})
+        if planner.setup.adapter != self.adapter:  # MEV-Eval's mark is true of one adapter only
+            extra.pop(SEEN_IN_TRAINING, None)
+            if planner.adapter and planner.adapter.was_trained_on(str(extra.get("uuid"))):
+                extra[SEEN_IN_TRAINING] = True
+        request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
+        return request | {"defaults": self.settings, "extra": extra}
+
+    def changed_source(self, job: VideoJob) -> str | None:
+        """Which of the files that `job` takes from the recorded place now holds other weights, if any does."""
+        places = {"model": self.model == job.setup.model, "adapter": self.adapter == job.setup.adapter}
+        paths = zip(self.loras, job.setup.loras, strict=False)
+        places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
+        recorded = {name: value for name, value in (self.made_from or {}).items() if places.get(name)}
+        return first_change(recorded, {name: job.made_from.get(name) for name in recorded})
+
+    def differs_from(self, job: VideoJob) -> str | None:
+        """Why this video is not the one that `job` asks for, if it is not."""
+        recorded, asked = self._choices(job.stored_shift), VideoRecord.of(job, self.method)._choices(job.stored_shift)
+        if self.made_from is not None:
+            recorded, asked = recorded | self.made_from, asked | job.made_from
+        elif self.loras != job.setup.loras or _changed_since(job.target, self):
+            return "its weights may have changed since it was made"
+        key = first_change({key: recorded.get(key) for key in asked}, asked)
+        return key and f"its {key} is not what is asked for now"
+
+    def _choices(self, stored_shift: float) -> dict[str, Any]:
+        ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
+        settings = dict(self.settings.replace(shift=self.settings.shift or stored_shift))
+        scales = {"LoRA's scale": [lora.scale for lora in self.loras]}
+        return settings | {key: value for key, value in self if key not in ignored} | scales
+
+
+def _changed_since(video: Path, record: VideoRecord) -> bool:
+    """For a record without hashes, by the dates of the local files that it names."""
+    places = [Path(name) for name in (record.model, record.adapter, *(lora.path for lora in record.loras)) if name]
+    files = [file for place in places if place.is_absolute() for file in (place, *place.rglob("*.safetensors"))]
+    return any(file.is_file() and file.stat().st_mtime > video.stat().st_mtime for file in files)
+
+
+def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | None:
+    """None if the file is anything else."""
+    return read_stored(path, VideoRecord) if SIDECAR_KEY in _document(path, max_bytes) else None
+
+
+def record_path(video: Path) -> Path:
+    return _beside(video, ".json", lambda path: (record := _document(path)).get("checksum") == _checksum(video, record))
+
+
+def subtitles_path(video: Path) -> Path:
+    return _beside(video, ".vtt", _is_our_subtitles)
+
+
+def still_to_make(jobs: Sequence[VideoJob], overwrite: bool = False, resume: bool = False) -> list[VideoJob]:
+    """`resume` leaves out each video that was made as it is now asked for. `overwrite` allows replacing any other."""
+    left = []
+    for job in jobs:
+        path, _ = record_path(job.target), subtitles_path(job.target)
+        if job.target.is_dir():
+            raise InputError(f"{job.target}: it is a folder")
+        if job.target.exists():
+            fault = "it exists; pass --overwrite to replace it, or --resume to keep what is done"
+            if resume:
+                record = read_record(path) if path.exists() else None
+                cause = record.differs_from(job) if record else "no record says how it was made"
+                if cause is None:
+                    continue
+                fault = f"{cause}; add --overwrite to replace it"
+            if not overwrite:
+                raise InputError(f"{job.target}: {fault}")
+        left.append(job._replace(replace=overwrite))
+    return left
+
+
+def check_writable(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryFile(dir=folder) as file:
+                file.write(b" ")
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be written to: {error.strerror}") from None
+
+
+@contextmanager
+def claimed(job: VideoJob) -> Iterator[None]:
+    """Keep other runs from this video while it is being made."""
+    with locked_name(job.target, "run"):
+        if job.target.exists() and not job.replace:
+            raise InputError(f"{job.target}: another run has made it since this one began")
+        yield
+
+
+def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], record: VideoRecord) -> None:
+    """The video takes its name last, so one that exists is whole and has its own record and subtitles."""
+    timeline, settings = job.request.timeline, job.request.settings
+    events = timeline.scaled_to(settings.num_frames / settings.fps).events
+    with atomic_path(job.target, durable=True) as draft:
+        with located(job.target):
+            encode_video(draft, pieces, settings.fps, subtitles=events)
+        if job.target.exists() and not job.replace:  # no lock stops another program
+            kept = draft.replace(job.target.with_stem(f"{job.target.stem}-{hash_file(draft)[:8]}"))
+            raise InputError(f"{job.target}: something else has written it meanwhile, so the new video is {kept.name}")
+        path, subtitles = record_path(job.target), subtitles_path(job.target)
+        with atomic_path(path) as record_draft, atomic_path(subtitles, durable=True) as subtitles_draft:
+            write_stored(record_draft, record)
+            subtitles_draft.write_text(webvtt(events), encoding="utf-8")
+            job.target.unlink(missing_ok=True)
+
+
+def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
+    """NAME.json, or NAME.mp4.json where the first is the user's: the timeline itself, as often as not."""
+    names = video.with_suffix(suffix), video.with_name(video.name + suffix)
+    for path in (*filter(is_ours, names), *(name for name in names if not name.exists() and not name.is_symlink())):
+        return path
+    raise InputError(f"{video}: {names[0].name} and {names[1].name} are both your own files; choose another name")
+
+
+def _document(path: Path, max_bytes: int = MAX_LINES_BYTES) -> dict[str, Any]:
+    """Empty for whatever is not a JSON file that holds a mapping."""
+    try:
+        document = load_json(path, max_bytes) if path.suffix.lower() == ".json" and path.is_file() else None
+    except InputError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _checksum(video: Path, record: dict[str, Any]) -> str:
+    return f"{crc32(json.dumps([video.stem, record | {'checksum': ''}], sort_keys=True).encode()):08x}"
+
+
+def _is_our_subtitles(path: Path) -> bool:
+    small = path.is_file() and path.stat().st_size <= MAX_LINES_BYTES
+    return small and is_as_written(path.read_text(encoding="utf-8", errors="replace"))

@@ -1,0 +1,76 @@
+"""An adapter in the forms that other tools take. Each export is a new folder with a model card."""
+
+import json
+from pathlib import Path, PurePath
+from typing import Literal
+
+import torch
+from jinja2 import Environment, PackageLoader
+from torch import Tensor
+
+from mev_wan.errors import InputError
+from mev_wan.files.atomic import atomic_path, write_text
+from mev_wan.files.stored import open_tensors, save_tensors
+from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, write_adapter
+from mev_wan.models.adapters.styles import original_name
+
+Form = Literal["adapter", "diffusers", "comfyui", "merged"]
+
+
+def export(
+    adapter: Path,
+    config: AdapterConfig,
+    form: Form,
+    out: Path,
+    model: str | None = None,
+    allow_other_base: bool = False,
+) -> None:
+    """`model` is the base to merge into, by default the adapter's own."""
+    if form in ("diffusers", "comfyui") and not config.design.lora_rank:
+        raise InputError(f"{adapter}: it has no LoRA, which is all that the {form} format holds")
+    with open_tensors(adapter / WEIGHTS) as file:
+        tensors = file.get_tensors()
+    local = PurePath(config.base).is_absolute()
+    public = config.model_copy(update={"base": PurePath(config.base).name}) if local else config  # no private paths
+    with atomic_path(out, durable=True) as draft:
+        card = Environment(
+            loader=PackageLoader("mev_wan.models.adapters", ""), keep_trailing_newline=True
+        ).get_template("card.md")
+        write_text(draft / "README.md", card.render(config=public, form=form, on_hub="/" in public.base))
+        if form == "adapter":
+            write_adapter(draft, public, tensors)
+        elif form == "diffusers":
+            save_tensors(draft / "pytorch_lora_weights.safetensors", _for_diffusers(tensors, config))
+        elif form == "comfyui":
+            save_tensors(draft / "lora.safetensors", _for_comfyui(tensors, config))
+        else:
+            _merge(adapter, model or config.base, draft, allow_other_base)
+
+
+def _for_diffusers(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str, Tensor]:
+    """alpha / rank goes into B, where no loader can lose it."""
+    scale = config.design.lora_alpha / config.design.lora_rank
+    lora = {name: weight for name, weight in tensors.items() if ".lora_" in name}
+    return {f"transformer.{name}": weight * scale if ".lora_B." in name else weight for name, weight in lora.items()}
+
+
+def _for_comfyui(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str, Tensor]:
+    renamed = {}
+    for name, weight in tensors.items():
+        if ".lora_" in name:
+            name = original_name(name).replace("lora_A", "lora_down").replace("lora_B", "lora_up")
+            renamed[f"diffusion_model.{name}"] = weight
+            renamed[f"diffusion_model.{name.partition('.lora_')[0]}.alpha"] = torch.tensor(config.design.lora_alpha)
+    return renamed
+
+
+def _merge(adapter: Path, model: str, out: Path, allow_other_base: bool) -> None:
+    from mev_wan.models.wan.pipeline import MEVWanPipeline  # seconds that the other forms need not wait
+
+    pipe = MEVWanPipeline.from_pretrained(model, dtype=torch.float32)
+    pipe.load_event_adapter(adapter, allow_other_base)
+    pipe.save_pretrained(out)
+    for path in (out / "model_index.json", *out.glob("*/config.json")):  # diffusers notes where each part came from
+        settings = json.loads(path.read_bytes())
+        settings.pop("_name_or_path", None)
+        write_text(path, json.dumps(settings, indent=2))

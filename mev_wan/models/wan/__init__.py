@@ -1,0 +1,1 @@
+"""The fast path for Wan: its transformer, pipeline, VAE and samplers."""

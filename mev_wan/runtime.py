@@ -1,0 +1,120 @@
+"""Where a command runs: its device, its dtype, and its rank among the processes of torchrun or srun."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mev_wan.errors import DivergenceError, InputError
+
+Item = TypeVar("Item")
+
+_PATIENCE = timedelta(days=1)  # a rank that is done waits for the slowest; one that dies is noticed at once
+_ALLOCATION_FAULTS = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    """The named device, or else the GPU if there is one. ROCm cards are called "cuda" too."""
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device {name}: {str(error).splitlines()[0].partition('. ')[0]}") from None
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """Half precision on a GPU. Before sm_80, bfloat16 would force attention onto its quadratic-memory path."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return exhausted or (isinstance(error, RuntimeError) and any(fault in str(error) for fault in _ALLOCATION_FAULTS))
+
+
+def in_slurm_shell() -> bool:
+    """Whether this was started from an interactive shell, which has a task's variables but runs a command once.
+
+    The two job names are Lightning's rule. A task that srun starts from such a shell inherits them, and is a rank.
+    """
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or "SLURM_PTY_PORT" in os.environ
+    return interactive and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that share one job. They trade only small objects, over gloo."""
+
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        # SLURM_NTASKS would also be set for a batch script's single process, which would wait for the rest for ever.
+        for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
+            if names[0] in os.environ and names[1] in os.environ and (names[0] == "RANK" or not in_slurm_shell()):
+                return cls(*(int(os.environ.get(name, 0)) for name in names))
+        return cls()
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        if self.count == 1 or dist.is_initialized():
+            yield
+            return
+        if "SLURM_STEP_NODELIST" in os.environ:
+            from lightning.fabric.plugins.environments import SLURMEnvironment
+
+            slurm = SLURMEnvironment()
+            os.environ.setdefault("MASTER_ADDR", slurm.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"]))
+            os.environ.setdefault("MASTER_PORT", str(slurm.main_port))
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise InputError(f"this is one of {self.count} ranks, but MASTER_ADDR and MASTER_PORT are not both set")
+        dist.init_process_group("gloo", rank=self.rank, world_size=self.count, timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def device(self, name: str | None) -> str | None:
+        """A GPU of this rank's own. Where the launcher shows each rank one card, that is the first."""
+        if self.count > 1 and name in (None, "cuda") and (cards := torch.cuda.device_count()):
+            return f"cuda:{self.local_rank % cards}"
+        return name
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.count]
+
+    def each(self, work: Callable[..., Item], *arguments: Any) -> list[Item]:
+        """Every rank's result. If one fails in a way that the user must hear of, all fail with its message."""
+        if self.count == 1:
+            return [work(*arguments)]
+        outcome: Item | Exception
+        try:
+            outcome = work(*arguments)
+        except (InputError, DivergenceError, OSError) as error:
+            outcome = error
+        outcomes: list[Any] = [None] * self.count
+        dist.all_gather_object(outcomes, outcome)
+        for other in outcomes:
+            if isinstance(other, Exception):
+                raise other
+        return outcomes
+
+    def first(self, work: Callable[..., Item], *arguments: Any) -> Item:
+        """Done by rank 0 alone, while the others wait for the result."""
+        results: list[Any] = self.each(lambda: work(*arguments) if self.rank == 0 else None)
+        return results[0]
