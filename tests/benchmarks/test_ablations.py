@@ -1,4 +1,4 @@
-from benchmarks.ablations import RECIPES, run_one, table
+from benchmarks.studies.ablations import RECIPES, run_one, table
 from mev_wan.models.folder import ModelFolder
 from mev_wan.toy.experiment import make_cache
 

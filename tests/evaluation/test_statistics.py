@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from benchmarks.interval_coverage import coverage
+from benchmarks.studies.interval_coverage import coverage
 from mev_wan.evaluation.methods import read_methods
 from mev_wan.evaluation.statistics.agreement import Pair, kappa, spearman
 from mev_wan.evaluation.statistics.comparison import compare

@@ -24,7 +24,7 @@ ROOT, V1 = Path(__file__).parents[2], Path(__file__).parent / "v1"
 CHECKPOINT = "run/checkpoints/step-000002"
 # For each module that declares formats, a file of each.
 FIXTURES = {
-    "benchmarks/ablations.py": ["ablation-score.json"],
+    "benchmarks/studies/ablations.py": ["ablation-score.json"],
     "benchmarks/results.py": ["benchmark.json"],
     "mev_wan/annotation/curating/funnel.py": ["curation/curated.report.json"],
     "mev_wan/annotation/scoring/run.py": ["curation/scored.retrieval.json"],
@@ -202,7 +202,7 @@ def test_a_frame_budget():
 
 
 def test_scores_hold_what_is_written_today():
-    from benchmarks.ablations import table
+    from benchmarks.studies.ablations import table
 
     assert Score(**document("scores.json")["flat"]) == Score(149 / 196, 15 / 16)
     assert "| run | 0.051 (0.051–0.051) | 0.000" in table({"run": [document("ablation-score.json")]})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.audit_copies import COPIES
+from benchmarks.studies.audit_copies import COPIES
 from mev_wan.annotation.audit.search import Pair
 from mev_wan.annotation.audit.sheet import PairSheet
 from mev_wan.data import Splits, Take, read_video, update_splits, write_video

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.audit_search import synthetic_features
+from benchmarks.studies.audit_search import synthetic_features
 from mev_wan.annotation.audit import search
 from mev_wan.annotation.audit.search import find_pairs
 

@@ -11,7 +11,7 @@ from mev_kernels import block
 from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, random_arguments
 from mev_kernels.check import compare
 
-traffic = pytest.importorskip("benchmarks.count_traffic", reason="it needs triton")
+traffic = pytest.importorskip("benchmarks.studies.count_traffic", reason="it needs triton")
 
 
 def fused_block(stock, x, text, temb, rotary, backend):

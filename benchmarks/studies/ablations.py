@@ -1,6 +1,6 @@
 """Each way of binding events, trained on nano for equally many steps, and judged on timelines that none has seen.
 
-    python -m benchmarks.ablations --out runs/ablations
+    python -m benchmarks.studies.ablations --out runs/ablations
 
 Running it again goes on where it stopped.
 """

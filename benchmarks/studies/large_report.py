@@ -1,4 +1,4 @@
-"""The cost of a report on three methods of 640 toy videos each: python -m benchmarks.large_report NEW_DIR"""
+"""The cost of a report on three methods of 640 toy videos each: python -m benchmarks.studies.large_report NEW_DIR"""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The statistical filter's speed on copies of one clip: python -m benchmarks.curate_speed CLIP [--copies N]"""
+"""The statistical filter's speed on copies of one clip: python -m benchmarks.studies.curate_speed CLIP [--copies N]"""
 
 import resource
 import shutil

@@ -2,7 +2,7 @@
 
 Both put each group in a reused uint8 array, with the same size, scaler and threads, and must agree on every
 pixel. The plain loop opens only the files that a group needs, seeks in a whole video, stops at the last frame that it
-needs, and converts each such frame once. Run `python -m benchmarks.decode_groups RELEASE`.
+needs, and converts each such frame once. Run `python -m benchmarks.studies.decode_groups RELEASE`.
 """
 
 import argparse

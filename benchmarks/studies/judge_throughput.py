@@ -1,6 +1,6 @@
 """Calls in flight against a serial loop, through each real SDK, on a local server that replies after a fixed delay.
 
-python -m benchmarks.judge_throughput
+python -m benchmarks.studies.judge_throughput
 """
 
 import time

@@ -1,4 +1,4 @@
-"""The embedded segmenter on toy takes: python -m benchmarks.segment_toy [--takes N] [--seed N]
+"""The embedded segmenter on toy takes: python -m benchmarks.studies.segment_toy [--takes N] [--seed N]
 
 Its settings were chosen on 60 training takes of seed 0. These takes' sequences of captions are held out from those.
 """

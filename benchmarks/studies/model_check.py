@@ -1,6 +1,6 @@
 """`doctor --model` at Wan 1.3B's size on random weights: its margins in bfloat16, with and without a planted fault.
 
-The text encoder has UMT5-XXL's 24 layers at a sixteenth of its width. Run: python -m benchmarks.model_check
+The text encoder has UMT5-XXL's 24 layers at a sixteenth of its width. Run: python -m benchmarks.studies.model_check
 """
 
 import string

@@ -1,4 +1,4 @@
-"""How often the 95% intervals hold the truth, in simulation: python -m benchmarks.interval_coverage"""
+"""How often the 95% intervals hold the truth, in simulation: python -m benchmarks.studies.interval_coverage"""
 
 import numpy as np
 

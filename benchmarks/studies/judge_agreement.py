@@ -1,6 +1,6 @@
 """How far a vision-language judge agrees with the pixel judge, on clean toy videos and on each planted fault.
 
-    python -m benchmarks.judge_agreement OUT [--judge local:REPO] [--timelines N]
+    python -m benchmarks.studies.judge_agreement OUT [--judge local:REPO] [--timelines N]
 
 Answers are kept in OUT, so a rerun with more timelines pays only for the new ones.
 """

@@ -1,6 +1,7 @@
-"""CPU time and peak memory to read, split and group ten times MEV. Run `python -m benchmarks.scale_annotations`.
+"""CPU time and peak memory to read, split and group ten times MEV.
 
 Every field of MEV's schema is filled, at the release's caption lengths. Each format is measured in a fresh process.
+Run `python -m benchmarks.studies.scale_annotations`.
 """
 
 import argparse
@@ -100,7 +101,7 @@ def main() -> None:
         with TemporaryDirectory() as scratch:
             for suffix in arguments.formats:
                 path = (arguments.keep or Path(scratch)) / f"{arguments.events}.{suffix}"
-                command = [sys.executable, "-m", "benchmarks.scale_annotations", f"--events={arguments.events}"]
+                command = [sys.executable, "-m", "benchmarks.studies.scale_annotations", f"--events={arguments.events}"]
                 for step in ["measure"] if path.exists() else ["write", "measure"]:
                     subprocess.run([*command, f"--{step}={path}"], check=True)
 

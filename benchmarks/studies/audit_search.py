@@ -1,4 +1,4 @@
-"""Time and peak memory of the audit's search at MEV's size. Run `python -m benchmarks.audit_search`.
+"""Time and peak memory of the audit's search at MEV's size. Run `python -m benchmarks.studies.audit_search`.
 
 The features are correlated as DINOv2's are: a falling spectrum, a part that all videos share, topics, and frames that
 drift slowly. Some videos are noisy, trimmed copies of others, and some open with one logo.

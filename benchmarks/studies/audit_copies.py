@@ -1,4 +1,4 @@
-"""What the audit makes of altered copies of real clips. Run `python -m benchmarks.audit_copies CLIP...`.
+"""What the audit makes of altered copies of real clips. Run `python -m benchmarks.studies.audit_copies CLIP...`.
 
 The clips must be unrelated. Each is copied in every way below, and each copy is compared with every other video.
 """

@@ -1,6 +1,6 @@
 """CPU seconds for a local model to load, to read a video's frames, and to write its answer.
 
-python -m benchmarks.local_vlm VIDEO
+python -m benchmarks.studies.local_vlm VIDEO
 """
 
 import time

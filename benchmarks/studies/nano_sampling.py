@@ -1,6 +1,6 @@
 """How each way of sampling scores on nano: binding without training, long takes, and the fast preset.
 
-python -m benchmarks.nano_sampling
+python -m benchmarks.studies.nano_sampling
 """
 
 from argparse import ArgumentParser
