@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.report.page import PAGE, write_report
+    from mev_wan.evaluation.report import PAGE, write_report
     from mev_wan.evaluation.statistics.intervals import Bootstrap
 
     bootstrap, methods = Bootstrap(arguments.seed), methods_from(arguments)

@@ -25,10 +25,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.judging import Job, count_calls, judge_videos
-    from mev_wan.evaluation.matching import UNMATCHED, match_videos
-    from mev_wan.evaluation.records import read_records
-    from mev_wan.evaluation.summary import summarise
+    from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
+    from mev_wan.evaluation.protocol.records import read_records
+    from mev_wan.evaluation.protocol.videos import UNMATCHED, match_videos
+    from mev_wan.evaluation.results.summary import summarise
     from mev_wan.files.stored import write_stored
 
     limits = ask_options(arguments)

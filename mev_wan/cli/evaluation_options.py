@@ -11,9 +11,8 @@ from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
     from mev_wan.evaluation.methods import Method
-    from mev_wan.evaluation.prompts import Prompt
-    from mev_wan.evaluation.records import Record
-    from mev_wan.evaluation.video_events import Asked
+    from mev_wan.evaluation.protocol.prompts import Asked, Prompt
+    from mev_wan.evaluation.protocol.records import Record
 
 SHOWN = 10
 
@@ -27,8 +26,7 @@ def add_prompt_options(parser: ArgumentParser, required: bool = True) -> None:
 
 def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
     from mev_wan.errors import located
-    from mev_wan.evaluation.durations import read_durations
-    from mev_wan.evaluation.prompts import place_events
+    from mev_wan.evaluation.protocol.prompts import place_events, read_durations
 
     if arguments.equal_shares:
         return place_events(records, None)
@@ -44,7 +42,7 @@ def _add_record_options(parser: ArgumentParser, purpose: str) -> None:
 
 
 def _records_from(arguments: Namespace) -> list["Record"]:
-    from mev_wan.evaluation.records import read_records
+    from mev_wan.evaluation.protocol.records import read_records
 
     if bool(arguments.records) != bool(arguments.annotations or arguments.equal_shares):
         raise InputError("--records goes with one of --annotations and --equal-shares")
@@ -72,13 +70,13 @@ def add_video_options(parser: ArgumentParser) -> None:
 
 
 def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
-    from mev_wan.evaluation.matching import match_videos
-    from mev_wan.evaluation.results import check_judged_videos, read_results
-    from mev_wan.evaluation.video_events import Asked, asked_in, videos_with_events
+    from mev_wan.evaluation.protocol.prompts import Asked
+    from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
+    from mev_wan.evaluation.results.read import check_judged_videos, read_results
 
     results = read_results(arguments.results) if arguments.results else []
     check_judged_videos(results)
-    known = asked_in(results)
+    known = {result.video.resolve(): result.asked for result in results if result.events}
     if records := _records_from(arguments):
         matches, _ = match_videos(arguments.videos, records)
         for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):

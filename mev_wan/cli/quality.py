@@ -9,7 +9,7 @@ from mev_wan.cli.options import add_device_option
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
-    from mev_wan.evaluation.measurements import Measurements
+    from mev_wan.evaluation.quality.measurements import Measurements
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,9 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
-    from mev_wan.evaluation.measurements import QUALITY
     from mev_wan.evaluation.playback import MAX_FPS
-    from mev_wan.evaluation.quality_run import measure_videos
+    from mev_wan.evaluation.quality.measurements import QUALITY, measure_videos
 
     file = arguments.out / QUALITY
     for path in (file, file.with_suffix(".csv")):

@@ -44,8 +44,8 @@ def _agree(arguments: Namespace) -> None:
     """Read filled sheets, and give kappa and rank correlation."""
     from mev_wan.evaluation.methods import named_sources, read_methods
     from mev_wan.evaluation.ratings.agreement import agreement, judge_answers
-    from mev_wan.evaluation.ratings.filled import read_filled
     from mev_wan.evaluation.ratings.questions import Key
+    from mev_wan.evaluation.ratings.sheet import read_filled
     from mev_wan.evaluation.report.wording import in_words, label
     from mev_wan.evaluation.statistics.intervals import Bootstrap
     from mev_wan.files.stored import read_stored, write_stored

@@ -11,7 +11,7 @@ from mev_wan.cli.inspect import add_annotation_arguments, read_takes
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
-    from mev_wan.evaluation.prompts import Prompt
+    from mev_wan.evaluation.protocol.prompts import Prompt
 
 MAX_DRAWS = 1_000
 
@@ -53,8 +53,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _draw(arguments: Namespace) -> None:
     """Draw prompts from the test split."""
     from mev_wan.data import Splits
-    from mev_wan.evaluation.draws import draw_records
-    from mev_wan.evaluation.records import records_text, write_records
+    from mev_wan.evaluation.protocol.draws import draw_records
+    from mev_wan.evaluation.protocol.records import records_text, write_records
     from mev_wan.files.stored import read_stored
 
     if not 1 <= arguments.draws <= MAX_DRAWS:
@@ -77,7 +77,7 @@ def _draw(arguments: Namespace) -> None:
 
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
-    from mev_wan.evaluation.generating import plan_videos
+    from mev_wan.evaluation.protocol.videos import plan_videos
     from mev_wan.generation.generate import run_jobs
     from mev_wan.generation.plan import Planner
     from mev_wan.generation.record import SEEN_IN_TRAINING
@@ -92,7 +92,7 @@ def _generate(arguments: Namespace) -> None:
 
 def _export(arguments: Namespace) -> None:
     """Write the prompts as LongLive's JSON Lines, with a config for each run."""
-    from mev_wan.evaluation.longlive import export_prompts, read_config
+    from mev_wan.evaluation.protocol.longlive import export_prompts, read_config
 
     config = read_config(arguments.config) if arguments.config else None
     prompts = _seeded_prompts(arguments)
@@ -102,7 +102,7 @@ def _export(arguments: Namespace) -> None:
 
 def _collect(arguments: Namespace) -> int:
     """Copy LongLive's videos under their official names."""
-    from mev_wan.evaluation.longlive import collect_videos
+    from mev_wan.evaluation.protocol.longlive import collect_videos
 
     videos, absent = collect_videos(arguments.export, arguments.out)
     print(f"{arguments.out}: {len(videos):,} videos")
@@ -111,7 +111,7 @@ def _collect(arguments: Namespace) -> int:
 
 
 def _seeded_prompts(arguments: Namespace) -> list[tuple["Prompt", int]]:
-    from mev_wan.evaluation.prompts import with_seeds
-    from mev_wan.evaluation.records import read_records
+    from mev_wan.evaluation.protocol.prompts import with_seeds
+    from mev_wan.evaluation.protocol.records import read_records
 
     return with_seeds(read_prompts(read_records(arguments.records), arguments), arguments.seeds)

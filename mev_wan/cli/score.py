@@ -15,9 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.result_files import RAW
-    from mev_wan.evaluation.results import check_judged_videos, read_results
-    from mev_wan.evaluation.summary import write_summary
+    from mev_wan.evaluation.results.read import check_judged_videos, read_results
+    from mev_wan.evaluation.results.schema import RAW
+    from mev_wan.evaluation.results.summary import write_summary
 
     results = read_results(arguments.results)
     check_judged_videos(results)
@@ -29,8 +29,8 @@ def run(arguments: Namespace) -> int:
 
 def show_summary(summary: Mapping[str, Any], out: Path) -> int:
     """Returns the exit status."""
-    from mev_wan.evaluation.scoring import METRICS
-    from mev_wan.evaluation.summary import SUMMARY
+    from mev_wan.evaluation.protocol.scoring import METRICS
+    from mev_wan.evaluation.results.summary import SUMMARY
 
     groups = {f"seed {seed}": means for seed, means in summary["by_seed"].items()}
     print(f"{'':<12}{'videos':>8}", *(f"{name.upper():>7}" for name in METRICS))

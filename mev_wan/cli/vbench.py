@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _layout(arguments: Namespace) -> int:
     """Write each video and each event as a clip, and print VBench's command."""
-    from mev_wan.evaluation.vbench import LAYOUT, command, lay_out
+    from mev_wan.evaluation.quality.vbench import LAYOUT, command, lay_out
 
     layout = lay_out(videos_from(arguments), arguments.out)
     print(f"Wrote {len(layout.settings['clips']):,} clips. In VBench's own environment, with a CUDA GPU, run:")
@@ -32,7 +32,7 @@ def _layout(arguments: Namespace) -> int:
 
 def _read(arguments: Namespace) -> int:
     """Turn VBench's results into vbench.json and vbench.csv, by video and event."""
-    from mev_wan.evaluation.measurements import VBENCH
-    from mev_wan.evaluation.vbench import read_back
+    from mev_wan.evaluation.quality.measurements import VBENCH
+    from mev_wan.evaluation.quality.vbench import read_back
 
     return save_and_show(read_back(arguments.folder), arguments.folder / VBENCH)

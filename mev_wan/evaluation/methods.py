@@ -7,11 +7,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from mev_wan.errors import InputError
-from mev_wan.evaluation.measurements import saved_scores
-from mev_wan.evaluation.names import printable
-from mev_wan.evaluation.prompts import Prompt
-from mev_wan.evaluation.results import VideoResult, check_judged_videos, read_results
-from mev_wan.evaluation.video_events import Asked, check_sidecar
+from mev_wan.evaluation.protocol.documents import printable
+from mev_wan.evaluation.protocol.prompts import Asked, Prompt
+from mev_wan.evaluation.protocol.videos import check_sidecar
+from mev_wan.evaluation.quality.measurements import saved_scores
+from mev_wan.evaluation.results.read import VideoResult, check_judged_videos, read_results
 from mev_wan.files.content import first_change
 
 MAX_METHODS = 12
@@ -83,7 +83,7 @@ def check_comparable(methods: Sequence[Method]) -> None:
     for method in methods:
         check_judged_videos(method.results)
         for result in (result for result in method.results if result.judgement):
-            check_sidecar(result.video, asked := Asked.of(result))
+            check_sidecar(result.video, asked := result.asked)
             for name, other in firsts[result.prompt_key]:
                 if cause := other.difference(asked):
                     raise InputError(

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from mev_wan.evaluation.results import VideoResult
-from mev_wan.evaluation.scoring import METRICS, Judgement
+from mev_wan.evaluation.protocol.scoring import METRICS, Judgement
+from mev_wan.evaluation.results.read import VideoResult
 
 
 class _VideoMean(Metric):

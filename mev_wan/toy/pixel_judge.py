@@ -13,7 +13,7 @@ from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import Track, judge, track_ball
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel
-from mev_wan.vlm.questions import parse_answer
+from mev_wan.vlm.model import parse_answer
 
 VERSION = "pixel-1"  # saved answers count only while it stays, so change it with any rule here or in `judge`
 MIN_RUN = 3  # frames; anything shorter is a blip, such as a turn leaves

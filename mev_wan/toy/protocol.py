@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mev_wan.data import Take
-from mev_wan.evaluation.draws import record_of
-from mev_wan.evaluation.judging import Job, judge_videos
-from mev_wan.evaluation.prompts import place_events
-from mev_wan.evaluation.results import VideoResult
+from mev_wan.evaluation.judging.judge import Job, judge_videos
+from mev_wan.evaluation.protocol.draws import record_of
+from mev_wan.evaluation.protocol.prompts import place_events
+from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.timeline import Timeline
 from mev_wan.toy.pixel_judge import PixelJudge
 from mev_wan.vlm import VisionLanguageModel

@@ -13,7 +13,7 @@ from PIL import Image
 from mev_wan.data.decoding import video_seconds
 from mev_wan.data.video_reader import frames_at
 from mev_wan.errors import InputError
-from mev_wan.vlm.questions import Question
+from mev_wan.vlm.model import Question
 
 Reader = Callable[[list[float]], Iterator[NDArray[np.uint8]]]  # the pictures at these seconds of the source
 

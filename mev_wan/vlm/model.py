@@ -1,9 +1,73 @@
 """What every vision-language model offers."""
 
+import math
+import re
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
-from mev_wan.vlm.questions import Answer, Failure, Question
+from pydantic import BaseModel, ValidationError
+
+from mev_wan.data.media import Media, find_media
+from mev_wan.errors import InputError, describe
+from mev_wan.timeline.frames import check_positive
+
+Reason = Literal["blocked", "truncated", "timeout", "malformed", "unreadable", "service"]
+_FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Question:
+    """About the stretch of `video` from `start` to `end`. The times that the model sees count from `start`."""
+
+    prompt: str
+    schema: type[BaseModel]
+    video: Path | Media
+    fps: float
+    start: float = 0.0
+    end: float | None = None
+    context: Mapping[str, Any] = field(default_factory=dict)  # JSON facts for a judge that reads no prose; never sent
+
+    def __post_init__(self) -> None:
+        check_positive(fps=self.fps)
+        if not 0 <= self.start < (math.inf if self.end is None else self.end):
+            raise InputError(f"{self.video}: {self.start} s to {self.end} s is not a stretch of a video")
+
+    @property
+    def media(self) -> Media:
+        return self.video if isinstance(self.video, Media) else find_media(self.video)
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any  # an instance of the question's schema
+    text: str  # the JSON that `value` was read from, which is what gets saved
+    model_version: str
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """No answer came. That says nothing about the video."""
+
+    reason: Reason
+    detail: str = ""
+    transient: bool = False  # whether the same call may work later
+    retry_after: float | None = None  # seconds, where the service named a wait
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+def parse_answer(question: Question, text: str, model_version: str, sampling: Mapping[str, Any]) -> Answer | Failure:
+    """Servers that ignore the schema often fence their JSON as Markdown, so a fence is allowed."""
+    try:
+        value = question.schema.model_validate_json(_FENCE.sub("", text.strip()))
+    except ValidationError as error:
+        return Failure("malformed", describe(error), transient=True)
+    return Answer(value, text, model_version, sampling)
 
 
 class VisionLanguageModel(ABC):
@@ -23,3 +87,32 @@ class VisionLanguageModel(ABC):
     @abstractmethod
     def ask(self, question: Question) -> Answer | Failure:
         """One attempt. A fault that every question would meet, such as a bad key, raises `InputError`."""
+
+
+def open_model(
+    spec: str,
+    *,
+    base_url: str | None = None,
+    device: str | None = None,
+    timeout: float = 600.0,
+    max_frames: int | None = None,
+) -> VisionLanguageModel:
+    """`base_url` and `timeout` (seconds) are for services, and `device` is for local models.
+
+    A stretch with more than `max_frames` frames at the question's rate is shown at a lower rate.
+    """
+    kind, _, name = (part.strip() for part in spec.partition(":"))
+    kind = kind.lower()
+    if kind not in ("gemini", "openai", "local") or not name:
+        raise InputError(f"a model is gemini:NAME, openai:NAME or local:REPO_OR_DIR, not {spec!r}")
+    check_positive(timeout=timeout, max_frames=1 if max_frames is None else max_frames)
+    if kind == "local":
+        from mev_wan.vlm.local.model import LocalModel
+
+        if base_url:
+            raise InputError(f"{spec} runs in this process and takes no base URL. For a server, use openai:NAME")
+        return LocalModel(name, device, max_frames)
+    from mev_wan.vlm.services.gemini import GeminiModel
+    from mev_wan.vlm.services.openai import OpenAIModel
+
+    return (GeminiModel if kind == "gemini" else OpenAIModel)(name, base_url, timeout, max_frames)

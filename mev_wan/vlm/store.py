@@ -12,8 +12,7 @@ from mev_wan.data.media import Media
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_value
 from mev_wan.files.stored import read_stored, write_stored
-from mev_wan.vlm.model import VisionLanguageModel
-from mev_wan.vlm.questions import Answer, Question, parse_answer
+from mev_wan.vlm.model import Answer, Question, VisionLanguageModel, parse_answer
 
 
 class SavedAnswer(BaseModel):

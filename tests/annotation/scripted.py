@@ -3,7 +3,7 @@
 import json
 
 from mev_wan.vlm import Failure, VisionLanguageModel
-from mev_wan.vlm.questions import parse_answer
+from mev_wan.vlm.model import parse_answer
 
 
 class Scripted(VisionLanguageModel):

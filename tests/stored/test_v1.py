@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from mev_wan import Event, MEVWanPipeline, load_event_adapter, read_timeline
 from mev_wan.data import UNCAPTIONED, read_annotations, read_video, update_splits
-from mev_wan.evaluation.records import read_records
+from mev_wan.evaluation.protocol.records import read_records
 from mev_wan.files.stored import read_stored
 from mev_wan.generation.record import subtitles_path
 from mev_wan.models.adapters.weights import adapter_parameters
@@ -30,15 +30,15 @@ FIXTURES = {
     "mev_wan/annotation/scoring/run.py": ["curation/scored.retrieval.json"],
     "mev_wan/annotation/stage.py": ["curation/stage-result.json"],
     "mev_wan/data/splits.py": ["splits.json"],
-    "mev_wan/evaluation/longlive.py": ["evaluation/longlive.json"],
-    "mev_wan/evaluation/matching.py": ["evaluation/results/unmatched.json"],
-    "mev_wan/evaluation/measurements.py": ["evaluation/quality.json"],
+    "mev_wan/evaluation/protocol/longlive.py": ["evaluation/longlive.json"],
+    "mev_wan/evaluation/protocol/videos.py": ["evaluation/results/unmatched.json"],
+    "mev_wan/evaluation/quality/measurements.py": ["evaluation/quality.json"],
     "mev_wan/evaluation/ratings/agreement.py": ["ratings/agreement.json"],
     "mev_wan/evaluation/ratings/questions.py": ["ratings/key.json"],
-    "mev_wan/evaluation/records.py": ["evaluation/records.json"],
-    "mev_wan/evaluation/result_files.py": ["evaluation/results/raw/*.mev_eval.json"],
+    "mev_wan/evaluation/protocol/records.py": ["evaluation/records.json"],
+    "mev_wan/evaluation/results/schema.py": ["evaluation/results/raw/*.mev_eval.json"],
     "mev_wan/evaluation/statistics/comparison.py": ["evaluation/statistics.json"],
-    "mev_wan/evaluation/summary.py": ["evaluation/results/summary_metrics.json"],
+    "mev_wan/evaluation/results/summary.py": ["evaluation/results/summary_metrics.json"],
     "mev_wan/models/adapters/settings.py": ["adapter/adapter.json"],
     "mev_wan/models/sampling.py": ["model/sampling.json"],
     "mev_wan/generation/record.py": ["videos/ball.json"],
@@ -89,10 +89,10 @@ def test_every_format_has_a_fixture():
         ("mev_wan.annotation.curating.funnel:Report", "curation/curated.report.json"),
         ("mev_wan.annotation.scoring.run:Retrieval", "curation/scored.retrieval.json"),
         ("mev_wan.annotation.stage:Kept", "curation/stage-result.json"),
-        ("mev_wan.evaluation.longlive:Manifest", "evaluation/longlive.json"),
-        ("mev_wan.evaluation.matching:Unmatched", "evaluation/results/unmatched.json"),
+        ("mev_wan.evaluation.protocol.longlive:Manifest", "evaluation/longlive.json"),
+        ("mev_wan.evaluation.protocol.videos:Unmatched", "evaluation/results/unmatched.json"),
         *(
-            ("mev_wan.evaluation.measurements:Measurements", f"evaluation/{n}.json")
+            ("mev_wan.evaluation.quality.measurements:Measurements", f"evaluation/{n}.json")
             for n in ("quality", "vbench", "layout")
         ),
         ("mev_wan.evaluation.ratings.agreement:Agreement", "ratings/agreement.json"),

@@ -12,5 +12,5 @@ def video(tmp_path_factory):
 def _no_keys_and_short_waits(monkeypatch):
     for name in ("OPENAI_API_KEY", "GEMINI_API_KEY", "GOOGLE_API_KEY", "MEV_WAN_SERVER_KEY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("mev_wan.vlm.pacing.FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("mev_wan.vlm.runner.FIRST_BACKOFF", 0.001)
     monkeypatch.setattr("mev_wan.vlm.services.gemini.POLL_SECONDS", 0.001)

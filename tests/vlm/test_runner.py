@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from mev_wan.errors import InputError
 from mev_wan.vlm import Answer, Failure, VisionLanguageModel, ask_all, count_unanswered, open_model
-from mev_wan.vlm.pacing import OUTAGE
-from mev_wan.vlm.questions import parse_answer
+from mev_wan.vlm.model import parse_answer
+from mev_wan.vlm.runner import OUTAGE
 from tests.vlm.clips import Echo, ask_for, ramp
 
 

@@ -23,8 +23,8 @@ from mev_wan.training.recipe import ParallelSettings, Recipe
 from mev_wan.training.run_folder import RunRecord
 from mev_wan.training.supervisor import Monitor
 from mev_wan.training.trainer import make_trainer
+from mev_wan.vlm.local.chat import load
 from mev_wan.vlm.local.folder import fetch, folder_version
-from mev_wan.vlm.local.loading import load
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,10 @@ from pydantic import BaseModel
 
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
+from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.ratings.questions import Item, Key, answers_of
-from mev_wan.evaluation.scoring import METRICS
 from mev_wan.evaluation.statistics.agreement import Pair, kappa, spearman
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Estimate
-from mev_wan.evaluation.video_events import Asked
 from mev_wan.progress import track
 
 JUDGE, PEOPLE = "judge", "people"
@@ -72,7 +71,7 @@ def judge_answers(key: Key, methods: Sequence[Method] = ()) -> dict[Item, float]
         if result and (judgement := result.judgement):
             if video.video_hash and result.video_hash not in (None, video.video_hash):
                 raise InputError(f"{result.video_path}: the video that was judged is not the one that people rated")
-            if cause := video.asked.difference(Asked.of(result)):
+            if cause := video.asked.difference(result.asked):
                 raise InputError(f"{result.video_path}: people and the judge were given different prompts: {cause}")
             answers |= {Item(name, unit): given for unit, given in answers_of(judgement).items() if unit in video.judge}
     return answers

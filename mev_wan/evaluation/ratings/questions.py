@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from mev_wan.evaluation.results import VideoResult
-from mev_wan.evaluation.scoring import Judgement
-from mev_wan.evaluation.video_events import Asked
+from mev_wan.evaluation.protocol.prompts import Asked
+from mev_wan.evaluation.protocol.scoring import Judgement
+from mev_wan.evaluation.results.read import VideoResult
 
 KINDS = {"happens": "eea", "order": "eoa", "timing": "tga", "transition": "btc"}  # a unit's first word, and its score
 

@@ -7,7 +7,7 @@ from itertools import count, zip_longest
 from statistics import fmean
 
 from mev_wan.evaluation.methods import Method, has_captions
-from mev_wan.evaluation.results import VideoResult
+from mev_wan.evaluation.results.read import VideoResult
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What the page and the terminal call the scores."""
 
-from mev_wan.evaluation.scoring import METRICS
+from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.statistics.intervals import Estimate
 
 MEANINGS = {

@@ -1,21 +1,23 @@
 """Methods' scores, their paired differences and their breakdowns: what `statistics.json` holds."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Literal
 
 from pydantic import BaseModel
 
 from mev_wan.evaluation.methods import Method, check_comparable, story
-from mev_wan.evaluation.results import VideoResult
-from mev_wan.evaluation.scoring import METRICS
-from mev_wan.evaluation.statistics.groups import VIDEO_GROUPINGS, Group, by_share
+from mev_wan.evaluation.protocol.prompts import Target
+from mev_wan.evaluation.protocol.scoring import METRICS
+from mev_wan.evaluation.results.read import VideoResult
+from mev_wan.evaluation.results.summary import cautions
 from mev_wan.evaluation.statistics.intervals import CONFIDENCE, Bootstrap, Estimate, Observation
-from mev_wan.evaluation.summary import cautions
 from mev_wan.progress import track
 
 UNKNOWN_JUDGE = "not recorded"
+Group = tuple[int, str]  # its place among the groups, and its label
 Row = tuple[VideoResult, dict[str, float]]  # a video, or one of its events, and the scores that it has
 
 
@@ -118,3 +120,41 @@ def _judges(results: Iterable[VideoResult]) -> list[str]:
     said = [result.provenance for result in results if result.judgement]
     names = ([one.judge, one.model_version, f"rubric {one.rubric}"] if one else [UNKNOWN_JUDGE] for one in said)
     return sorted({", ".join(dict.fromkeys(filter(None, parts))) for parts in names})
+
+
+SECONDS = (5, 10, 20, 40)
+PERCENTS = (15, 30, 50)
+
+
+def by_event_count(result: VideoResult) -> list[Group]:
+    count = len(result.events)
+    return [(count, f"{count} event{'s' * (count > 1)}")] if count else []
+
+
+def by_duration(result: VideoResult) -> list[Group]:
+    """The events' annotated seconds together: how much the video had to squeeze in."""
+    seconds = [event.duration for event in result.events if event.duration is not None]
+    return [_bin(sum(seconds), SECONDS, " s")] if seconds else []
+
+
+def by_attribute(result: VideoResult) -> list[Group]:
+    """A video has an attribute if any of its events does."""
+    return sorted({(0, name) for event in result.events for name, holds in event.attributes.items() if holds})
+
+
+def by_share(event: Target) -> Group:
+    return _bin(100 * event.share, PERCENTS, "%")
+
+
+VIDEO_GROUPINGS: dict[str, Callable[[VideoResult], list[Group]]] = {
+    "event_count": by_event_count,
+    "duration": by_duration,
+    "attribute": by_attribute,
+}
+
+
+def _bin(value: float, edges: Sequence[int], unit: str) -> Group:
+    index = bisect_right(edges, round(value, 6))
+    if index == 0:
+        return index, f"under {edges[0]}{unit}"
+    return index, f"{edges[-1]}{unit} or more" if index == len(edges) else f"{edges[index - 1]}–{edges[index]}{unit}"

@@ -8,8 +8,7 @@ from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.folder import check_source, fetch, folder_version, read_budget
-from mev_wan.vlm.model import VisionLanguageModel
-from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.model import Answer, Failure, Question, VisionLanguageModel, parse_answer
 
 MAX_ANSWER_TOKENS = 16_384
 
@@ -61,7 +60,7 @@ class LocalModel(VisionLanguageModel):
         from llguidance.hf import from_tokenizer
 
         from mev_wan.runtime import pick_device
-        from mev_wan.vlm.local.loading import fastest_dtype, load
+        from mev_wan.vlm.local.chat import fastest_dtype, load
 
         device, folder = pick_device(self._device), fetch(self._source)
         network, chat = load(folder, self._max_side, fastest_dtype(device))

@@ -7,13 +7,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import av
+
+from mev_wan.data.decoding import open_video
+from mev_wan.data.media import Media
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.model import Answer, Failure, Question, parse_answer
 from mev_wan.vlm.schemas import LIST_BOUNDS, TEXT_BOUNDS, service_schema
-from mev_wan.vlm.services.clip import encode_clip, plain_mp4
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 
 MAX_FPS = 24
@@ -111,3 +115,27 @@ class GeminiModel(Service):
         if error.status == "FAILED_PRECONDITION":
             return f"the account cannot use this model ({error.message})"
         return self._by_status(401 if "API_KEY_INVALID" in details else error.code, str(error.message), wait)
+
+
+def plain_mp4(media: Media, max_bytes: int) -> bytes | None:
+    """The file itself if it is a small, silent H.264 mp4, as generated videos are. Those are judged untouched."""
+    with open_video(media) as (container, stream):
+        plain = "mp4" in container.format.name and len(container.streams) == 1 and stream.codec_context.name == "h264"
+    with media.open() as file:
+        return file.read(file.size) if plain and file.size <= max_bytes else None
+
+
+def encode_clip(frames: Frames, max_side: int) -> bytes:
+    """Just these frames, upright, with time 0 at the stretch's start. The sound and the file's tags stay behind."""
+    rate = Fraction(frames.fps).limit_denominator(10_000)
+    with av.open(encoded := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate, options={"crf": "16", "preset": "veryfast", "threads": "1"})
+        stream.pix_fmt = "yuv420p"
+        for index, picture in enumerate(frames.pictures(max_side)):
+            if index == 0:
+                stream.width, stream.height = (side + side % 2 for side in picture.size)
+            frame = av.VideoFrame.from_image(picture)
+            frame.pts, frame.time_base = index, 1 / rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return encoded.getvalue()

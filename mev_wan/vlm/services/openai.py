@@ -8,7 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.questions import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.model import Answer, Failure, Question, parse_answer
 from mev_wan.vlm.schemas import TEXT_BOUNDS, service_schema, subschemas
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 

@@ -15,8 +15,7 @@ from urllib.parse import urlsplit
 from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.model import VisionLanguageModel
-from mev_wan.vlm.questions import Answer, Failure, Question, Reason
+from mev_wan.vlm.model import Answer, Failure, Question, Reason, VisionLanguageModel
 
 SERVER_KEY = "MEV_WAN_SERVER_KEY"
 MAX_SIDE = 768

@@ -7,7 +7,7 @@ import pytest
 from mev_wan.annotation.marks import cut_take
 from mev_wan.data import write_annotations, write_video
 from mev_wan.vlm import VisionLanguageModel
-from mev_wan.vlm.questions import Failure, parse_answer
+from mev_wan.vlm.model import Failure, parse_answer
 from tests.annotation.captioning.scenes import film, texture
 
 

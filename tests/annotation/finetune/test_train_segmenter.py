@@ -17,7 +17,7 @@ from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, segment_prompt
 from mev_wan.files.content import hash_file, hash_text
 from mev_wan.vlm import Question, open_model
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.local.loading import load
+from mev_wan.vlm.local.chat import load
 from tests.vlm.clips import ramp
 from tests.vlm.tiny_qwen import write_tiny_qwen
 

@@ -1,0 +1,1 @@
+"""What MEV-Eval fixes: its prompt records, the names of their videos, and the scoring rule."""

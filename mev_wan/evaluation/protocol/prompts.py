@@ -1,0 +1,177 @@
+"""The share of the video that each of a record's events gets."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise, repeat
+from pathlib import Path
+from typing import NamedTuple
+
+from mev_wan.data import Skipped, read_annotations
+from mev_wan.data.collector import collector_paused
+from mev_wan.data.exclusions import plain_hash
+from mev_wan.data.formats.entries import Entry, build_takes
+from mev_wan.data.formats.json_layouts import json_entries
+from mev_wan.data.labels import labels_of
+from mev_wan.data.mev_metadata import add_metadata
+from mev_wan.data.splits import RELEASE_HASH, SOURCE_VIDEO
+from mev_wan.data.takes import EventRecord, Take
+from mev_wan.errors import InputError, located
+from mev_wan.evaluation.protocol.records import Record
+from mev_wan.timeline import Event, Timeline
+from mev_wan.timeline.fields import seconds_field
+
+TOLERANCE = 0.01  # of the video, which is under a frame of 81
+Annotated = list[tuple[Event, EventRecord]]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Target:
+    """An event as it was asked for. The official files keep only its `start` and `end`."""
+
+    caption: str
+    start: float  # as a fraction of the video
+    end: float
+    duration: float | None = None  # annotated seconds
+    attributes: Mapping[str, bool] = field(default_factory=dict, hash=False)  # such as has_animal
+
+    @property
+    def share(self) -> float:
+        return self.end - self.start
+
+
+class Asked(NamedTuple):
+    prompt: str = ""
+    events: tuple[Target, ...] = ()
+    timed: bool = True  # whether the events' spans are known
+
+    def difference(self, other: "Asked") -> str | None:
+        """The first thing that both know and disagree on, in words."""
+        if not self.events or not other.events:
+            return None
+        if len(self.events) != len(other.events):
+            return f"{len(self.events)} events against {len(other.events)}"
+        pairs = list(enumerate(zip(self.events, other.events, strict=True), 1))
+        texts = [(f"event {n}", ours.caption, theirs.caption) for n, (ours, theirs) in pairs]
+        for name, first, second in (*texts, ("the global prompt", self.prompt, other.prompt)):
+            if first and second and first.split() != second.split():
+                return f"{name} is {first!r} against {second!r}"
+        for n, (ours, theirs) in pairs if self.timed and other.timed else ():
+            if max(abs(ours.start - theirs.start), abs(ours.end - theirs.end)) > TOLERANCE:
+                spans = " against ".join(f"{100 * event.start:.0f}–{event.end:.0%}" for event in (ours, theirs))
+                return f"event {n} takes {spans} of the video, as with --equal-shares or other annotations"
+        return None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A record whose events have their places in the video."""
+
+    record: Record
+    targets: tuple[Target, ...]
+    sources: tuple[str, ...] = ()  # every id and hash of the video that it describes
+
+    def timeline(self, seconds: float) -> Timeline:
+        events = (Event(target.caption, target.start * seconds, target.end * seconds) for target in self.targets)
+        return Timeline(self.record.global_caption, events)
+
+
+def with_seeds(prompts: Iterable[Prompt], seeds: Sequence[int] | None = None) -> list[tuple[Prompt, int]]:
+    """One pair for each video, draw by draw. `seeds` choose among a record's draws, or stand in where it names none."""
+    if not all(0 <= seed < 2**64 for seed in seeds or ()):
+        raise InputError("a seed must be between 0 and 2⁶⁴ − 1")
+    pairs = [
+        (prompt, seed)
+        for prompt in prompts
+        for seed in set(prompt.record.seeds or seeds or [0])
+        if not seeds or seed in seeds
+    ]
+    if undrawn := set(seeds or ()) - {seed for _, seed in pairs}:
+        raise InputError(f"no record was drawn with seed {min(undrawn)}")
+    return sorted(pairs, key=lambda pair: pair[1])
+
+
+def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> list[Prompt]:
+    """Events share the video in proportion to their annotated durations, or equally where there are none."""
+    by_id = {take.id: take for take in takes or ()}
+    found = [(record, _annotated(record, by_id[record.uuid]) if record.uuid in by_id else []) for record in records]
+    if takes is not None and (lacking := [record.id for record, events in found if not events]):
+        if len(lacking) == len(found):
+            raise InputError(f"the annotations hold the events of no record, such as {lacking[0]}; see --equal-shares")
+        message = "The annotations lack the events of %d of the records, which get equal shares: %s"
+        logger.warning(message, len(lacking), ", ".join(lacking))
+    return [
+        Prompt(record, _targets(record, events), _sources(record, by_id.get(record.uuid))) for record, events in found
+    ]
+
+
+def _sources(record: Record, take: Take | None) -> tuple[str, ...]:
+    fields = {**(take.metadata or {}), **take.fields} if take else {}
+    stated = (plain_hash(str(fields[key])) for key in (RELEASE_HASH, SOURCE_VIDEO) if fields.get(key))
+    return record.uuid, *record.source_hashes, *stated
+
+
+def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:
+    facts: list[tuple[float | None, dict[str, bool]]]
+    facts = [(event.duration, labels_of(entry).flags) for event, entry in events] or [(None, {})] * record.event_count
+    edges = [0.0, *accumulate(duration or 1.0 for duration, _ in facts)]
+    spans = pairwise(edge / edges[-1] for edge in edges)
+    return tuple(
+        Target(caption, *span, *fact) for caption, span, fact in zip(record.event_captions, spans, facts, strict=True)
+    )
+
+
+def _annotated(record: Record, take: Take) -> Annotated:
+    """The official README calls `event_ids` ids, and its code counts them as places. The captions tell which."""
+    events = list(zip(take.timeline.events, take.records or repeat(EventRecord()), strict=False))
+
+    def pick(known: dict[str | None, tuple[Event, EventRecord]]) -> Annotated:
+        wanted = [str(event_id) for event_id in record.event_ids]
+        return [known[name] for name in wanted] if known.keys() >= set(wanted) else []
+
+    def same_captions(pairs: Annotated) -> int:
+        return sum(event.caption == text for (event, _), text in zip(pairs, record.event_captions, strict=False))
+
+    by_id = pick({entry.event_id: (event, entry) for event, entry in events})
+    by_place = pick({str(place): pair for place, pair in enumerate(events, 1)})
+    if by_id:
+        return max(by_id, by_place, key=same_captions)
+    numbered = any(entry.event_id for _, entry in events)
+    shifted = numbered and 0 < same_captions(by_place) < record.event_count  # past an event that could not be read
+    return [] if shifted else by_place
+
+
+INSTANT = 1e-6  # seconds; stands for a duration of 0, which no Event can have
+
+
+def read_durations(path: Path, time_unit: str | None = None) -> tuple[list[Take], list[Skipped]]:
+    """Takes whose events have the right order and durations, and perhaps no true starts or captions."""
+    skipped: list[Skipped] = []
+    if path.suffix.lower() != ".json":
+        return read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True), skipped
+    with collector_paused():
+        with located(path):
+            results = list(build_takes(map(_end_to_end, json_entries(path)), uncaptioned=True))
+        takes = [result for result in results if isinstance(result, Take)]
+        skipped += [result for result in results if isinstance(result, Skipped)]
+        return takes, [*skipped, *add_metadata(takes, path)]
+
+
+def _end_to_end(entry: Entry | Skipped) -> Entry | Skipped:
+    """In order of id, if every event states its duration. Any other entry is read by its starts and ends."""
+    if isinstance(entry, Skipped) or any(isinstance(event, InputError) for event in entry.events):
+        return entry
+    events = [event for event in entry.events if isinstance(event, dict)]
+    with suppress(TypeError, ValueError, OverflowError):
+        events.sort(key=lambda event: float(event.get("event_id", 0)))
+    with suppress(InputError):
+        durations = [seconds for event in events if (seconds := seconds_field(event, "duration")) is not None]
+        if len(durations) == len(events) and all(seconds >= 0 for seconds in durations):
+            entry.fields.pop("duration", None)  # overlapping events outlast their video
+            start = 0.0
+            for event, seconds in zip(events, durations, strict=True):
+                event |= {"start_time": start, "end_time": (start := start + (seconds or INSTANT))}
+    return entry

@@ -1,0 +1,124 @@
+"""The official name of a generated video, and what it says."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from mev_wan.errors import InputError, located
+from mev_wan.evaluation.protocol.documents import read_document, validated
+from mev_wan.evaluation.protocol.scoring import MAX_EVENTS
+from mev_wan.files.atomic import write_text
+
+SUFFIX = ".mev_eval.json"
+EVENT_RANGE = r"e\d{1,9}-e\d{1,9}"
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+VariantId = Annotated[int, Field(ge=0, lt=10**9)]
+
+_NAME = re.compile(rf"(.+?)_({EVENT_RANGE})_v(\d{{1,9}})_(.*)_seed(\d{{1,20}})")
+_UNSAFE = re.compile(r"^\.|[^\w.-]")
+
+
+class Identity(NamedTuple):
+    uuid: str
+    event_range: str
+    variant_id: int
+    variant_name: str
+    seed: int
+
+    @classmethod
+    def from_stem(cls, stem: str) -> "Identity | None":
+        if not (match := _NAME.fullmatch(stem)):
+            return None
+        return cls(unquote(match[1]), match[2], int(match[3]), unquote(match[4]), int(match[5]))
+
+    @property
+    def stem(self) -> str:
+        """Percent-encoded, so that no id makes a path or a hidden file. MEV's own ids are unchanged."""
+        name = f"{self.uuid}_{self.event_range}_v{self.variant_id:02d}_{self.variant_name}_seed{self.seed:04d}"
+        return _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), name)
+
+
+def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
+    """Names a prompt across seeds and methods. It is the official record's id."""
+    return f"{uuid}_{event_range}_v{variant_id}"
+
+
+Text = Annotated[str, Field(min_length=1)]
+MAX_STEM_BYTES = 255 - len(SUFFIX)
+
+_MEANING = {"global_caption", "event_captions", "event_ids"}
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    id: str = ""
+    uuid: Text
+    event_count: int = 0
+    event_range: str = ""
+    prompt_variant_id: VariantId
+    prompt_variant_name: str = ""
+    global_caption_type: str | None = None
+    structured: bool | None = None
+    prompt: str = ""
+    global_caption: str = ""
+    event_captions: list[Text] = Field(min_length=1, max_length=MAX_EVENTS)
+    event_ids: list[int] = []
+
+    format_version: Literal[1] = 1
+    seeds: list[Seed] = []  # ours: the draws that hold this record, each of which makes one video with its own seed
+    source_hashes: list[str] = []  # ours: of the video that it describes, which an adapter may know by another name
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        count = len(self.event_captions)
+        self.event_range = self.event_range or f"e1-e{count}"
+        if not (span := re.fullmatch(EVENT_RANGE, self.event_range)):
+            raise ValueError(f"event_range must be written like e1-e4, not {self.event_range[:40]!r}")
+        first = int(span[0][1:].partition("-")[0])
+        self.event_ids = self.event_ids or list(range(first, first + count))
+        self.event_count = self.event_count or count
+        if not self.event_count == len(self.event_ids) == count:
+            raise ValueError(f"has event_count {self.event_count}, {len(self.event_ids)} ids and {count} captions")
+        if len(self.identity(max(self.seeds, default=0)).stem.encode()) > MAX_STEM_BYTES:
+            raise ValueError(f"its uuid and variant make a file name of over {MAX_STEM_BYTES} bytes")
+        self.id = self.id or self.key
+        return self
+
+    @property
+    def key(self) -> str:
+        return prompt_key(self.uuid, self.event_range, self.prompt_variant_id)
+
+    def identity(self, seed: int) -> Identity:
+        return Identity(self.uuid, self.event_range, self.prompt_variant_id, self.prompt_variant_name, seed)
+
+
+def read_records(path: str | Path) -> list[Record]:
+    """A record that is repeated, as when draws are joined, counts once."""
+    records: dict[str, Record] = {}
+    with located(path):
+        entries = read_document(Path(path))
+        if not isinstance(entries, list) or not entries:
+            raise InputError("expected a list of prompt records")
+        for number, entry in enumerate(entries, 1):
+            with located(f"record {number}"):
+                record = validated(Record, entry)
+                if (first := records.setdefault(record.key, record)) is not record:
+                    if first.model_dump(include=_MEANING) != record.model_dump(include=_MEANING):
+                        raise InputError(f"is {record.key} again, with other captions or events")
+                    first.seeds = list(dict.fromkeys(first.seeds + record.seeds))
+    return list(records.values())
+
+
+def write_records(path: str | Path, records: Iterable[Record]) -> None:
+    write_text(Path(path), records_text(records))
+
+
+def records_text(records: Iterable[Record]) -> str:
+    entries = [record.model_dump(exclude=None if record.source_hashes else {"source_hashes"}) for record in records]
+    return json.dumps(entries, ensure_ascii=False, indent=2) + "\n"

@@ -1,0 +1,171 @@
+"""Which record each video of a folder was made from."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from mev_wan.errors import InputError, located
+from mev_wan.evaluation.protocol.documents import hidden, printable, read_document, validated
+from mev_wan.evaluation.protocol.prompts import Asked, Prompt, Target
+from mev_wan.evaluation.protocol.records import Identity, Record, Seed, VariantId
+from mev_wan.generation.plan import Planner, VideoJob
+from mev_wan.generation.record import SEEN_IN_TRAINING
+from mev_wan.timeline.fields import as_mapping
+from mev_wan.timeline.files import parse_timeline
+
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+UNMATCHED = "unmatched.json"
+
+logger = logging.getLogger(__name__)
+
+
+class Sidecar(BaseModel):
+    """The official keys of the `.json` beside a video."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    uuid: str
+    event_range: str | None = None
+    prompt_variant_id: VariantId
+    prompt_variant_name: str | None = None
+    seed: Seed
+
+    @classmethod
+    def of(cls, identity: Identity) -> "Sidecar":
+        fields: dict[str, Any] = dict(zip(cls.model_fields, identity, strict=True))
+        return cls.model_construct(**fields)
+
+
+class Match(NamedTuple):
+    video: Path
+    record: Record
+    seed: int
+
+
+class Unmatched(BaseModel):
+    format_version: Literal[1] = 1
+    videos_with_no_record: list[str] = []  # each with the cause
+    records_with_no_video: list[str] = []  # a record that names its seeds needs a video for each
+
+
+def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
+    """Looks at any depth. A sidecar wins over the video's name."""
+    by_prompt: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
+    matches: dict[tuple[str, int], Match] = {}
+    unmatched = Unmatched()
+    for video in find_videos(folder):
+        try:
+            said = _identify(video)
+            record = _record(said, by_prompt[said.uuid, said.prompt_variant_id])
+        except InputError as error:
+            unmatched.videos_with_no_record.append(printable(f"{video}: {error}"))
+            continue
+        if (other := matches.setdefault((record.key, said.seed), Match(video, record, said.seed)).video) != video:
+            raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
+    covered = {key for key, _ in matches}
+    for record in records:
+        absent = [f"{record.id}, seed {seed}" for seed in record.seeds if (record.key, seed) not in matches]
+        unmatched.records_with_no_video += absent if record.seeds or record.key in covered else [record.id]
+    return list(matches.values()), unmatched
+
+
+def find_videos(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    files = (file for file in folder.rglob("*") if file.suffix.lower() in VIDEO_SUFFIXES and not file.is_dir())
+    if not (videos := sorted(file for file in files if not hidden(file, folder))):
+        raise InputError(f"{folder}: holds no video ({', '.join(VIDEO_SUFFIXES)})")
+    return videos
+
+
+def _identify(video: Path) -> Sidecar:
+    """The name fills in what a sidecar leaves out, unless they differ on the uuid."""
+    identity = Identity.from_stem(video.stem)
+    named = Sidecar.of(identity).model_dump() if identity else {}
+    if (sidecar := video.with_suffix(".json")).is_file():
+        with located(sidecar.name):
+            try:
+                content = read_document(sidecar)
+                given = as_mapping(content, "uuid") if isinstance(content, dict) else {}
+            except InputError as error:
+                if not identity:
+                    raise
+                logger.warning("%s: %s. The video's name is used", sidecar, error)
+                given = {}
+            if (uuid := given.get("uuid")) is not None:  # else it is another tool's
+                stated = {key: given[key] for key in Sidecar.model_fields if given.get(key) is not None}
+                return validated(Sidecar, named | stated if uuid == named.get("uuid") else stated)
+    if not identity:
+        raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
+    return Sidecar.of(identity)
+
+
+def _record(said: Sidecar, by_range: dict[str, Record]) -> Record:
+    if not said.event_range and len(by_range) == 1:
+        return next(iter(by_range.values()))
+    if said.event_range not in by_range:
+        wanted = f"uuid {said.uuid}, event_range {said.event_range or '(not given)'}, variant {said.prompt_variant_id}"
+        raise InputError(f"no one record has {wanted}")
+    return by_range[said.event_range]
+
+
+def videos_with_events(source: Path, known: Mapping[Path, Asked]) -> dict[Path, Asked]:
+    """One file, or all under a folder. `known` is by resolved path, and must agree with any sidecar."""
+    videos = {}
+    for video in [source] if source.is_file() else find_videos(source):
+        if asked := known.get(video.resolve()):
+            check_sidecar(video, asked)
+        videos[video] = asked or _from_sidecar(video)[0]
+    return videos
+
+
+def check_sidecar(video: Path, asked: Asked) -> Mapping[str, Any]:
+    """Refuse a video that was generated from another timeline. Returns its sidecar's keys."""
+    try:
+        made, fields = _from_sidecar(video)
+    except InputError:  # another tool's file
+        return {}
+    if cause := made.difference(asked):
+        raise InputError(
+            f"{video}: the .json beside it says that it was generated for another prompt: {cause}. Use the records "
+            "and shares that it was generated with, or generate it again"
+        )
+    return fields
+
+
+def _from_sidecar(video: Path) -> tuple[Asked, Mapping[str, Any]]:
+    for sidecar in filter(os.path.isfile, (video.parent / f"{name}.json" for name in (video.name, video.stem))):
+        with located(sidecar):
+            content = read_document(sidecar)
+            fields = as_mapping(content, "timeline") if isinstance(content, dict) else {}
+            if "timeline" in fields:
+                with located("timeline"):
+                    timeline = parse_timeline(fields["timeline"]).scaled_to(1.0)
+                events = tuple(Target(event.caption, event.start, event.end) for event in timeline.events)
+                return Asked(timeline.prompt, events), fields
+    return Asked(), {}
+
+
+def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Path, **options: Any) -> list[VideoJob]:
+    """A job for each prompt and seed, under its official name and with the official keys in its sidecar.
+
+    All have one length: the model's, unless `options` (those of `Planner.job`) give `num_frames`.
+    """
+    options = {"num_frames": planner.defaults.num_frames} | options
+    seconds = max(options["num_frames"], 1) / planner.defaults.fps
+    jobs = []
+    for prompt, seed in prompts:
+        identity = prompt.record.identity(seed)
+        extra = Sidecar.of(identity).model_dump(exclude={"seed"})  # every sidecar has a seed
+        if planner.adapter and planner.adapter.was_trained_on(*prompt.sources):
+            extra[SEEN_IN_TRAINING] = True
+        target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
+        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=extra, **options))
+    return jobs

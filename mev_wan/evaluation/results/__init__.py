@@ -1,0 +1,1 @@
+"""Judged videos, in the official evaluator's files."""
