@@ -29,6 +29,11 @@ def located(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
+def printable(text: object) -> str:
+    """Text that UTF-8 can hold: a file name's undecodable bytes, and lone surrogates, become escapes."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
 def describe(error: "ValidationError") -> str:
     """The first fault that pydantic found, as `place: cause`."""
     fault = error.errors()[0]

@@ -18,7 +18,7 @@ from benchmarks.contest import Contest, Job, Outputs
 from benchmarks.rig import Rig
 from benchmarks.trial import Trial
 from benchmarks.wan import model_contenders
-from mev_wan.data.video_writer import write_video
+from mev_wan.data.video.write import write_video
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.sampling import Request, Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mev_wan.annotation.audit.frames import audit_encoder, video_features
-from mev_wan.annotation.audit.search import THRESHOLD, find_pairs
-from mev_wan.annotation.vectors import unpack
+from mev_wan.annotation.audit.search import THRESHOLD, audit_encoder, find_pairs, video_features
+from mev_wan.annotation.stage import unpack
 from mev_wan.data import Footage, Take, read_video, write_video
 from mev_wan.progress import track
 from mev_wan.timeline import Event, Timeline

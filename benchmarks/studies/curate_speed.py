@@ -9,8 +9,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mev_wan.data.decoding import video_seconds
-from mev_wan.data.media import Media
+from mev_wan.data.video.decoding import video_seconds
+from mev_wan.data.video.media import Media
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from av.video.reformatter import VideoReformatter
 
 from mev_wan.data import Footage, Take, read_annotations
 from mev_wan.data.clips import read_clips
-from mev_wan.data.media import Media
-from mev_wan.data.picture import PLANAR_RGB, SCALER
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.picture import PLANAR_RGB, SCALER
 from mev_wan.timeline import event_groups, frame_event_indices
 from mev_wan.training.caching.release import find_annotations, find_videos
 

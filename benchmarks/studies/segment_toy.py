@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from mev_wan.annotation.inputs import read_input
 from mev_wan.annotation.marks import spans_of
 from mev_wan.annotation.segmenting.compare import line_up
 from mev_wan.annotation.segmenting.metrics import BoundaryScores
+from mev_wan.annotation.stage import read_input
 from mev_wan.cli import main as mev_wan
 from mev_wan.data import Take, write_annotations, write_video
 from mev_wan.toy import world

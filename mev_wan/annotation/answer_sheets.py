@@ -7,13 +7,13 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from mev_wan.data.formats.columns import Column, check_distinct, read_header
-from mev_wan.data.formats.headers import find_header
-from mev_wan.data.formats.sheets import FORMULA, HEADER_LINES
-from mev_wan.data.labels import TRUTH
-from mev_wan.data.text import open_text
+from mev_wan.data.annotations.formats.columns import Column, check_distinct, read_header
+from mev_wan.data.annotations.formats.sheets import HEADER_LINES, find_header
+from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import hash_value
+from mev_wan.files.documents import open_text
+from mev_wan.files.spreadsheet import FORMULA
 
 KEY = "key"  # says what a row is about, as a spreadsheet may turn a video's name into a number or a date
 

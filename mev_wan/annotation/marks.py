@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from mev_wan.data.takes import UNCAPTIONED, EventRecord, Take, global_captions
+from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Take, global_captions
 from mev_wan.timeline import Event, Timeline
 
 LABELLED_BY = "labelled_by"
@@ -71,3 +71,15 @@ def cut_take(id: str, edges: Sequence[float], by: str, fields: Mapping[str, Any]
 
 def _marked(fields: Mapping[str, Any], changes: Mapping[str, Any], names: list[str], by: str) -> dict[str, Any]:
     return {**fields, **changes, LABELLED_BY: makers(fields) | dict.fromkeys(names, by)}
+
+
+def with_tables_inside(take: Take) -> Take:
+    records = tuple(replace(record, fields=_completed(record.fields, record.metadata)) for record in take.records)
+    return replace(take, records=records, fields=_completed(take.fields, take.metadata))
+
+
+def _completed(fields: Mapping[str, Any], row: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {
+        **fields,
+        **{key: value for key, value in (row or {}).items() if value is not None and fields.get(key) is None},
+    }

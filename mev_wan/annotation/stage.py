@@ -1,33 +1,93 @@
-"""What every stage shares: work on many items that resumes, shards over ranks, and stops for no bad item.
+"""What the stages share: reading their input, resuming, splitting work over ranks, and writing their output safely."""
 
-stage = Stage(out, "score", {"fps": 8})
-stage.check(out)
-results = stage.run({take.id: take for take in takes}, measure, lambda take: stage.digests(footage.media(take)))
-if results:  # None on a rank that finished before the others
-    with stage.writing(out) as draft:
-        write_annotations(draft, ...)
-"""
-
+import base64
 import hashlib
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
-from mev_wan.annotation.inputs import printable
-from mev_wan.annotation.outputs import Outputs
-from mev_wan.annotation.shares import share
-from mev_wan.data import Skipped
-from mev_wan.data.media import Media
-from mev_wan.errors import InputError
-from mev_wan.files.content import hash_value
+from mev_wan.data import Skipped, Take, read_annotations
+from mev_wan.data.video.media import Media
+from mev_wan.errors import InputError, printable
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import hash_file, hash_value
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
+
+
+def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
+    """A stage's input, with the events that have no caption yet. What is left out is listed on standard error."""
+    skipped: list[Skipped] = []
+    takes = read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True)
+    list_failures(skipped, len(takes))
+    return takes
+
+
+def read_earlier(out: Path) -> list[Take]:
+    """What a stage is about to replace."""
+    try:
+        return read_input(out) if out.is_file() else []
+    except InputError:  # it holds no takes. A file that is not as a stage left it is refused when writing.
+        return []
+
+
+def list_failures(failed: list[Skipped], done: int) -> None:
+    """Print them all on standard error, or fail with the first if nothing else is left."""
+    if failed and not done:
+        raise InputError(f"nothing is usable. The first of {len(failed):,} faults: {failed[0]}")
+    if failed:
+        print(f"Left out {len(failed):,}:", *failed, sep="\n  ", file=sys.stderr)
+
+
+class Outputs:
+    """The files of the stage whose main output is `out`. `folder`, beside it, remembers what was written.
+
+    Stages of one `kind` may replace each other's files. Those that label share the default, as they keep reviews.
+    """
+
+    def __init__(self, out: Path, kind: str = "labels") -> None:
+        self._kind = kind
+        self.folder = out.absolute().with_name(f"{out.absolute().name}.work")
+
+    def is_free(self, path: Path) -> bool:
+        """Whether `path` is absent, empty, or still as this stage wrote it."""
+        if not path.is_file():
+            return not path.exists()
+        return path.stat().st_size == 0 or self._receipt(path).exists()
+
+    def check(self, *paths: Path) -> None:
+        """Call this before the slow work."""
+        for path in paths:
+            if path.is_dir():
+                raise InputError(f"{path}: is a folder, but the output is a file")
+            if not self.is_free(path):
+                raise InputError(
+                    f"{path}: was changed since this command wrote it, or is not its work, and is left as it is; "
+                    "move it away or choose another output"
+                )
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """`atomic_path`, which refuses a file that is not free."""
+        with atomic_path(path, durable=True) as draft:
+            yield draft
+            receipt = self._receipt(draft)  # before the file, so that a crash between the two cannot disown it
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
+            self.check(path)
+
+    def _receipt(self, path: Path) -> Path:
+        return self.folder / "written" / self._kind / hash_file(path)
+
 
 Item = TypeVar("Item")
 
@@ -151,3 +211,32 @@ def _read(path: Path) -> Kept | None:
         return read_stored(path, Kept)
     except InputError:  # absent or damaged: the work is done again
         return None
+
+
+if TYPE_CHECKING:
+    from mev_wan.runtime import Ranks
+
+
+def share(items: Mapping[str, Item]) -> dict[str, Item]:
+    return dict(ranks.share(list(items.items())) if (ranks := _ranks()) else items.items())
+
+
+def own_device(name: str | None) -> str | None:
+    return ranks.device(name) if (ranks := _ranks()) else name
+
+
+def _ranks() -> "Ranks | None":
+    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
+        return None  # without importing torch
+    from mev_wan.runtime import Ranks
+
+    return Ranks.from_environment()
+
+
+def pack(vectors: ArrayLike) -> list[str]:
+    """Each row in half precision, which moves a cosine by under 0.001."""
+    return [base64.b64encode(row.tobytes()).decode() for row in np.asarray(vectors, "<f2")]
+
+
+def unpack(rows: list[str]) -> NDArray[np.float16]:
+    return np.array([np.frombuffer(base64.b64decode(row), "<f2") for row in rows], np.float16)

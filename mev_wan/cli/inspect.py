@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> None:
     takes, skipped = read_takes(arguments, "marked")
 
     from mev_wan.data import UNCAPTIONED
-    from mev_wan.data.statistics import measure
+    from mev_wan.data.annotations.statistics import measure
 
     found = measure(takes)
     captions = [event.caption for take in takes for event in take.timeline.events]
@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> None:
     else:
         _print_tables(found.summary())
     if arguments.plot:
-        from mev_wan.data.plots import draw, save
+        from mev_wan.data.annotations.statistics import draw, save
 
         save(draw(found, arguments.annotations.absolute().name), arguments.plot)
 

@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from mev_wan.data import Footage, read_exclusions
-    from mev_wan.data.takes import PROMPT_KEYS
+    from mev_wan.data.annotations.takes import PROMPT_KEYS
     from mev_wan.models.folder import ModelFolder
     from mev_wan.training.caching.release import find_annotations, find_videos
     from mev_wan.training.plan import plan_groups

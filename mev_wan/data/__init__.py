@@ -1,14 +1,14 @@
 """Annotations, video files, and the footage that joins them. Imports no torch."""
 
-from mev_wan.data.annotation_writer import write_annotations
-from mev_wan.data.annotations import read_annotations
+from mev_wan.data.annotations.read import read_annotations
+from mev_wan.data.annotations.subsets import Subset
+from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Skipped, Take
+from mev_wan.data.annotations.write import write_annotations
 from mev_wan.data.exclusions import read_exclusions
 from mev_wan.data.footage import Footage
 from mev_wan.data.splits import Splits, update_splits
-from mev_wan.data.subsets import Subset
-from mev_wan.data.takes import UNCAPTIONED, EventRecord, Skipped, Take
-from mev_wan.data.video_reader import read_video
-from mev_wan.data.video_writer import write_video
+from mev_wan.data.video.read import read_video
+from mev_wan.data.video.write import write_video
 
 __all__ = [
     "UNCAPTIONED",

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from mev_wan.data.annotations.takes import Take
 from mev_wan.data.footage import Footage
-from mev_wan.data.takes import Take
 
 OPEN_PIXELS = 2**29  # 1.5 GiB: 16 clips of 81×480×832, where at most 14 groups of 2–5 events hold any one event
 

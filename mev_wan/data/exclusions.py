@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from mev_wan.data.catalog import VIDEO_SUFFIXES
-from mev_wan.data.text import open_text
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import located
+from mev_wan.files.documents import open_text
 
 MAX_BYTES = 64 << 20
 

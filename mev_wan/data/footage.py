@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mev_wan.data.catalog import Catalog
-from mev_wan.data.decoding import timed_frames, video_seconds
-from mev_wan.data.media import Media
-from mev_wan.data.mev_metadata import Member, read_members
-from mev_wan.data.picture import corrections
-from mev_wan.data.splits import SOURCE_VIDEO
-from mev_wan.data.takes import Take
-from mev_wan.data.video_reader import frames_at
+from mev_wan.data.annotations.mev_metadata import Member, read_members
+from mev_wan.data.annotations.takes import SOURCE_VIDEO, Take
+from mev_wan.data.video.catalog import Catalog
+from mev_wan.data.video.decoding import timed_frames, video_seconds
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.picture import corrections
+from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
 from mev_wan.timeline import Timeline, frame_event_indices
 from mev_wan.timeline.frames import check_positive

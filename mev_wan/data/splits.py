@@ -10,9 +10,9 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, FiniteFloat
 
+from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, Take
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import IdFinder, plain_hash
-from mev_wan.data.takes import Take
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text, hash_value
 from mev_wan.files.stored import read_stored, write_stored
@@ -22,8 +22,6 @@ Split = Literal["train", "validation", "test"]
 Content = Mapping[str, Collection[str]]  # by id: its hashes and other keys. Videos that share a key are copies.
 SPLITS: tuple[Split, ...] = get_args(Split)
 FRACTIONS = (0.78, 0.02, 0.20)
-RELEASE_HASH = "raw_720p_sha256"
-SOURCE_VIDEO = "source_video"  # where several takes describe one video
 CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
 _LISTED = "listed-as:"  # starts a key for a list's own spelling of an id, which still matches once the video is gone
 

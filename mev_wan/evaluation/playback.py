@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mev_wan.data.decoding import open_video, video_seconds
-from mev_wan.data.media import Media
-from mev_wan.data.video_reader import frames_at
-from mev_wan.data.video_writer import write_video
+from mev_wan.data.video.decoding import open_video, video_seconds
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.read import frames_at
+from mev_wan.data.video.write import write_video
 
 FINE_CRF = 12  # people and quality models must judge the video, and not our encoder
 MAX_FPS = 240

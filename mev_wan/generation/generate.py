@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from mev_wan.data.catalog import VIDEO_SUFFIXES
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError, describe
 from mev_wan.generation.plan import Planner, Runtime, Setup, StyleLora, VideoJob, check_targets, share
 from mev_wan.generation.record import VideoRecord, read_record, still_to_make

@@ -14,7 +14,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from mev_wan.data.plots import save
+from mev_wan.data.annotations.statistics import save
 from mev_wan.models.sampling import Sampling
 from mev_wan.nn import EventCondition, ReRoPE
 from mev_wan.timeline import Timeline, latent_frame_times

@@ -12,17 +12,17 @@ from zlib import crc32
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from mev_wan.data.subtitles import is_as_written, webvtt
-from mev_wan.data.video_writer import encode_video
+from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import Sources, first_change, hash_file
+from mev_wan.files.documents import load_json
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.generation.plan import Planner, Setup, VideoJob
 from mev_wan.models.sampling import Sampling
-from mev_wan.timeline.documents import load_json
 from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
+from mev_wan.timeline.subtitles import is_as_written, webvtt
 
 SEEN_IN_TRAINING = "seen_in_training"
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from mev_wan.errors import InputError
-from mev_wan.timeline.documents import RepeatedKey
+from mev_wan.files.documents import RepeatedKey
 
 DURATION_TOLERANCE = 0.011  # seconds: start, end and duration may each have been rounded to hundredths
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mev_wan.errors import InputError, located
-from mev_wan.timeline import cues
-from mev_wan.timeline.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
+from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
+from mev_wan.timeline import subtitles
 from mev_wan.timeline.events import Event, Timeline
 from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, span_end, text_field
 from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, from_longlive, from_prompt_relay, from_tie
@@ -92,8 +92,8 @@ def _document(path: Path) -> Any:
         raise InputError("is a table; write a timeline in YAML, JSON, SubRip or WebVTT")
     if suffix not in (".yaml", ".yml"):
         text = decode_text(data)
-        if suffix in (".srt", ".vtt") or cues.SIGNATURE.match(text):
-            return cues.from_subtitles(text).to_dict()
+        if suffix in (".srt", ".vtt") or subtitles.SIGNATURE.match(text):
+            return subtitles.from_subtitles(text).to_dict()
         if ("|" in text or RELAY_HEADING.search(text)) and not _YAML_KEY.search(text):
             return {"local_prompts": _relay_text(text)}
     return parse_yaml(data, prose=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mev_wan.data import Skipped, Splits, Subset, Take, read_annotations
-from mev_wan.data.takes import PROMPT_KEYS
+from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
 from mev_wan.files.stored import read_stored
 from mev_wan.models.sampling import Sampling

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from mev_wan.errors import InputError, describe, located
-from mev_wan.timeline.documents import RepeatedKey, load_yaml
+from mev_wan.files.documents import RepeatedKey, load_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, or clone

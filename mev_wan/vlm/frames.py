@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mev_wan.data.decoding import video_seconds
-from mev_wan.data.video_reader import frames_at
+from mev_wan.data.video.decoding import video_seconds
+from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
 from mev_wan.vlm.model import Question
 

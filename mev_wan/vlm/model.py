@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from mev_wan.data.media import Media, find_media
+from mev_wan.data.video.media import Media, find_media
 from mev_wan.errors import InputError, describe
 from mev_wan.timeline.frames import check_positive
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from mev_wan.data.media import Media
+from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_value
 from mev_wan.files.stored import read_stored, write_stored

@@ -4,7 +4,7 @@ import pytest
 
 from mev_wan.annotation.marks import PERSON, by_model, cut_take, makers, with_event_labels, with_global_labels
 from mev_wan.data import UNCAPTIONED, read_annotations, write_annotations
-from mev_wan.data.labels import labels_of
+from mev_wan.data.annotations.labels import labels_of
 
 GLOBAL = ["background", "theme", "style", "shot_type", "camera_movement", "lighting", "atmosphere", "subject_profile"]
 EVENT = {

@@ -4,7 +4,7 @@ import pytest
 
 from mev_wan import InputError
 from mev_wan.annotation.stage import Stage
-from mev_wan.data.media import Media
+from mev_wan.data.video.media import Media
 
 
 @pytest.fixture

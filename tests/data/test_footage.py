@@ -8,7 +8,8 @@ import av
 import numpy as np
 import pytest
 
-from mev_wan.data import EventRecord, Footage, Take, catalog, clips, decoding, read_annotations, read_video, seeking
+from mev_wan.data import EventRecord, Footage, Take, clips, read_annotations, read_video
+from mev_wan.data.video import catalog, decoding
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event, Timeline
 from tests.fixtures import delay_picture
@@ -242,7 +243,7 @@ def test_unwanted_frames_are_not_decoded_even_at_a_variable_rate(tmp_path, encod
 
 def test_a_seek_that_lands_too_late_is_not_believed(tmp_path, encode, monkeypatch):
     every = long_video(encode, tmp_path / "take.mp4")
-    monkeypatch.setattr(seeking, "_REORDERING", -3.0)
+    monkeypatch.setattr(decoding, "_REORDERING", -3.0)
     assert np.array_equal(Footage(tmp_path).read(take_of((0, 30, None)), [12.05], 32, 48), every[[120]])
 
 

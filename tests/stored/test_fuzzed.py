@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mev_wan import InputError
 from mev_wan.data import read_annotations, read_exclusions, update_splits
-from mev_wan.data.media import index_shard
+from mev_wan.data.video.media import index_shard
 from mev_wan.files.stored import read_stored
 from mev_wan.generation.plan import Planner, Setup
 from mev_wan.generation.record import read_record

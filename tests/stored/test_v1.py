@@ -26,7 +26,7 @@ CHECKPOINT = "run/checkpoints/step-000002"
 FIXTURES = {
     "benchmarks/studies/ablations.py": ["ablation-score.json"],
     "benchmarks/results.py": ["benchmark.json"],
-    "mev_wan/annotation/curating/funnel.py": ["curation/curated.report.json"],
+    "mev_wan/annotation/curating/report.py": ["curation/curated.report.json"],
     "mev_wan/annotation/scoring/run.py": ["curation/scored.retrieval.json"],
     "mev_wan/annotation/stage.py": ["curation/stage-result.json"],
     "mev_wan/data/splits.py": ["splits.json"],
@@ -86,7 +86,7 @@ def test_every_format_has_a_fixture():
     ("schema", "file"),
     [
         ("benchmarks.results:Results", "benchmark.json"),
-        ("mev_wan.annotation.curating.funnel:Report", "curation/curated.report.json"),
+        ("mev_wan.annotation.curating.report:Report", "curation/curated.report.json"),
         ("mev_wan.annotation.scoring.run:Retrieval", "curation/scored.retrieval.json"),
         ("mev_wan.annotation.stage:Kept", "curation/stage-result.json"),
         ("mev_wan.evaluation.protocol.longlive:Manifest", "evaluation/longlive.json"),

@@ -7,14 +7,10 @@ from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from mev_wan.annotation.audit.frames import video_features
-from mev_wan.annotation.audit.page import Video, render_page
-from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs
-from mev_wan.annotation.audit.sheet import PairSheet
-from mev_wan.annotation.inputs import list_failures
+from mev_wan.annotation.audit.review import PairSheet, Video, render_page
+from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs, video_features
 from mev_wan.annotation.marks import spans_of
-from mev_wan.annotation.stage import Stage
-from mev_wan.annotation.vectors import unpack
+from mev_wan.annotation.stage import Stage, list_failures, unpack
 from mev_wan.data import Footage, Skipped, Splits, Take
 from mev_wan.data.splits import Split, join_copies
 from mev_wan.errors import InputError

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mev_wan.annotation.answer_sheets import plain_text, short_digest
 from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
 from mev_wan.annotation.marks import MODEL, PERSON, Span, makers, records_of, with_event_labels, with_global_labels
+from mev_wan.annotation.stage import read_earlier
 from mev_wan.data import Take
-from mev_wan.data.labels import CAMERA, camera_name
-from mev_wan.data.takes import UNCAPTIONED
+from mev_wan.data.annotations.labels import CAMERA, camera_name
+from mev_wan.data.annotations.takes import UNCAPTIONED
+from mev_wan.errors import InputError
 
 CONFIRMED = f"confirmed by a {PERSON}"
 MODEL_VALUES = "model_values"  # beside the marks: a hash of each value as the model gave it, by which an edit shows
@@ -119,3 +122,21 @@ def _places(take: Take) -> Iterator[tuple[Span, int]]:
 
 def _value(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip() in ("", UNCAPTIONED) else value
+
+
+def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:
+    """By id. Where both have a person's label, that of `takes` is the later one, and stays."""
+    by_id = {}
+    for given in takes:  # a label that was edited by hand gets its true mark
+        by_id[given.id] = with_labels(given, [label for label in all_labels(given) if label.maker == PERSON])
+    for earlier in read_earlier(out):
+        if reviewed := [label for label in all_labels(earlier) if label.maker in (PERSON, CONFIRMED)]:
+            take = by_id.get(earlier.id)
+            now = {label.place: label for label in all_labels(take)} if take else {}
+            if not take or any(label.place not in now for label in reviewed):
+                raise InputError(
+                    f"{out}: has reviewed labels for {earlier.id}, which is now absent or has other events, so it is "
+                    "left as it is; choose another output"
+                )
+            by_id[take.id] = with_labels(take, [label for label in reviewed if now[label.place].is_open])
+    return by_id

@@ -1,26 +1,69 @@
 """The caption stage: ask a model for the labels that no person has given, and write them with their review sheet."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.annotation.captioning import flow
-from mev_wan.annotation.captioning.carry import with_reviews
-from mev_wan.annotation.captioning.labels import Label, all_labels, answered, cell_text, with_labels
-from mev_wan.annotation.captioning.requests import Request, requests_for
-from mev_wan.annotation.captioning.sheet import sheet_rows, write_sheet
-from mev_wan.annotation.clips import event_clips, fitted_size
-from mev_wan.annotation.inputs import list_failures, printable
-from mev_wan.annotation.marks import by_model, spans_of
-from mev_wan.annotation.release_labels import with_tables_inside
-from mev_wan.annotation.shares import share
-from mev_wan.annotation.stage import Stage
-from mev_wan.data import Footage, Skipped, Take, write_annotations
-from mev_wan.data.labels import CAMERA
-from mev_wan.errors import InputError
+from mev_wan.annotation.answer_sheets import short_digest
+from mev_wan.annotation.captioning import camera
+from mev_wan.annotation.captioning.labels import (
+    Label,
+    all_labels,
+    answered,
+    cell_text,
+    event_labels,
+    video_labels,
+    with_labels,
+    with_reviews,
+)
+from mev_wan.annotation.captioning.questions import EVENT_PROMPT, VIDEO_PROMPT, EventLabels, VideoLabels
+from mev_wan.annotation.captioning.review import sheet_rows, write_sheet
+from mev_wan.annotation.marks import by_model, spans_of, with_tables_inside
+from mev_wan.annotation.stage import Stage, list_failures, share
+from mev_wan.annotation.videos import annotated_span, even_times, event_clips, fitted_size
+from mev_wan.data import Footage, Skipped, Take, write_annotations, write_video
+from mev_wan.data.annotations.labels import CAMERA
+from mev_wan.errors import InputError, printable
 from mev_wan.extras import require
-from mev_wan.vlm import Answer, VisionLanguageModel, ask_all, count_unanswered
+from mev_wan.vlm import Answer, Question, VisionLanguageModel, ask_all, count_unanswered
+
+VIDEO_FPS, EVENT_FPS = 2, 4
+JOINED_SIDE, JOINED_FRAMES = 640, 256  # at most, in the copy of a take that is stored as one file for each event
+
+
+class Request(NamedTuple):
+    take: str
+    labels: list[Label]
+    question: Question
+
+    @property
+    def place(self) -> str:
+        span = self.labels[0].span
+        return f"{self.take}, the event at {span[0]:g} s" if span else f"{self.take}, as a whole"
+
+
+def requests_for(take: Take, footage: Footage, stage: Stage) -> Iterator[Request]:
+    if any(label.is_open for label in video_labels(take)):
+        if footage.is_whole(take):
+            question = Question(VIDEO_PROMPT, VideoLabels, footage.media(take)[0], VIDEO_FPS, *annotated_span(take))
+        else:
+            question = Question(VIDEO_PROMPT, VideoLabels, _joined(take, footage, stage), VIDEO_FPS)
+        yield Request(take.id, video_labels(take), question)
+    for labels, clip in zip(event_labels(take), event_clips(footage, take), strict=True):
+        if any(label.is_open for label in labels):
+            question = Question(EVENT_PROMPT, EventLabels, clip.media, EVENT_FPS, clip.start, clip.end)
+            yield Request(take.id, labels, question)
+
+
+def _joined(take: Take, footage: Footage, stage: Stage) -> Path:
+    """A model is shown one file, so the events' files are joined into a small one."""
+    path = stage.folder / "joined" / f"{short_digest(stage.digests(footage.media(take)), spans_of(take))}.mp4"
+    if not path.exists():
+        start, end = annotated_span(take)
+        times = even_times(start, end, min((end - start) * VIDEO_FPS, JOINED_FRAMES))
+        write_video(path, footage.read(take, times, *fitted_size(footage, take, JOINED_SIDE)), VIDEO_FPS)
+    return path
 
 
 class Captioned(NamedTuple):
@@ -94,9 +137,9 @@ class Captioner:
                 faults.append(Skipped(id, str(error)))
         return requests, faults
 
-    def _measure(self, take: Take) -> list[flow.Moves | None]:
-        size = fitted_size(self._footage, take, flow.LONG_SIDE)
-        return [flow.camera_moves(clip.frames(flow.FPS, size)) for clip in event_clips(self._footage, take)]
+    def _measure(self, take: Take) -> list[camera.Moves | None]:
+        size = fitted_size(self._footage, take, camera.LONG_SIDE)
+        return [camera.camera_moves(clip.frames(camera.FPS, size)) for clip in event_clips(self._footage, take)]
 
     def _flow_key(self, take: Take) -> object:
         return self._stage.digests(self._footage.media(take)), spans_of(take)

@@ -7,10 +7,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from mev_wan.annotation.motion import Flow, Step
-from mev_wan.data.decoding import timed_frames
-from mev_wan.data.media import Media
-from mev_wan.data.picture import Picture
-from mev_wan.data.seeking import Seeker
+from mev_wan.data.video.decoding import Seeker, timed_frames
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.picture import Picture
 from mev_wan.extras import require
 
 VERSION = 1  # of the measures below: saved ones are reused only while it stays

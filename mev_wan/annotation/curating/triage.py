@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from mev_wan.annotation.segment_prompts import RULE
-from mev_wan.data.media import Media
+from mev_wan.annotation.segmenting.prompts import RULE
+from mev_wan.data.video.media import Media
 from mev_wan.vlm import Question
 
 FPS = 2

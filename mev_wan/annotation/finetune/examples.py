@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
-from mev_wan.annotation.segment_prompts import StatusAnswer, Target, segment_answer, segment_prompt
+from mev_wan.annotation.segmenting.prompts import StatusAnswer, Target, segment_answer, segment_prompt
 from mev_wan.data import Footage, Skipped, Take
 from mev_wan.errors import InputError
 

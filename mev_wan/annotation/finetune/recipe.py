@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from mev_wan.annotation.segment_prompts import SCHEMAS, Target
+from mev_wan.annotation.segmenting.prompts import SCHEMAS, Target
 from mev_wan.training import recipe_files
 from mev_wan.training.recipe import ScheduleSettings, ValidationSettings
 from mev_wan.training.recipe_files import Folder, Section, read_recipe_file

@@ -7,18 +7,22 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from mev_wan.annotation.captioning.carry import with_reviews
-from mev_wan.annotation.clips import Clip, annotated_span, even_times, event_clips, fitted_size
-from mev_wan.annotation.inputs import list_failures
-from mev_wan.annotation.marks import MODEL, by_model, makers, records_of, spans_of, with_event_labels
-from mev_wan.annotation.release_labels import with_tables_inside
-from mev_wan.annotation.scoring.joint import JointEncoder
-from mev_wan.annotation.scoring.recall import recall_at
-from mev_wan.annotation.stage import Stage
-from mev_wan.annotation.vectors import pack, unpack
+from mev_wan.annotation.captioning.labels import with_reviews
+from mev_wan.annotation.marks import (
+    MODEL,
+    by_model,
+    makers,
+    records_of,
+    spans_of,
+    with_event_labels,
+    with_tables_inside,
+)
+from mev_wan.annotation.scoring.retrieval import JointEncoder, recall_at
+from mev_wan.annotation.stage import Stage, list_failures, pack, unpack
+from mev_wan.annotation.videos import Clip, annotated_span, even_times, event_clips, fitted_size
 from mev_wan.data import Footage, Skipped, Take, write_annotations
-from mev_wan.data.labels import SCORES, labels_of
-from mev_wan.data.takes import PROMPT_KEYS
+from mev_wan.data.annotations.labels import SCORES, labels_of
+from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.quality import Scores, quality_scores
 from mev_wan.files.stored import write_stored

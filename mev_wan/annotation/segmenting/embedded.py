@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mev_wan.annotation.motion import Flow, Step
-from mev_wan.annotation.segment_prompts import FPS
-from mev_wan.annotation.segmenting.windows import stitch, windows
-from mev_wan.data.media import Media
-from mev_wan.data.video_reader import frames_at
+from mev_wan.annotation.segmenting.boundaries import stitch, windows
+from mev_wan.annotation.segmenting.prompts import FPS
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
 from mev_wan.extras import require

@@ -1,18 +1,142 @@
-"""The merge stage: several annotators' files in, their consensus out."""
+"""The merge stage: several annotators' files in, and the events that most of them agree on out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
-from mev_wan.annotation.inputs import read_input
-from mev_wan.annotation.segmenting.consensus import TOLERANCE, Consensus, find_consensus
+import numpy as np
+
+from mev_wan.annotation.marks import LABELLED_BY, MODEL, TIMES, Span, by_model, makers, spans_of
+from mev_wan.annotation.segmenting.boundaries import EPSILON, boundaries, match, match_times, temporal_iou
 from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.annotation.segmenting.projects import unopened
-from mev_wan.annotation.sources import SUFFIXES
-from mev_wan.data import Skipped, Take
+from mev_wan.annotation.stage import read_input
+from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take
+from mev_wan.data.annotations.formats.entries import stated_length
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError
 from mev_wan.progress import track
+from mev_wan.timeline import Event, Timeline
+
+TOLERANCE = 0.5
+
+
+class Consensus(NamedTuple):
+    take: Take
+    agreed: list[float]
+    disputed: list[float]  # boundaries with too few votes
+    unanimous: int
+    pair_matches: int  # summed over all pairs of annotators
+    pair_boundaries: int
+
+
+def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE) -> Consensus:
+    """A boundary stands, at its marks' median, when more than half of the annotators mark it within `tolerance`."""
+    takes = sorted(takes, key=lambda take: (spans_of(take), repr(take)))  # whatever follows cannot depend on order
+    spans, needed = [spans_of(take) for take in takes], len(takes) // 2 + 1
+    firsts, lasts = [own[0][0] for own in spans], [take.timeline.duration for take in takes]
+    start, end = (
+        _around(firsts, sorted(firsts)[needed - 1], tolerance),
+        _around(lasts, sorted(lasts)[-needed], tolerance),
+    )
+    # One who starts late or stops early has marked a boundary there.
+    marks = [
+        sorted({*boundaries(own), *(edge for edge in outer if start + tolerance < edge < end - tolerance)})
+        for own, *outer in zip(spans, firsts, lasts, strict=True)
+    ]
+    clusters = [(round(median(times), 6), len(times)) for times in _cluster(marks, tolerance)]
+    agreed = sorted({time for time, votes in clusters if votes >= needed and start < time < end})
+    # A lone mark where the others start or stop is the same edge, and no dispute.
+    edges = [edge for edge, outer in ((start, min(firsts)), (end, max(lasts))) if abs(edge - outer) > tolerance]
+    lone = [time for time, votes in clusters if votes < needed]
+    disputed = sorted(time for time in lone if all(abs(time - edge) > tolerance for edge in edges))
+
+    times_by = f"consensus of {len(takes)}"
+    if any(makers(record.fields).get(TIMES, "").startswith(MODEL) for take in takes for record in take.records):
+        times_by = by_model(times_by)
+    events: list[tuple[Event, EventRecord]] = []
+    for span in pairwise([start, *agreed, end]):
+        if start < end and sum(_covers(own, span) for own in spans) >= needed:
+            caption, marked = _caption(takes, span)
+            fields = {"event_id": len(events) + 1, LABELLED_BY: {TIMES: times_by} | marked}
+            events.append((Event(caption, *span), EventRecord(str(len(events) + 1), None, fields)))
+    if not events:
+        raise InputError("most annotators have no stretch of it in common")
+    summary = {"annotators": len(takes), "disputed": disputed}
+    described = max(takes, key=lambda take: (bool(take.timeline.prompt), len(take.fields)))
+    video: dict[str, Any] = {**described.fields, "uuid": id, "consensus": summary}
+    if (stated_length(video) or end) < end:
+        del video["duration"]
+    pairs = list(combinations(marks, 2))
+    return Consensus(
+        Take.from_events(id, described.timeline.prompt, events, video),
+        agreed,
+        disputed,
+        unanimous=sum(votes == len(takes) and time in agreed for time, votes in clusters),
+        pair_matches=sum(len(match_times(left, right, tolerance)) for left, right in pairs),
+        pair_boundaries=sum(len(left) + len(right) for left, right in pairs),
+    )
+
+
+def _around(times: list[float], centre: float, tolerance: float) -> float:
+    return median(time for time in times if abs(time - centre) <= tolerance)
+
+
+def _cluster(marks: list[list[float]], tolerance: float) -> list[list[float]]:
+    """Each annotator's marks join the clusters so far one to one, so nobody votes twice for a boundary."""
+    clusters: list[dict[int, float]] = []  # by annotator
+    for who, own in enumerate(marks):
+        distances = np.array([np.abs(np.subtract.outer(own, [*times.values()])).min(axis=1) for times in clusters])
+        pairs = match(distances.reshape(len(clusters), len(own)), tolerance)
+        for row, column in pairs:
+            clusters[row][who] = own[column]
+        taken = {column for _, column in pairs}
+        clusters += [{who: time} for column, time in enumerate(own) if column not in taken]
+    # A mark between two others agrees with both, even if they came first and stand apart.
+    joined: list[dict[int, float]] = []
+    for times in sorted(clusters, key=lambda times: median(times.values())):
+        last = joined[-1] if joined else {}
+        if last and last.keys().isdisjoint(times) and min(times.values()) - max(last.values()) <= tolerance + EPSILON:
+            last |= times
+        else:
+            joined.append(times)
+    return [list(times.values()) for times in joined]
+
+
+def _covers(spans: list[Span], span: Span) -> bool:
+    """Whether an annotator has events over half of `span`. If most do not, it is a gap."""
+    covered, reached = 0.0, span[0]
+    for start, end in spans:
+        covered += max(0.0, min(end, span[1]) - max(start, reached))
+        reached = max(reached, end)
+    return covered + EPSILON >= (span[1] - span[0]) / 2
+
+
+def _caption(takes: Sequence[Take], span: Span) -> tuple[str, dict[str, str]]:
+    """The commonest wording, or else the best-fitting. An annotator's events inside `span` are told in order."""
+    offers = []
+    for take in takes:
+        events, overlaps = take.timeline.events, temporal_iou(spans_of(take), [span])[:, 0]
+        inside = [index for index, event in enumerate(events) if span[0] <= (event.start + event.end) / 2 < span[1]]
+        chosen = [
+            index
+            for index in inside or [int(overlaps.argmax())]
+            if overlaps[index] and events[index].caption != UNCAPTIONED
+        ]
+        if distinct := list({events[index].caption: events[index] for index in chosen}.values()):
+            by = [
+                makers(record.fields).get("caption") for index in chosen for record in take.records[index : index + 1]
+            ]
+            maker = min(filter(None, by), key=lambda maker: not maker.startswith(MODEL), default=None)
+            offers.append((Timeline("", distinct).flat_prompt(), overlaps.max(), maker))
+    votes = Counter(text for text, _, _ in offers)
+    text, _, maker = max(offers, key=lambda offer: (votes[offer[0]], offer[1]), default=(UNCAPTIONED, 0, None))
+    return text, {"caption": maker} if maker else {}
+
 
 TABLES = (".csv", ".tsv", ".txt")
 
@@ -76,7 +200,7 @@ def _name_tables(files: Files) -> tuple[Files, list[str]]:
         for index, (path, takes) in enumerate(files)
         if Path(path).suffix.lower() in TABLES
         and [take.id for take in takes] == [Path(path).stem]
-        and Path(Path(path).stem).suffix.lower() not in SUFFIXES
+        and Path(Path(path).stem).suffix.lower() not in VIDEO_SUFFIXES
     ]
     named = [id for id, takes in groups.items() if not takes.keys() <= set(nameless)]
     if not nameless or len(named) > 1 or len(groups) < len(named) + len(nameless):

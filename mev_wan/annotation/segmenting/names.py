@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
-from mev_wan.annotation.sources import SUFFIXES
 from mev_wan.data import Skipped, Take
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 
 
 def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[str, dict[int, Take]], list[Skipped]]:
@@ -46,5 +46,5 @@ def _folded(id: str) -> str:
 
 def _shortenings(name: str) -> Iterable[str]:
     stem, suffix = posixpath.splitext(name)
-    forms = [form.split("/") for form in ([name, stem] if suffix in SUFFIXES else [name])]
+    forms = [form.split("/") for form in ([name, stem] if suffix in VIDEO_SUFFIXES else [name])]
     return {"/".join(parts[-count:]) for parts in forms for count in range(1, min(len(parts), 16) + 1)} - {name}

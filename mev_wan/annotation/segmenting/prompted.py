@@ -5,10 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from mev_wan.annotation.marks import Span
-from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, ExplainedSpan, Target, segment_prompt
-from mev_wan.annotation.segmenting.boundaries import boundaries, temporal_iou
-from mev_wan.annotation.segmenting.windows import stitch, windows
-from mev_wan.data.media import Media
+from mev_wan.annotation.segmenting.boundaries import boundaries, stitch, temporal_iou, windows
+from mev_wan.annotation.segmenting.prompts import FPS, SCHEMAS, ExplainedSpan, Target, segment_prompt
+from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.timeline.events import MAX_EVENTS
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel

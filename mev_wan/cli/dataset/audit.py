@@ -18,11 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.audit.frames import audit_encoder
     from mev_wan.annotation.audit.run import PAGE, SHEET, audit
-    from mev_wan.annotation.audit.search import THRESHOLD
-    from mev_wan.annotation.inputs import read_input
-    from mev_wan.annotation.shares import own_device
+    from mev_wan.annotation.audit.search import THRESHOLD, audit_encoder
+    from mev_wan.annotation.stage import own_device, read_input
     from mev_wan.data import Footage
 
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)

@@ -20,8 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from mev_wan.annotation.captioning.run import Captioner
-    from mev_wan.annotation.inputs import read_input
-    from mev_wan.annotation.shares import own_device
+    from mev_wan.annotation.stage import own_device, read_input
     from mev_wan.data import Footage
 
     out, limits = arguments.out, ask_options(arguments)

@@ -22,8 +22,8 @@ def run(arguments: Namespace) -> None:
     if arguments.plot and arguments.plot.suffix.lower() not in PICTURES:
         raise InputError(f"{arguments.plot}: a plot's name must end in {', '.join(PICTURES)}")
 
-    from mev_wan.annotation.inputs import read_input
     from mev_wan.annotation.segmenting.compare import draw, line_up, score
+    from mev_wan.annotation.stage import read_input
 
     reference = read_input(arguments.reference, arguments.time_unit)
     comparison = line_up(reference, {str(path): read_input(path, arguments.time_unit) for path in arguments.files})
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
     else:
         _print_table(scores, f"Videos: {len(reference):,}")
     if arguments.plot:
-        from mev_wan.data.plots import save
+        from mev_wan.data.annotations.statistics import save
 
         save(draw(comparison), arguments.plot)
 

@@ -34,8 +34,8 @@ def run(arguments: Namespace) -> None:
     if not 1 <= arguments.threads <= 256:
         raise InputError(f"--threads must be from 1 to 256, not {arguments.threads}")
 
-    from mev_wan.annotation.curating.curate import Curation
-    from mev_wan.annotation.shares import own_device
+    from mev_wan.annotation.curating.run import Curation
+    from mev_wan.annotation.stage import own_device
 
     arguments.device = arguments.vlm and own_device(arguments.device)
     model, options = model_from(arguments) if arguments.vlm else None, ask_options(arguments)

@@ -16,9 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.inputs import list_failures
-    from mev_wan.annotation.outputs import Outputs
     from mev_wan.annotation.segmenting.merge import merge_files
+    from mev_wan.annotation.stage import Outputs, list_failures
     from mev_wan.data import write_annotations
 
     outputs = Outputs(arguments.out, "merge")

@@ -14,10 +14,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.captioning.carry import with_reviews
+    from mev_wan.annotation.captioning.labels import with_reviews
     from mev_wan.annotation.captioning.review import apply_sheets
-    from mev_wan.annotation.inputs import read_input
-    from mev_wan.annotation.outputs import Outputs
+    from mev_wan.annotation.stage import Outputs, read_input
     from mev_wan.data import write_annotations
 
     out = arguments.out or arguments.annotations

@@ -23,10 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.inputs import read_input
-    from mev_wan.annotation.scoring.joint import DEFAULT_JOINT, JointEncoder
+    from mev_wan.annotation.scoring.retrieval import DEFAULT_JOINT, JointEncoder
     from mev_wan.annotation.scoring.run import FPS, retrieval_path, score
-    from mev_wan.annotation.shares import own_device
+    from mev_wan.annotation.stage import own_device, read_input
     from mev_wan.data import Footage
     from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
 

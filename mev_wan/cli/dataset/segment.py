@@ -36,11 +36,11 @@ def run(arguments: Namespace) -> None:
     if unused := embedded if arguments.vlm else prompted:
         raise InputError(f"--{next(iter(unused))} {'has no use with' if arguments.vlm else 'needs'} --model")
 
-    from mev_wan.annotation.segment_prompts import FPS
     from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
     from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
-    from mev_wan.annotation.segmenting.segment import Segmentation
-    from mev_wan.annotation.shares import own_device
+    from mev_wan.annotation.segmenting.prompts import FPS
+    from mev_wan.annotation.segmenting.run import Segmentation
+    from mev_wan.annotation.stage import own_device
 
     arguments.device = own_device(arguments.device)
     segmenter: EmbeddedSegmenter | PromptedSegmenter

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.data.decoding import video_seconds
-from mev_wan.data.media import Media
+from mev_wan.data.video.decoding import video_seconds
+from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.evaluation.judging.rubric import RUBRIC, question_for
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from mev_wan.errors import InputError, describe
+from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.files.stored import Schema
-from mev_wan.timeline.documents import parse_json, read_bytes
 from mev_wan.timeline.fields import as_mapping
 
 MAX_BYTES = 256 << 20

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 
-from mev_wan.data.takes import Take
+from mev_wan.data.annotations.takes import Take
 from mev_wan.errors import InputError
 from mev_wan.evaluation.protocol.records import Record
 from mev_wan.evaluation.protocol.scoring import MAX_EVENTS

@@ -19,10 +19,10 @@ from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.prompts import Prompt
 from mev_wan.evaluation.protocol.records import Identity
 from mev_wan.files.atomic import atomic_path, write_text
+from mev_wan.files.documents import load_yaml
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
 from mev_wan.timeline import Timeline
-from mev_wan.timeline.documents import load_yaml
 from mev_wan.timeline.fields import as_mapping
 
 MANIFEST = "longlive.json"

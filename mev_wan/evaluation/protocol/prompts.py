@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mev_wan.data import Skipped, read_annotations
+from mev_wan.data.annotations.formats.entries import Entry, build_takes
+from mev_wan.data.annotations.formats.json_files import json_entries
+from mev_wan.data.annotations.labels import labels_of
+from mev_wan.data.annotations.mev_metadata import add_metadata
+from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, EventRecord, Take
 from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import plain_hash
-from mev_wan.data.formats.entries import Entry, build_takes
-from mev_wan.data.formats.json_layouts import json_entries
-from mev_wan.data.labels import labels_of
-from mev_wan.data.mev_metadata import add_metadata
-from mev_wan.data.splits import RELEASE_HASH, SOURCE_VIDEO
-from mev_wan.data.takes import EventRecord, Take
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.records import Record
 from mev_wan.timeline import Event, Timeline

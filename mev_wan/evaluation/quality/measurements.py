@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat
 
-from mev_wan.data.spreadsheet import write_table
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.playback import Playback
@@ -18,6 +17,7 @@ from mev_wan.evaluation.protocol.prompts import Asked
 from mev_wan.evaluation.quality import stretch_scores
 from mev_wan.evaluation.results.read import check_unchanged
 from mev_wan.files.content import hash_file
+from mev_wan.files.spreadsheet import write_table
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
 

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mev_wan.data.annotations import WORKBOOKS
-from mev_wan.data.formats.cells import read_number
-from mev_wan.data.formats.columns import Column
-from mev_wan.data.formats.sheets import open_sheet
-from mev_wan.data.labels import TRUTH
-from mev_wan.data.spreadsheet import write_table
+from mev_wan.data.annotations.formats.cells import read_number
+from mev_wan.data.annotations.formats.columns import Column
+from mev_wan.data.annotations.formats.sheets import open_sheet
+from mev_wan.data.annotations.labels import TRUTH
+from mev_wan.data.annotations.read import WORKBOOKS
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, check_comparable, has_captions, story
 from mev_wan.evaluation.playback import Playback
@@ -20,6 +19,7 @@ from mev_wan.evaluation.ratings.questions import Item, Key, RatedVideo, answers_
 from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import hash_file, hash_value
+from mev_wan.files.spreadsheet import write_table
 from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
 

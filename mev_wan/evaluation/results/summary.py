@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mev_wan.data.spreadsheet import write_table
 from mev_wan.evaluation.protocol.scoring import METRICS, Counts
 from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.files.atomic import write_text
+from mev_wan.files.spreadsheet import write_table
 
 TABLE = "per_video_metrics.csv"
 SUMMARY = "summary_metrics.json"

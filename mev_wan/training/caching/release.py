@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
-from mev_wan.data.annotations import RELEASE_FILES
+from mev_wan.data.annotations.read import RELEASE_FILES
 from mev_wan.errors import InputError
 
 _FILE_SUFFIXES = {".csv", ".json", ".jsonl", ".llc", ".parquet", ".tsv", ".txt"}

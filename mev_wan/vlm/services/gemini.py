@@ -13,8 +13,8 @@ from typing import Any
 
 import av
 
-from mev_wan.data.decoding import open_video
-from mev_wan.data.media import Media
+from mev_wan.data.video.decoding import open_video
+from mev_wan.data.video.media import Media
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.model import Answer, Failure, Question, parse_answer
 from mev_wan.vlm.schemas import LIST_BOUNDS, TEXT_BOUNDS, service_schema

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.studies.audit_copies import COPIES
+from mev_wan.annotation.audit.review import PairSheet
 from mev_wan.annotation.audit.search import Pair
-from mev_wan.annotation.audit.sheet import PairSheet
 from mev_wan.data import Splits, Take, read_video, update_splits, write_video
 from mev_wan.data.splits import join_copies
 from mev_wan.errors import InputError

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageDraw
 
 from benchmarks.studies.audit_search import synthetic_features
 from mev_wan.annotation.audit import search
-from mev_wan.annotation.audit.search import find_pairs
+from mev_wan.annotation.audit.search import find_pairs, is_blank
+from mev_wan.data import read_video
+from tests.fixtures import SHARED
 
 
 def directions(*degrees):
@@ -45,3 +48,19 @@ def test_a_common_logo_makes_few_pairs_and_hides_no_copy():
     pairs = {pair[:2]: pair for pair in find_pairs(logos)}
     assert len(pairs) <= 201 * search.NEIGHBOURS and {id for pair in pairs for id in pair} == set(logos)
     assert pairs["000", "copy"].frames != (0, 0)
+
+
+def test_what_any_two_videos_may_share_is_blank():
+    black, rng = np.zeros((252, 448, 3), np.uint8), np.random.default_rng(0)
+    card = Image.fromarray(black)
+    ImageDraw.Draw(card).text((150, 110), "THE END", font_size=32)
+    gradient = black + np.linspace(0, 255, 448).astype(np.uint8)[:, None]
+    grainy = rng.normal(20, 8, black.shape).clip(0, 255).astype(np.uint8)
+    assert all(map(is_blank, [black, black + 255, gradient, grainy, np.asarray(card)]))
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+def test_dark_real_frames_are_not():
+    night = read_video(SHARED / "videos" / "sample_android_slow_motion.mp4", 1)
+    street = read_video(SHARED / "footage" / "bikes.mp4", 1)[1:]
+    assert not any(map(is_blank, [*night, *street]))

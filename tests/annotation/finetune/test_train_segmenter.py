@@ -13,7 +13,7 @@ from mev_wan.annotation.finetune.batches import Batches
 from mev_wan.annotation.finetune.corpus import read_corpus
 from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import RECIPES, read_recipe
-from mev_wan.annotation.segment_prompts import FPS, SCHEMAS, segment_prompt
+from mev_wan.annotation.segmenting.prompts import FPS, SCHEMAS, segment_prompt
 from mev_wan.files.content import hash_file, hash_text
 from mev_wan.vlm import Question, open_model
 from mev_wan.vlm.frames import Frames

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from mev_wan.annotation.scoring.joint import JointEncoder
+from mev_wan.annotation.scoring.retrieval import JointEncoder
 from mev_wan.data import read_annotations, write_video
-from mev_wan.data.labels import labels_of
+from mev_wan.data.annotations.labels import labels_of
 
 
 def event(start, end, **fields):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mev_wan import Event, InputError, Timeline
 from mev_wan.annotation.marks import by_model, cut_take, makers, spans_of, with_event_labels
 from mev_wan.annotation.segmenting.boundaries import boundaries
-from mev_wan.annotation.segmenting.consensus import find_consensus
+from mev_wan.annotation.segmenting.merge import find_consensus
 from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.data import UNCAPTIONED, Take, read_annotations
 

@@ -1,0 +1,94 @@
+"""The videos that a stage works on, and the frames that it samples from them."""
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mev_wan.data import Footage, Skipped, Take
+from mev_wan.data.video.decoding import video_seconds
+from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
+from mev_wan.data.video.read import frames_at
+from mev_wan.errors import InputError, printable
+
+
+def videos_folder(footage: Path) -> Path:
+    """Where `Footage(footage)` looks."""
+    return footage / "videos" if (footage / "videos").is_dir() else footage
+
+
+def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
+    """By the id under which `Footage(footage)` finds each again, and those whose name cannot be an id."""
+    if not footage.is_dir():
+        raise InputError(f"{footage}: not a folder")
+    folder = videos_folder(footage)
+    files = [path for path in folder.rglob("*") if not path.is_dir() and not _is_alias(path, folder)]
+    names = {path.relative_to(folder).as_posix(): path for path in sorted(files)}
+    visible = {name: path for name, path in names.items() if "/." not in f"/{name}"}
+    videos = {name: Media(path.absolute()) for name, path in visible.items() if path.suffix.lower() in VIDEO_SUFFIXES}
+    if not videos:
+        raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
+    if folder != footage:
+        print(f"Only {folder} is searched, as later stages will look there", file=sys.stderr)
+    if others := sorted({path.suffix.lower() or "no suffix" for name, path in visible.items() if name not in videos}):
+        print(f"Not taken for video: {printable(', '.join(others))}", file=sys.stderr)
+    odd = [name for name in videos if printable(name).strip() != name]
+    for name in odd:
+        del videos[name]
+    return videos, [Skipped(printable(name), "its name is not UTF-8 or starts with a space; rename it") for name in odd]
+
+
+def media_seconds(media: Media) -> float:
+    return max(round(video_seconds(media), 3), 1e-3)
+
+
+def _is_alias(path: Path, folder: Path) -> bool:
+    """A link to a video that is listed anyway, such as those beside LosslessCut's projects."""
+    if not path.is_symlink() or not path.exists():
+        return False
+    target, root = path.resolve(), folder.resolve()
+    return (
+        target.name == path.name
+        and target.is_relative_to(root)
+        and "/." not in f"/{target.relative_to(root).as_posix()}"
+    )
+
+
+class Clip(NamedTuple):
+    """A stretch of one file, in that file's seconds."""
+
+    media: Media
+    start: float
+    end: float
+
+    def frames(self, fps: float, size: tuple[int, int]) -> Iterator[NDArray[np.uint8]]:
+        """At least two, unless the file ends first."""
+        return frames_at(self.media, even_times(self.start, self.end, max(2, (self.end - self.start) * fps)), size)
+
+
+def event_clips(footage: Footage, take: Take) -> list[Clip]:
+    files, events = footage.media(take), take.timeline.events
+    if footage.is_whole(take):
+        return [Clip(files[0], event.start, event.end) for event in events]
+    return [Clip(media, 0.0, event.duration) for media, event in zip(files, events, strict=True)]
+
+
+def annotated_span(take: Take) -> tuple[float, float]:
+    return take.timeline.events[0].start, take.timeline.duration
+
+
+def even_times(start: float, end: float, count: float) -> list[float]:
+    """The middles of about `count` equal parts, and of one at least."""
+    parts = max(1, round(count))
+    return [start + (index + 0.5) * (end - start) / parts for index in range(parts)]
+
+
+def fitted_size(footage: Footage, take: Take, long_side: int) -> tuple[int, int]:
+    """The take's own shape at this size, in even numbers, so that next to nothing is cropped."""
+    height, width = footage.size(take)
+    scale = long_side / max(height, width) / 2
+    return 2 * math.ceil(round(height * scale, 6)), 2 * math.ceil(round(width * scale, 6))

@@ -1,0 +1,1 @@
+"""Reading, writing and describing a dataset's annotations."""

@@ -1,0 +1,244 @@
+"""JSON annotations, told apart by their keys: MEV, ActivityNet, YouCook2, StoryBench, MEV-Eval, or a table's rows."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+from mev_wan.data.annotations.formats.cells import read_number
+from mev_wan.data.annotations.formats.columns import CAPTION, DURATION, END, START, UUID, Column, lacking, read_header
+from mev_wan.data.annotations.formats.entries import Entry, Fields, build_takes, id_field
+from mev_wan.data.annotations.formats.json_stream import json_items, json_lines, starts_as_lines
+from mev_wan.data.annotations.formats.sheets import sheet_of
+from mev_wan.data.annotations.formats.tables import sheet_entries, with_video_column
+from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
+from mev_wan.data.annotations.labels import snake_case
+from mev_wan.data.annotations.takes import PROMPT_KEYS, SOURCE_VIDEO, Skipped, Take
+from mev_wan.errors import InputError, located
+from mev_wan.files.documents import JSON_LINES, open_text
+from mev_wan.timeline import Event
+from mev_wan.timeline.fields import as_mapping, list_field, text_field
+
+STORYBENCH_FPS = 8
+RECORD_IDS = "event_ids"  # stays in the entry of a MEV-Eval record, and marks it
+
+Events = list[Fields | InputError]
+
+
+def json_entries(path: Path, time_unit: str | None = None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
+    items: list[tuple[str | int | None, Any]] = []  # each with its key, or its line's number
+    notes, begun = {}, False  # remarks on the whole file; whether a video's entry has been seen
+    with open_text(path) as file:
+        lines = path.suffix.lower() in JSON_LINES or starts_as_lines(file)
+        for key, item in json_lines(file) if lines else json_items(file):
+            if isinstance(key, str) and not isinstance(item, dict) and (not begun or key.strip().lower() in _NOTES):
+                notes[key.strip().lower()] = item
+            else:
+                items.append((key, item))
+                begun = begun or (isinstance(item, dict) and bool(_layout({name.strip().lower() for name in item})))
+    timing = {key: notes[key] for key in RATE_KEYS + UNIT_KEYS if key in notes}
+    if not begun and _layout(notes):  # the file is one video's entry
+        items, begun = [(None, notes | {str(key): item for key, item in items})], True
+    if not begun:
+        yield from _row_entries(items, timing, path, time_unit, uncaptioned)
+        return
+    results: list[Entry | Skipped] = []
+    for number, (key, item) in enumerate(items, 1):
+        place, name = (f"line {key}", None) if isinstance(key, int) else (f"video {number}", key)
+        try:
+            fields = _mapping(item)
+            if (layout := _layout(fields)) is None:
+                raise InputError("has no events")
+            if "uuid" not in fields and (name := name or fields.get(_respelling(tuple(fields))[1])) is not None:
+                fields["uuid"] = name
+            if isinstance(fields.get("prompt"), str):
+                fields.setdefault("global_prompt", fields["prompt"])
+            fields = timing | fields if timing else fields
+            results.append(Entry(place, fields, _LAYOUTS[layout](fields)))
+        except InputError as error:
+            name = name or (item.get("uuid") if isinstance(item, dict) else None)
+            results.append(Skipped(f"{place} ({name})" if name else place, str(error)))
+    to_seconds([entry for entry in results if isinstance(entry, Entry)], time_unit, mevs_own="total_videos" in notes)
+    yield from results
+
+
+def _row_entries(
+    items: list[tuple[Any, Any]], timing: Fields, path: Path, time_unit: str | None, uncaptioned: bool
+) -> Iterator[Entry | Skipped]:
+    """An object for each event, as in QVHighlights, is a table's row."""
+
+    def lacks(columns: Sequence[Column | None]) -> list[str]:
+        if missing := lacking(columns, uncaptioned):
+            keys = f"no entry has any of the keys {', '.join(_LAYOUTS)}, or an event's own {', '.join(missing)}"
+            raise InputError(f"not annotations in a known format: {keys}")
+        return missing
+
+    line_name, rows, broken = "line" if items and isinstance(items[0][0], int) else "entry", {}, []
+    for number, (key, item) in enumerate(items, 1):
+        number = key if isinstance(key, int) else number
+        try:
+            rows[number] = timing | ({"id": key} if isinstance(key, str) else {}) | _mapping(item)
+        except InputError as error:
+            broken.append(Skipped(f"{line_name} {number}", str(error)))
+    if broken and not rows:
+        raise InputError(f"not annotations in a known format: {broken[0]}")
+    yield from broken
+    if rows:
+        sheet = sheet_of(rows, lacks, line_name)
+        yield from sheet_entries(sheet._replace(columns=with_video_column(sheet, path)), path, time_unit, uncaptioned)
+
+
+def _mapping(item: object) -> Fields:
+    if isinstance(item, InputError):
+        raise item
+    return as_mapping(item, "a video's id and events")
+
+
+def _layout(keys: Collection[str]) -> str | None:
+    """With one caption in place of `sentences`, the `timestamps` are a row's."""
+    layout = next(filter(keys.__contains__, _LAYOUTS), None)
+    is_row = layout == "timestamps" and "sentences" not in keys and CAPTION in _respelling(tuple(keys))[0].values()
+    return None if is_row else layout
+
+
+@lru_cache(maxsize=256)
+def _respelling(keys: tuple[str, ...]) -> tuple[dict[str, Column], str]:
+    """Keys may have the names of a table's columns. The event's columns by key, and the key of the video's id."""
+    columns = dict(zip(keys, read_header(keys), strict=True))
+    own = [column[:3] for column in (START, END, DURATION, CAPTION)]
+    renamed = {key: column for key, column in columns.items() if column and column[:3] in own}
+    return renamed, next((key for key, column in columns.items() if column == UUID), "uuid")
+
+
+def _respelled(item: object) -> Fields:
+    event = as_mapping(item, "caption, start_time and end_time")
+    if "start_time" in event and "end_time" in event and "caption" in event:
+        return event
+    if isinstance(event.get("segment"), list):  # YouCook2's and COIN's
+        span = _timed(event.pop("segment"), None)
+        event = {key: span[key] for key in (START.key, END.key)} | event
+    columns = _respelling(tuple(event))[0]
+    renamed = {columns[key].key if key in columns else key: value for key, value in event.items()}
+    return renamed | units_of(columns.values())
+
+
+def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
+    events: Events = []
+    for item in items:
+        try:
+            events.append(respell(item))
+        except InputError as error:
+            events.append(error)
+    return events
+
+
+def _mev(fields: Fields) -> Events:
+    return each_event(_pop_list(fields, "events"), _respelled)
+
+
+def _activitynet(fields: Fields) -> Events:
+    return each_event(_pairs(fields, "timestamps", "sentences"), lambda pair: _timed(*pair))
+
+
+def _youcook2(fields: Fields) -> Events:
+    return each_event(_pop_list(fields, "annotations"), _respelled)
+
+
+def _storybench(fields: Fields) -> Events:
+    pairs = _pairs(fields, "exact_frames_per_prompt", "texts")
+    edges = [0.0]
+    for given, _ in pairs:
+        count = read_number(str(given).strip())
+        if not isinstance(count, float) or count < 0:
+            raise InputError(f"the frame count of event {len(edges)} is not a number, so later events have no start")
+        edges.append(edges[-1] + count / STORYBENCH_FPS)
+    fields["uuid"] = id_field(fields, "comment")
+    if fields["uuid"] is None:
+        raise InputError("has no comment, which is its id")
+    fields["global_prompt"] = {PROMPT_KEYS["short"]: text_field(fields, "background")}
+    if source := text_field(fields, "npz_video"):
+        fields[SOURCE_VIDEO] = source
+    in_seconds = units_of([START._replace(unit="s"), END._replace(unit="s")])
+    return [_timed(edges[index : index + 2], text) | in_seconds for index, (_, text) in enumerate(pairs)]
+
+
+def _eval_record(fields: Fields) -> Events:
+    """A record holds no times: `eval_records` looks for them."""
+    source = id_field(fields, "uuid")
+    ids = fields.setdefault(RECORD_IDS, list(range(1, len(list_field(fields, "event_captions")) + 1)))
+    pairs = _pairs(fields, RECORD_IDS, "event_captions")
+    length = snake_case(normalize("NFKC", text_field(fields, "global_caption_type")))
+    key = PROMPT_KEYS.get(length, PROMPT_KEYS["short"])
+    fields |= {"uuid": id_field(fields, "id") or source, SOURCE_VIDEO: source, RECORD_IDS: ids}
+    fields["global_prompt"] = {key: text_field(fields, "global_caption")}
+    return [{"event_id": event_id, "caption": caption} for event_id, caption in pairs]
+
+
+def _timed(span: object, caption: object) -> Fields:
+    if not isinstance(span, list) or len(span) != 2:
+        raise InputError("its span must be a list of a start and an end")
+    return {"start_time": span[0], "end_time": span[1], "caption": caption}
+
+
+def _pairs(fields: Fields, first: str, second: str) -> list[tuple[Any, Any]]:
+    left, right = _pop_list(fields, first), _pop_list(fields, second)
+    if len(left) != len(right):
+        raise InputError(f"has {len(left)} {first} but {len(right)} {second}, so they cannot be matched")
+    return list(zip(left, right, strict=True))
+
+
+def _pop_list(fields: Fields, key: str) -> list[Any]:
+    items = list_field(fields, key)
+    del fields[key]
+    return items
+
+
+_NOTES = ("total_videos", "version", *RATE_KEYS, *UNIT_KEYS)
+_LAYOUTS: dict[str, Callable[[Fields], Events]] = {
+    "events": _mev,
+    "timestamps": _activitynet,
+    "annotations": _youcook2,
+    "texts": _storybench,
+    "event_captions": _eval_record,
+}
+
+
+NEIGHBOURS = ("annotations.json", "mev.json")
+
+
+def timed_records(entries: Iterable[Entry | Skipped], path: Path) -> Iterator[Entry | Skipped]:
+    """Records get the spans in the annotations beside `path`, or are left out. Other entries pass."""
+    annotated = None
+    for entry in entries:
+        if isinstance(entry, Entry) and RECORD_IDS in entry.fields:
+            events = [event for event in entry.events if isinstance(event, dict)]
+            if not any("start_time" in event for event in events):
+                annotated = _annotated(path) if annotated is None else annotated
+                for event in events:
+                    if not (known := annotated.get((entry.fields.get(SOURCE_VIDEO), _event_id(event)))):
+                        cause = f"a record holds no times, and no {' or '.join(NEIGHBOURS)} beside it has them"
+                        entry = Skipped(f"{entry.place} ({entry.fields['uuid']})", cause)
+                        break
+                    event["start_time"], event["end_time"] = known.start, known.end
+        yield entry
+
+
+def _annotated(path: Path) -> dict[tuple[object, str | None], Event]:
+    source = next((file for name in NEIGHBOURS if (file := path.with_name(name)) != path and file.is_file()), None)
+    if source is None:
+        return {}
+    with located(source):
+        return {
+            (take.id, record.event_id): event
+            for take in build_takes(json_entries(source))
+            if isinstance(take, Take)
+            for event, record in zip(take.timeline.events, take.records, strict=True)
+        }
+
+
+def _event_id(event: Fields) -> str | None:
+    try:
+        return id_field(event, "event_id")
+    except InputError:  # listed when the take is built
+        return None

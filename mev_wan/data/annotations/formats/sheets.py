@@ -1,0 +1,229 @@
+"""CSV files, Parquet files and lists of JSON rows as one thing: named columns, read some rows at a time."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mev_wan.data.annotations.formats.cells import per_second
+from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_distinct, read_header
+from mev_wan.data.annotations.takes import Skipped
+from mev_wan.errors import InputError
+from mev_wan.files.documents import MAX_BYTES, open_text
+
+MAX_COLUMNS = 1_000
+DELIMITERS = ",;\t|"
+_TIME = re.compile(r"\s*-?\d[\d.,:]*\s*")
+Lacks = Callable[[Sequence[Column | None]], list[str]]  # what a header still needs
+
+
+def find_header(head: list[str], lacks: Lacks) -> tuple[int, str, list[str]]:
+    """The index of the first line of data, the separator and the names; the nearest miss if nothing fits."""
+    lines = [
+        (index, delimiter, _split(line, delimiter))
+        for index, line in enumerate(head)
+        for delimiter in DELIMITERS
+        if delimiter in line
+    ]
+    headers = [
+        (missing, index + 1, delimiter, cells)
+        for index, delimiter, cells in lines
+        if not (missing := len(lacks(read_header(cells)))) or not any(map(_TIME.fullmatch, cells))
+    ]
+    missing, start, delimiter, names = min(headers, key=lambda header: header[0], default=(0, 0, ",", []))
+    if missing == len(lacks([])) or not names:  # no line is anything like a header
+        if found := _headerless(lines) or _unnamed(lines, lacks):
+            return found
+        raise InputError(f"not annotations in a known format; a table needs a header with {', '.join(lacks([]))}")
+    if with_units := _with_units(names, _split("".join(head[start : start + 1]), delimiter)):
+        return start + 1, delimiter, with_units
+    return start, delimiter, names
+
+
+def _with_units(names: list[str], below: list[str]) -> list[str] | None:
+    """The header joined to a row of units under it, if that is what `below` is."""
+    units = {
+        index: cell.strip(" ()[]").lower()
+        for index, (column, cell) in enumerate(zip(read_header(names), below, strict=False))
+        if column and column.kind == "time" and cell.strip()
+    }
+    if not units or not all(per_second(unit) or unit.startswith("frame") for unit in units.values()):
+        return None
+    return [f"{name} ({units[index]})" if index in units else name for index, name in enumerate(names)]
+
+
+def _headerless(lines: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]] | None:
+    """`start,end,caption` or `video,start,end,caption`, by where a row's first two times end."""
+    for _, delimiter, cells in lines:
+        timed = [bool(_TIME.fullmatch(cell)) for cell in cells]
+        width = 4 if len(cells) > 3 and all(timed[1:3]) else 3 if len(cells) > 2 and all(timed[:2]) else 0
+        if width:
+            for index, _, row in (line for line in lines if line[1] == delimiter):
+                if any(map(_TIME.fullmatch, row[:width])):  # a broken row or a marker is data too, to be listed
+                    return index, delimiter, ["video", "start", "end", "caption"][-width:]
+                if len(row) >= width:  # a header in other words, whose columns may mean anything
+                    return None
+    return None
+
+
+def _unnamed(lines: list[tuple[int, str, list[str]]], lacks: Lacks) -> tuple[int, str, list[str]] | None:
+    """`start,end,` throughout: LosslessCut's segments before anyone has named them."""
+    if lacks(read_header(["start", "end"])):
+        return None
+    for delimiter in reversed(DELIMITERS):  # the comma last, as it may be decimal
+        rows = [(index, cells) for index, used, cells in lines if used == delimiter and cells]
+        timed = [index for index, cells in rows if len(cells) == 2 and all(map(_TIME.fullmatch, cells))]
+        if 2 * len(timed) > len(rows):
+            start = next(index for index, cells in rows if any(map(_TIME.fullmatch, cells)))  # a broken row is listed
+            return start, delimiter, ["start", "end", "caption"]
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])[: MAX_COLUMNS + 1]
+    except csv.Error:
+        return []
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+HEADER_LINES = 50
+MAX_ROWS = 5_000_000
+BATCH_ROWS = 250  # few enough to stay in the processor's cache while they are turned into columns and back
+
+_GUARD = re.compile(r"\A'(?='*[=+\-@\t\r])")
+
+
+class Batch(NamedTuple):
+    lines: Sequence[int]
+    cells: Sequence[Sequence[Any]]  # a list for each column asked for
+    skipped: Sequence[Skipped] = ()
+
+
+class Sheet(NamedTuple):
+    names: Sequence[str]
+    columns: list[Column | None]
+    batches: Callable[[Sequence[int]], Iterator[Batch]]  # of the columns with these indices
+    delimiter: str | None = None  # None where the cells have types
+    line_name: str = "line"
+
+
+def is_parquet(path: Path) -> bool:
+    with open_text(path) as file:
+        return path.suffix.lower() == ".parquet" or file.buffer.read(4) == b"PAR1"
+
+
+@contextmanager
+def open_sheet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
+    with (_parquet if is_parquet(path) else _delimited)(path, lacks) as sheet:
+        yield sheet
+
+
+def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> Sheet:
+    """`rows` are by their numbers."""
+    names = list(dict.fromkeys(chain.from_iterable(rows.values())))
+
+    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+        numbers = iter(rows)
+        while lines := list(islice(numbers, BATCH_ROWS)):
+            yield Batch(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
+
+    return Sheet(names, _checked(names, lacks), batches, None, line_name)
+
+
+def _checked(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"has more than {MAX_COLUMNS:,} columns")
+    columns = read_header(names)
+    if missing := lacks(columns):
+        raise InputError(f"the header lacks {', '.join(missing)}")
+    check_distinct(names, columns)
+    return columns
+
+
+@contextmanager
+def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def values(array: Any) -> list[Any]:
+        if pa.types.is_decimal(array.type) or pa.types.is_float32(array.type):
+            array = array.cast(pa.string()).cast(pa.float64())  # by its digits, so that 1.6 stays 1.6
+        elif pa.types.is_binary(array.type):
+            array = array.cast(pa.string())
+        return array.to_pylist()
+
+    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+        chosen, first = [names[index] for index in wanted], 1
+        for batch in file.iter_batches(4 * BATCH_ROWS, columns=chosen, use_threads=False):
+            yield Batch(range(first, first + len(batch)), [values(batch[name]) for name in chosen])
+            first += len(batch)
+
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if file.metadata.num_rows > MAX_ROWS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
+                raise InputError(f"is past the limit of {MAX_ROWS:,} rows and {MAX_BYTES >> 20:,} MiB unpacked")
+            names = file.schema_arrow.names
+            columns = _checked([name.replace("__index_level_0__", "") for name in names], lacks)
+            yield Sheet(names, columns, batches, None, "row")
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"not a readable Parquet file: {error}") from None
+
+
+@contextmanager
+def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
+    def remembered(lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            raw[0] = line
+            yield line
+
+    def is_cut(text: str, following: str) -> bool:
+        """A space after the caption's separator, but none before the caption, is a sentence's."""
+        return bool(text and following) and f"{delimiter}{text}{delimiter} {following}" in raw[0]
+
+    def rows() -> Iterator[tuple[int, list[str] | str]]:
+        line = start + 1
+        try:
+            for row in reader:
+                if len(row) > len(names) and "".join(row[len(names) :]).strip():
+                    yield line, f"has {len(row)} cells, not {len(names)}; quote text that holds {delimiter!r}"
+                elif row == names or not any(map(str.strip, row)) or row == ["```"]:
+                    pass  # joined files repeat their header, and pasted ones keep their fence
+                elif len(row) < len(names) and lacks(header[: len(row)]):
+                    yield line, f"has {len(row)} cells, not {len(names)}"
+                elif caption and row[caption + 1 :] and is_cut(*row[caption : caption + 2]):
+                    cut = f"{row[caption + 1][:40]!r} looks like the rest of its caption"
+                    yield line, f"{cut}; quote text that holds {delimiter!r}"
+                else:
+                    yield line, row if len(row) == len(names) else (row + [""] * len(names))[: len(names)]
+                line = start + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"line {line}: {error}; a quote must be closed, and doubled inside a cell") from None
+
+    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+        source = rows()
+        while batch := list(islice(source, BATCH_ROWS)):
+            good = [pair for pair in batch if not isinstance(pair[1], str)]
+            columns = list(zip(*[row for _, row in good], strict=True)) or [()] * len(names)
+            skipped = [Skipped(f"line {line}", row) for line, row in batch if isinstance(row, str)]
+            yield Batch([line for line, _ in good], [_unguarded(columns[index]) for index in wanted], skipped)
+
+    with open_text(path) as file:
+        head = list(islice(file, HEADER_LINES))
+        start, delimiter, names = find_header(head, lacks)
+        raw, source = [""], remembered(chain(head[start:], file))
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+        header = _checked(names, lacks)
+        before_text = [column for column, after in pairwise(header) if after and after.kind == "text"]
+        caption = header.index(CAPTION) if CAPTION in before_text and delimiter in ",;" else None
+        yield Sheet(names, header, batches, delimiter)
+
+
+def _unguarded(cells: Sequence[str]) -> Sequence[str]:
+    return [_GUARD.sub("", cell) for cell in cells] if "\0'" in "\0" + "\0".join(cells) else cells

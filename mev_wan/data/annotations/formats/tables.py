@@ -1,0 +1,218 @@
+"""A row for each event: MEV's CSV and Parquet, a plain spreadsheet, or LosslessCut's CSV."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from statistics import median
+from typing import Any
+
+from mev_wan.data.annotations.formats.cells import UNIT_HELP, Cells, per_second
+from mev_wan.data.annotations.formats.columns import (
+    CAPTION,
+    END,
+    EXTRA,
+    SPANS,
+    START,
+    UUID,
+    Column,
+    column_named,
+    lacking,
+)
+from mev_wan.data.annotations.formats.entries import Entry, EntryCollector, Fields
+from mev_wan.data.annotations.formats.sheets import Batch, Sheet, open_sheet
+from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
+from mev_wan.data.annotations.labels import SCORES, snake_case
+from mev_wan.data.annotations.takes import PROMPT_KEYS, Skipped
+from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.errors import InputError
+from mev_wan.timeline.fields import seconds_field
+
+LEAST_FRAMES = 12  # half a second of film: whole numbers that step by less are not frames
+SUMMARIES = ("total", "totals", "sum", "average", "mean")  # with no caption, such a row is no video
+
+_STARTS = (START.key, SPANS.key)
+
+Table = dict[Column, Sequence[Any]]
+
+
+def table_entries(path: Path, time_unit: str | None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
+    opening = partial(open_sheet, path, partial(lacking, uncaptioned=uncaptioned))
+    with opening() as sheet:
+        columns = with_video_column(sheet, path)
+    with opening() as sheet:
+        yield from sheet_entries(sheet._replace(columns=columns), path, time_unit, uncaptioned)
+
+
+def with_video_column(sheet: Sheet, path: Path) -> list[Column | None]:
+    """The header, corrected by the first rows: where no name says which column holds the videos, their values do."""
+    columns, names = list(sheet.columns), [snake_case(name) for name in sheet.names]
+    named = columns.index(UUID) if UUID in columns else None
+    if named is not None and names[named] not in ("id", "clip"):
+        return columns
+    cells = next(sheet.batches(range(len(columns))), Batch([], [()] * len(columns))).cells
+    if named is not None and not all(str(cell).strip().isdigit() for cell in cells[named]):
+        return columns
+    texts = [index for index, column in enumerate(columns) if column and column.kind == "text"]
+    texts = [
+        index for index in texts if names[index] != "original_filename" and not (index and columns[index] == CAPTION)
+    ]
+    found = next((index for index in texts if 2 * sum(map(_is_video_file, cells[index])) > len(cells[index])), None)
+    if found is None and named is None and 0 in texts and columns[0] != CAPTION and not _is_video_file(path.stem):
+        starts = next(cells[index] for index, column in enumerate(columns) if column and column.key in _STARTS)
+        changes = _changes_at_restarts(cells[0], starts)
+        if names[0] == "name" and any(changes):
+            found = 0
+        elif changes and all(changes) and any(one == other for one, other in pairwise(cells[0])):
+            raise InputError(f"times start again with each {sheet.names[0]!r}; name the videos in a column `video`")
+    if found is not None:
+        if named is not None:
+            columns[named] = column_named(names[named])
+        columns[found] = UUID
+    return columns
+
+
+def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
+    """A table with no column for the video describes the one that the file is named after."""
+    videos = EntryCollector(sheet.line_name)
+    columns = [column for column in sheet.columns if column]
+    shared = [column for column in columns if column.owner in ("video", "prompt") and column != UUID]
+    spans = any(column[:3] == SPANS[:3] for column in columns)
+    units = units_of(columns)
+    firsts: dict[object, tuple[Any, ...]] = {}
+    faults: dict[object, Skipped] = {}
+    for lines, table, skipped in read_columns(sheet, columns):
+        yield from skipped
+        uuids = table.get(UUID) or [path.stem] * len(lines)
+        others = zip(*(table[column] for column in shared), strict=True) if shared else [()] * len(lines)
+        for line, uuid, event, values in zip(lines, uuids, event_fields(table, len(lines)), others, strict=True):
+            uuid = uuid.strip() if isinstance(uuid, str) else uuid
+            if uuid is None or uuid == "" or isinstance(uuid, list | dict):
+                if event:
+                    yield Skipped(f"{sheet.line_name} {line}", "names no video")
+                continue
+            if uncaptioned and not event.get("caption") and str(uuid).lower().rstrip(":") in SUMMARIES:
+                yield Skipped(f"{sheet.line_name} {line}", "sums up the other rows")
+                continue
+            event.update(units)
+            for each in _each_span(event) if spans else (event,):
+                entry = videos.add(uuid, each, line)
+            if firsts.get(uuid) != values:
+                firsts.setdefault(uuid, values)
+                if fault := _describe_video(entry.fields, event, shared, values):
+                    faults.setdefault(uuid, Skipped(f"{entry.place} ({uuid})", f"{sheet.line_name} {line} {fault}"))
+    entries = list(videos.entries.values())
+    for entry in entries:
+        entry.fields.update(_extra(entry.fields))
+    stated = units or any(column.key in RATE_KEYS + UNIT_KEYS for column in columns)
+    if sheet.delimiter and UUID not in columns and not time_unit and not stated:
+        _refuse_likely_frames(entries)
+    to_seconds(entries, time_unit, mevs_own="event_caption" in sheet.names)
+    names = Counter(_findable(uuid, 1) for uuid in videos.entries)
+    for uuid, entry in videos.entries.items():
+        shared_name = names[_findable(entry.fields["uuid"], 1)] > 1  # cameras reuse names from card to card
+        entry.fields["uuid"] = _findable(entry.fields["uuid"], 2 if shared_name else 1)
+        yield faults.get(uuid) or entry
+
+
+def read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequence[int], Table, Sequence[Skipped]]]:
+    cells = Cells(sheet.delimiter)
+    for batch in sheet.batches([sheet.columns.index(column) for column in columns]):
+        pairs = zip(columns, batch.cells, strict=True)
+        yield batch.lines, {column: cells.read(column, raw, batch.lines) for column, raw in pairs}, batch.skipped
+    cells.check_notation()
+
+
+def event_fields(table: Table, count: int) -> list[Fields]:
+    """Each row's event, as MEV's JSON has it."""
+    events = {column.key: values for column, values in table.items() if column.owner == "event"}
+    if scores := {column.key: values for column, values in table.items() if column.owner == "scores"}:
+        nested = scores.pop("scores", [None] * count)  # Parquet can hold MEV's mapping itself
+        events[SCORES] = [flat or whole for flat, whole in zip(_rows(scores, count), nested, strict=True)]
+    rows = _rows(events, count)
+    if EXTRA in events:
+        for row in rows:
+            row.update(_extra(row))
+    return rows
+
+
+def _rows(columns: dict[str, Sequence[Any]], count: int) -> list[Fields]:
+    if not columns:
+        return [{} for _ in range(count)]
+    keys = tuple(columns)
+    rows = [dict(zip(keys, values, strict=False)) for values in zip(*columns.values(), strict=True)]
+    for key, values in columns.items():
+        if None in values:
+            for row in rows:
+                if row[key] is None:
+                    del row[key]
+    return rows
+
+
+def _describe_video(video: Fields, event: Fields, columns: Sequence[Column], values: Sequence[Any]) -> str | None:
+    """A video's value is the first that its rows give. A later row keeps its own, but a second prompt is a fault."""
+    for column, value in zip(columns, values, strict=True):
+        if column.unit and isinstance(value, int | float):
+            value = value / count if (count := per_second(column.unit)) else None
+        if value is not None:
+            owner = video.setdefault("global_prompt", {}) if column.owner == "prompt" else video
+            if str(first := owner.setdefault(column.key, value)).split() != str(value).split():
+                if column.key in PROMPT_KEYS.values():
+                    return f"gives the prompt {str(value)[:40]!r}, but an earlier row gives {str(first)[:40]!r}"
+                event[f"{column.owner}_{column.key}"] = value
+    return None
+
+
+def _each_span(row: Fields) -> list[Fields]:
+    """What is no pair gets no start, and is listed for that."""
+    spans = row.pop(SPANS.key, None)
+    pairs = spans if isinstance(spans, list) and spans and isinstance(spans[0], list) else [spans]
+    return [row | ({START.key: p[0], END.key: p[1]} if isinstance(p, list) and len(p) == 2 else {}) for p in pairs]
+
+
+def _is_video_file(cell: object) -> bool:
+    return isinstance(cell, str) and cell.strip().lower().endswith(tuple(VIDEO_SUFFIXES))
+
+
+def _changes_at_restarts(names: Sequence[Any], starts: Sequence[Any]) -> list[bool]:
+    """For each row at which time starts again, whether the name changes there."""
+    steps = zip(pairwise(names), pairwise(map(_start, starts)), strict=True)
+    return [one != other for (one, other), (earlier, later) in steps if later < earlier or later == earlier == 0]
+
+
+def _start(time: object) -> float:
+    try:
+        return seconds_field({"start": str(time).replace(",", ".")}, "start") or 0.0
+    except InputError:
+        return math.nan
+
+
+def _extra(fields: Fields) -> Fields:
+    """Take out the values that had no column. A mapping among them completes the one that the columns made."""
+    if not isinstance(fields.get(EXTRA), dict):
+        return {}
+    return {
+        key: fields[key] | value if isinstance(value, dict) and isinstance(fields.get(key), dict) else value
+        for key, value in fields.pop(EXTRA).items()
+    }
+
+
+def _findable(uuid: object, parts: int) -> object:
+    """A path on the author's computer means nothing here, but its last parts do."""
+    if not isinstance(uuid, str) or not ("\\" in uuid or uuid.startswith("/") or uuid[1:3] == ":/"):
+        return uuid
+    path = PureWindowsPath(uuid)
+    return "/".join(path.parts[1:][-parts:]) if path.root else path.as_posix()
+
+
+def _refuse_likely_frames(entries: list[Entry]) -> None:
+    """LosslessCut writes frame numbers under the same header as seconds."""
+    events = [event for entry in entries for event in entry.events if isinstance(event, dict)]
+    spans = [(event.get("start_time"), event.get("end_time")) for event in events]
+    numbers = [(start, end) for start, end in spans if isinstance(start, float) and isinstance(end, float)]
+    whole = all(start.is_integer() and end.is_integer() for start, end in numbers)
+    if numbers and whole and median(end - start for start, end in numbers) >= LEAST_FRAMES:
+        start, end = numbers[0]
+        raise InputError(f"whole numbers such as {start:g} to {end:g} could be seconds or frames; {UNIT_HELP}")

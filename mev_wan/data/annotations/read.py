@@ -1,0 +1,122 @@
+"""Reading a dataset's annotations, where one broken entry must not cost the rest."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from mev_wan.data.annotations.formats import charades, losslesscut
+from mev_wan.data.annotations.formats.entries import Entry, build_takes
+from mev_wan.data.annotations.formats.json_files import json_entries, timed_records
+from mev_wan.data.annotations.formats.sheets import is_parquet
+from mev_wan.data.annotations.formats.tables import table_entries
+from mev_wan.data.annotations.formats.time_units import is_unit
+from mev_wan.data.annotations.mev_metadata import add_metadata
+from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
+from mev_wan.data.collector import collector_paused
+from mev_wan.errors import InputError, located
+from mev_wan.files.documents import JSON_LINES, open_text
+
+RELEASE_FILES = (
+    "annotations/mev.json",
+    "annotations/sample_mev.json",
+    "metadata/events.parquet",
+    "metadata/events.csv",
+)
+WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+_JSON = re.compile(r"\s*(\{|\[\s*[{\]])")
+
+logger = logging.getLogger(__name__)
+
+
+def read_annotations(
+    path: str | Path,
+    on_skip: Callable[[Skipped], object] | None = None,
+    *,
+    time_unit: str | None = None,
+    uncaptioned: bool | Literal["marked"] = "marked",
+) -> list[Take]:
+    """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
+
+    What is left out goes to `on_skip`, or to the log. `time_unit` is the unit of times whose file states none: "s",
+    "ms", a rate such as "25fps", or "frames" at the file's own rate.
+
+    `uncaptioned` says which events with no caption are kept, with `UNCAPTIONED` for one: all, none, or those "marked"
+    as waiting for one by a dataset stage.
+    """
+    path = Path(path)
+    if time_unit is not None and not is_unit(time_unit):
+        raise InputError(f"the time unit must be s, ms, frames or a frame rate such as 25fps, not {time_unit!r}")
+    path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
+    with collector_paused():
+        with located(path):
+            entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
+            entries = map(_with_stand_ins, entries) if uncaptioned == "marked" else entries
+            results = list(build_takes(entries, uncaptioned is True))
+            if not results:
+                raise InputError("holds no events")
+        takes = [result for result in results if isinstance(result, Take)]
+        skips = [Skipped(f"{path}: {skip.place}", skip.reason) for skip in results if isinstance(skip, Skipped)]
+        skips += add_metadata(takes, path)
+    for skip in skips:
+        (on_skip or _warn)(skip)
+    return takes
+
+
+def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entry | Skipped]:
+    suffix = path.suffix.lower()
+    if suffix in WORKBOOKS:
+        raise InputError("is a workbook; save its sheet as CSV (UTF-8)")
+    if is_parquet(path):
+        return table_entries(path, time_unit, uncaptioned)
+    with open_text(path, newline=None) as file:
+        head = file.read(1 << 16)
+    if not head.strip():
+        raise InputError("the file is empty")
+    if suffix == ".llc" or (_JSON.match(head) and re.search(rf"{losslesscut.SIGNATURE}\W?\s*:", head, re.IGNORECASE)):
+        return [losslesscut.project_entry(path)]
+    if suffix in (".json", *JSON_LINES) or _JSON.match(head):
+        return timed_records(json_entries(path, time_unit, uncaptioned), path)
+    if suffix not in (".csv", ".tsv") and charades.SIGNATURE.search(head):
+        return charades.charades_entries(path, time_unit)
+    return table_entries(path, time_unit, uncaptioned)
+
+
+def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
+    """LosslessCut's projects or, with none there, CSV files. An unreadable file costs only its own video."""
+    found = sorted(file for file in folder.rglob("*") if not file.name.startswith(".") and file.is_file())
+    projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
+    for table in tables if projects else ():
+        yield Skipped(str(table.relative_to(folder)), "a CSV beside LosslessCut projects; give it a folder of its own")
+    if not (files := projects or tables):
+        raise InputError(f"holds no LosslessCut project (.llc), no .csv file and no {RELEASE_FILES[0]}")
+    entries = []
+    for file in files:
+        name = file.relative_to(folder)
+        try:
+            for entry in list(_file(file, time_unit, uncaptioned)):
+                if isinstance(entry, Skipped):
+                    yield Skipped(f"{name}: {entry.place}", entry.reason)
+                else:
+                    entries.append((name, entry._replace(place=str(name), line_name=f"{name}: {entry.line_name}")))
+        except InputError as error:
+            yield Skipped(str(name), str(error))
+    counts = Counter(str(entry.fields["uuid"]) for _, entry in entries)
+    for name, entry in entries:
+        if counts[uuid := str(entry.fields["uuid"])] > 1:  # cameras reuse names from card to card
+            entry.fields["uuid"] = (name.parent / uuid).as_posix()
+        yield entry
+
+
+def _with_stand_ins(entry: Entry | Skipped) -> Entry | Skipped:
+    for event in entry.events if isinstance(entry, Entry) else ():
+        if isinstance(event, dict) and event.get(NEEDS_CAPTION) and not event.get("caption"):
+            event["caption"] = UNCAPTIONED
+    return entry
+
+
+def _warn(skipped: Skipped) -> None:
+    logger.warning("skipped %s", skipped)

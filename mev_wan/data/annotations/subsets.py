@@ -1,0 +1,78 @@
+"""Choosing event groups by attribute, camera label and quality score."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from mev_wan.data.annotations.labels import attribute_name, camera_name, labels_of, score_name
+from mev_wan.data.annotations.takes import EventRecord, Take
+from mev_wan.errors import InputError
+from mev_wan.timeline import EventGroup
+
+
+@dataclass(frozen=True)
+class Subset:
+    """A group is inside when all of these hold. An empty subset holds every group."""
+
+    attributes: Collection[str] = ()  # each is true of at least one event
+    without_attributes: Collection[str] = ()  # each is true of no event
+    camera: Collection[str] = ()  # at least one event has one of these labels
+    min_scores: Mapping[str, float] = field(default_factory=dict, hash=False)  # every event reaches each
+
+    def __post_init__(self) -> None:
+        for name in ("attributes", "without_attributes", "camera"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+        for name, least in self.min_scores.items():
+            if not math.isfinite(least):
+                raise InputError(f"the least {name} must be a number, not {least}")
+        if both := set(map(attribute_name, self.attributes)) & set(map(attribute_name, self.without_attributes)):
+            raise InputError(f"the attribute {min(both)} is both required and ruled out")
+
+    def __bool__(self) -> bool:
+        return bool(self.attributes or self.without_attributes or self.camera or self.min_scores)
+
+    def rejects(self, take: Take, group: EventGroup) -> str | None:
+        """Why `group`, one of `take`'s, is outside the subset; None if it is inside."""
+        if not self:
+            return None
+        records = take.records[group.first : group.first + len(group.events)] or (EventRecord(),)
+        events = [labels_of(record) for record in records]
+        present = {attribute_name(flag) for event in events for flag, value in event.flags.items() if value}
+        for name in self.attributes:
+            if attribute_name(name) not in present:
+                return f"no event has the attribute {name}"
+        for name in self.without_attributes:
+            if attribute_name(name) in present:
+                return f"an event has the attribute {name}"
+        if self.camera and {event.camera for event in events}.isdisjoint(map(camera_name, self.camera)):
+            return f"no event has the camera label {' or '.join(self.camera)}"
+        for name, least in self.min_scores.items():
+            for event in events:
+                if (score := event.scores.get(score_name(name))) is None:
+                    return f"an event has no {name} score"
+                if score < least:
+                    return f"an event's {name} is below {least:g}"
+        return None
+
+    def check(self, takes: Iterable[Take]) -> None:
+        """Refuse a name that appears nowhere, which would quietly select nothing or everything."""
+        if not self:
+            return
+        flags: set[str] = set()
+        cameras: set[str] = set()
+        scores: set[str] = set()
+        for take in takes:
+            for event in map(labels_of, take.records):
+                flags.update(event.flags)
+                cameras.update([event.camera] if event.camera else [])
+                scores.update(event.scores)
+        for kind, asked, known, spell in (
+            ("attribute", [*self.attributes, *self.without_attributes], flags, attribute_name),
+            ("camera label", self.camera, cameras, camera_name),
+            ("score", self.min_scores, scores, score_name),
+        ):
+            for name in asked:
+                if spell(name) not in map(spell, known):
+                    listing = f"the known ones are {', '.join(sorted(known))}" if known else "the annotations have none"
+                    raise InputError(f"no event has the {kind} {name!r}; {listing}")

@@ -1,0 +1,108 @@
+"""Writing frames as an mp4 that browsers play."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import OutputContainer
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
+from numpy.typing import ArrayLike, NDArray
+
+from mev_wan.data.video.picture import SCALER
+from mev_wan.errors import InputError, located
+from mev_wan.files.atomic import atomic_path
+from mev_wan.timeline import Event
+from mev_wan.timeline.subtitles import timed_text
+
+Frames = ArrayLike | Iterable[ArrayLike]
+
+_BT709_MATRIX = 1  # FFmpeg's AVCOL_SPC_BT709, for which PyAV has no name
+# By default x264's result follows the number of cores, and on narrow frames it varies from run to run.
+_REPEATABLE = {"threads": "4", "x264-params": "cpu-independent=1"}
+_MILLISECOND = Fraction(1, 1000)
+
+
+def write_video(
+    path: str | Path, frames_uint8: Frames, fps: float, crf: int = 18, subtitles: Sequence[Event] = ()
+) -> None:
+    """Write RGB frames as H.264 in yuv420p, tagged BT.709. A failure leaves `path` as it was.
+
+    The frames are one array [T,H,W,3], or an iterable of pieces [t,H,W,3] or of frames, which is read as it is written.
+    """
+    with located(path):
+        try:
+            with atomic_path(Path(path)) as draft:
+                encode_video(draft, frames_uint8, fps, crf, subtitles)
+        except OSError as error:
+            raise InputError(f"cannot be written: {error.strerror}") from None
+
+
+def encode_video(path: Path, frames_uint8: Frames, fps: float, crf: int = 18, subtitles: Sequence[Event] = ()) -> None:
+    """`write_video` in place, so do it under `atomic_path`."""
+    if not 0.01 <= fps <= 1000:
+        raise InputError(f"fps must be between 0.01 and 1000, not {fps}")
+    if not 1 <= crf <= 51:  # 0 switches x264 to a lossless profile that browsers refuse
+        raise InputError(f"crf must be between 1 and 51, not {crf}")
+    try:
+        _encode(
+            path.absolute(), _each_frame(frames_uint8), Fraction(float(fps)).limit_denominator(1001), crf, subtitles
+        )
+    except av.FFmpegError as error:
+        raise InputError(f"cannot be written: {error.strerror}") from None
+
+
+def _each_frame(frames: Any) -> Iterator[NDArray[np.uint8]]:
+    whole, size = hasattr(frames, "__array__") or not isinstance(frames, Iterable), None
+    for piece in map(np.asarray, [frames] if whole else frames):
+        piece = piece[None] if piece.ndim == 3 and not whole else piece
+        if piece.dtype != np.uint8 or piece.ndim != 4 or piece.shape[3] != 3 or 0 in piece.shape[1:]:
+            raise InputError(f"frames must be uint8 [T,H,W,3], not {piece.dtype} {list(piece.shape)}")
+        height, width = piece.shape[1:3]
+        if height % 2 or width % 2:
+            raise InputError(f"yuv420p needs an even height and width, not {height}×{width}")
+        if (size := size or (height, width)) != (height, width):
+            raise InputError(f"the frames change size, from {size[0]}×{size[1]} to {height}×{width}")
+        yield from piece
+
+
+def _encode(
+    path: Path, frames: Iterator[NDArray[np.uint8]], rate: Fraction, crf: int, subtitles: Sequence[Event]
+) -> None:
+    if (first := next(frames, None)) is None:
+        raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
+    with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+        stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE})
+        stream.height, stream.width = first.shape[:2]
+        stream.pix_fmt = "yuv420p"
+        stream.colorspace, stream.color_range = _BT709_MATRIX, ColorRange.MPEG
+        stream.color_primaries, stream.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        if subtitles:
+            _add_text_track(container, subtitles)
+        reformatter = VideoReformatter()
+        for index, pixels in enumerate(chain([first], frames)):
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=SCALER,
+                threads=1,
+            )
+            frame.pts, frame.time_base = index, 1 / rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def _add_text_track(container: OutputContainer, events: Sequence[Event]) -> None:
+    track: Any = container.add_stream("mov_text")
+    track.codec_context.subtitle_header = b"[Script Info]\n"  # with no styles, FFmpeg describes its default one
+    track.time_base = _MILLISECOND
+    for start, end, sample in timed_text(events):
+        packet = av.Packet(sample)
+        packet.stream, packet.time_base = track, _MILLISECOND
+        packet.pts, packet.dts, packet.duration = start, start, end - start
+        container.mux(packet)
