@@ -1,7 +1,6 @@
 """What the stages share: reading their input, resuming, splitting work over ranks, and writing their output safely."""
 
 import base64
-import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +16,7 @@ from pydantic import BaseModel
 
 from mev_wan.data import Skipped, Take, read_annotations
 from mev_wan.data.video.media import Media
+from mev_wan.data.video.picture import content_key
 from mev_wan.errors import InputError, printable
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import hash_file, hash_value
@@ -170,15 +170,13 @@ class Stage(Outputs):
             self.stopping.clear()
         return results
 
-    def digests(self, files: Iterable[Media]) -> list[str]:
-        """Each file's SHA-256. A file is read again only once its size or dates have changed."""
+    def content_keys(self, files: Iterable[Media]) -> list[str]:
+        """Each file's `content_key`. A file is read again only once its size or dates have changed."""
         found = []
         for media in files:
-            path = self._path("digest", media.stamp())
+            path = self._path("content", media.stamp())
             if (kept := _read(path)) is None:
-                with media.open() as file:
-                    kept = Kept(name=printable(media.path.name), result=hashlib.file_digest(file, "sha256").hexdigest())
-                write_stored(path, kept)
+                write_stored(path, kept := Kept(name=printable(media.path.name), result=content_key(media)))
             found.append(kept.result)
         return found
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from mev_wan.data.annotations.mev_metadata import Member, read_members
 from mev_wan.data.annotations.takes import SOURCE_VIDEO, Take
 from mev_wan.data.video.catalog import Catalog
-from mev_wan.data.video.decoding import timed_frames, video_seconds
+from mev_wan.data.video.decoding import video_seconds
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.picture import corrections
 from mev_wan.data.video.read import frames_at
@@ -67,11 +67,8 @@ class Footage:
 
     def fingerprint(self, take: Take) -> str:
         """The SHA-256 of the take's one file, or of its files' digests. Names, places and dates do not enter it."""
-        digests = []
-        for media in self.media(take):
-            with media.open() as file:
-                digests.append(hashlib.file_digest(file, "sha256").digest())
-        return hashlib.sha256(b"".join(digests)).hexdigest() if digests[1:] else digests[0].hex()
+        digests = [media.sha256() for media in self.media(take)]
+        return hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest() if digests[1:] else digests[0]
 
     def size(self, take: Take) -> tuple[int, int]:
         """The height and width at which a player shows the take's first frame."""
@@ -80,8 +77,7 @@ class Footage:
 
     def corrections(self, take: Take) -> list[tuple[int, str]]:
         """With the index of its file, each step that reading adds to a plain decode, such as deinterlacing."""
-        firsts = (next(timed_frames(media, None)) for media in self.media(take))
-        return [(index, step) for index, first in enumerate(firsts) for step in corrections(first)]
+        return [(index, step) for index, media in enumerate(self.media(take)) for step in corrections(media)]
 
     def is_whole(self, take: Take) -> bool:
         """Whether the take is one video, and not one file for each event."""

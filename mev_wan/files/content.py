@@ -5,6 +5,7 @@ hashes the same things again, and `first_change` names what differs. Stored file
 """
 
 import hashlib
+import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,10 +15,14 @@ Sources = dict[str, str]
 _PIECE, _PIECES = 1 << 16, 256
 
 
-def hash_file(path: Path) -> str:
+def hash_stream(file: io.RawIOBase | io.BufferedIOBase) -> str:
     """As `sha256sum` prints it."""
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hash_stream(file)
 
 
 def hash_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """Saved answers: one file each, named by a hash of all that decides it."""
 
-import hashlib
 import json
 from functools import cache
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from mev_wan.data.video.media import Media
+from mev_wan.data.video.picture import content_key
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_value
 from mev_wan.files.stored import read_stored, write_stored
@@ -28,7 +27,7 @@ class AnswerStore:
 
     def __init__(self, folder: Path, model: VisionLanguageModel) -> None:
         self._folder, self._model, self._settings = Path(folder), model, model.settings()
-        self._content_hash = cache(_content_hash)
+        self._content_hash = cache(content_key)
         self._json_schema = cache(lambda schema: json.dumps(schema.model_json_schema()))  # the fields' order counts
 
     def key(self, question: Question) -> str:
@@ -64,8 +63,3 @@ class AnswerStore:
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.json"
-
-
-def _content_hash(media: Media) -> str:
-    with media.open() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,3 +1,4 @@
+import hashlib
 from threading import Event
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from mev_wan import InputError
 from mev_wan.annotation.stage import Stage
 from mev_wan.data.video.media import Media
+from tests.fixtures import delay_picture
+from tests.vlm.clips import ramp
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def run(tmp_path):
                 raise InputError("is bad")
             return (path.read_text(),)
 
-        return stage.run(files, work, lambda path: stage.digests([Media(path)]), threads), sorted(worked)
+        return stage.run(files, work, lambda path: stage.content_keys([Media(path)]), threads), sorted(worked)
 
     return run
 
@@ -39,6 +42,14 @@ def test_only_new_content_or_settings_are_worked_on(run, tmp_path, threads):
     (tmp_path / "b").write_text("new")
     assert run()[1] == ["b"]
     assert run({"fps": 2})[1] == list("abcd")
+
+
+def test_results_keyed_by_bytes_alone_are_reused_unless_the_video_is_now_read_differently(tmp_path):
+    plain, stage = ramp(tmp_path / "plain.mp4"), Stage(tmp_path / "out.json", "any")
+    files = {"plain": plain, "late": delay_picture(plain, tmp_path / "late.mp4", 0.5)}
+    stage.run(files, lambda _: "old", lambda path: [hashlib.sha256(path.read_bytes()).hexdigest()])
+    results = stage.run(files, lambda _: "new", lambda path: stage.content_keys([Media(path)]))
+    assert results.done == {"plain": "old", "late": "new"}
 
 
 def test_an_interrupted_run_resumes_and_a_damaged_result_is_made_again(run, tmp_path):

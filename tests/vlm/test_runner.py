@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from mev_wan.errors import InputError
+from mev_wan.files.content import hash_file
 from mev_wan.vlm import Answer, Failure, VisionLanguageModel, ask_all, count_unanswered, open_model
 from mev_wan.vlm.model import parse_answer
 from mev_wan.vlm.runner import OUTAGE
+from tests.fixtures import delay_picture
 from tests.vlm.clips import Echo, ask_for, ramp
 
 
@@ -41,6 +43,14 @@ def test_over_any_runs_answers_keep_their_order_and_are_bought_once(video, tmp_p
         assert len(model.asked) - earlier == promised
     assert sorted(word for word in model.asked if word != "X") == sorted(set().union(*runs) - {"X"})
     assert model.asked.count("X") == sum("X" in words for words in runs)
+
+
+def test_answers_keyed_by_bytes_alone_are_reused_unless_the_video_is_now_read_differently(video, tmp_path, monkeypatch):
+    plain, late = ask_for("q", video), ask_for("q", delay_picture(video, tmp_path / "late.mp4", 0.5))
+    with monkeypatch.context() as released:
+        released.setattr("mev_wan.vlm.store.content_key", lambda media: hash_file(media.path))
+        ask_all(Parrot(), [plain, late], tmp_path)
+    assert [count_unanswered(Parrot(), [question], tmp_path) for question in (plain, late)] == [0, 1]
 
 
 def test_the_key_covers_all_that_decides_an_answer_and_not_where_the_video_lies(video, tmp_path):
@@ -144,6 +154,8 @@ def test_a_dry_run_loads_no_library_needs_no_key_and_writes_nothing(video, tmp_p
 import argparse, sys
 from mev_wan.cli.vlm_options import add_vlm_options, ask_options, model_from
 from mev_wan.vlm import count_unanswered
+from mev_wan.files.content import hash_file
+from tests.fixtures import delay_picture
 from tests.vlm.clips import ask_for
 add_vlm_options(parser := argparse.ArgumentParser(), "--judge")
 for spec in ("gemini:m", "openai:m", "local:some/repo"):

@@ -50,7 +50,7 @@ def audit(
         raise InputError(f"{manifest}: has none of these takes; run `mev-wan dataset split` on them first")
 
     def key(take: Take) -> object:
-        return stage.digests(footage.media(take)), footage.is_whole(take) or spans_of(take)
+        return stage.content_keys(footage.media(take)), footage.is_whole(take) or spans_of(take)
 
     encoder.load()
     if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):

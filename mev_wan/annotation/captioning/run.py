@@ -58,7 +58,7 @@ def requests_for(take: Take, footage: Footage, stage: Stage) -> Iterator[Request
 
 def _joined(take: Take, footage: Footage, stage: Stage) -> Path:
     """A model is shown one file, so the events' files are joined into a small one."""
-    path = stage.folder / "joined" / f"{short_digest(stage.digests(footage.media(take)), spans_of(take))}.mp4"
+    path = stage.folder / "joined" / f"{short_digest(stage.content_keys(footage.media(take)), spans_of(take))}.mp4"
     if not path.exists():
         start, end = annotated_span(take)
         times = even_times(start, end, min((end - start) * VIDEO_FPS, JOINED_FRAMES))
@@ -142,7 +142,7 @@ class Captioner:
         return [camera.camera_moves(clip.frames(camera.FPS, size)) for clip in event_clips(self._footage, take)]
 
     def _flow_key(self, take: Take) -> object:
-        return self._stage.digests(self._footage.media(take)), spans_of(take)
+        return self._stage.content_keys(self._footage.media(take)), spans_of(take)
 
     def _key(self, take: Take) -> object:
         return self._flow_key(take), [label.place for label in all_labels(take) if label.is_open]

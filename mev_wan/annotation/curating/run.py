@@ -72,7 +72,7 @@ class Curation:
         return self._write(every + [_unreadable(*skipped) for skipped in results.failed + self._misnamed])
 
     def _key(self, media: Media) -> list[str]:
-        return self._measuring.digests([media])
+        return self._measuring.content_keys([media])
 
     def _filter(self, videos: Mapping[str, Media]) -> dict[str, Verdict]:
         # Raw footage runs to hours, and its length costs no decoding.

@@ -96,7 +96,7 @@ class Segmentation:
         return videos, skipped
 
     def _key(self, media: Media) -> list[str]:
-        return self._stage.digests([media])
+        return self._stage.content_keys([media])
 
     def _questions(
         self, segmenter: PromptedSegmenter, videos: Mapping[str, Media]

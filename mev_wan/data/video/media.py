@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from mev_wan.errors import InputError, located
+from mev_wan.files.content import hash_stream
 
 COMMON_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm"}
 VIDEO_SUFFIXES = COMMON_SUFFIXES | {".3gp", ".flv", ".m2ts", ".mts", ".mxf", ".ogv", ".wmv"}
@@ -34,8 +35,13 @@ class Media:
             raise InputError(f"{self}: cannot be read: {error.strerror}") from None
         return str(self), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def sha256(self) -> str:
+        """The same for a loose file and for its copy in a shard."""
+        with self.open() as file:
+            return hash_stream(file)
+
     @contextmanager
-    def open(self) -> Iterator["Window"]:
+    def open(self) -> Iterator["ByteRange"]:
         """A handle of its own, so threads share nothing. Errors raised while it is open name this media."""
         with located(self):
             try:
@@ -46,12 +52,12 @@ class Media:
                         raise InputError(f"truncated: the shard holds {available:,} of its {size:,} bytes")
                     if size == 0:
                         raise InputError("the file is empty")
-                    yield Window(file, self.offset, size)
+                    yield ByteRange(file, self.offset, size)
             except OSError as error:
                 raise InputError(f"cannot be read: {error.strerror}") from None
 
 
-class Window(io.RawIOBase):
+class ByteRange(io.RawIOBase):
     """`size` bytes of `file` from `offset` on, as a file of their own."""
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:

@@ -9,7 +9,8 @@ from av.filter import Graph
 from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
-from mev_wan.data.video.decoding import Shown
+from mev_wan.data.video.decoding import Shown, timed_frames
+from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 
 # swscale widens the bicubic filter when it shrinks, which antialiases. Its default rounding darkens by a level or two.
@@ -62,10 +63,24 @@ class Picture:
             raise InputError(f"its colours ({tags}) cannot be converted to RGB; encode it as BT.709") from None
 
 
-def corrections(shown: Shown) -> list[str]:
-    """What sets this video's frames apart from a plain decode's. Empty for most; cache keys hold it."""
-    found = _filters(shown.frame) + ["HDR"] * (shown.frame.color_trc in _HDR)
-    return found + [f"delay={shown.delay:.3f}"] * bool(shown.delay)
+def corrections(media: Media) -> list[str]:
+    """The steps that reading this video adds to a plain decode, such as deinterlacing. Empty for most videos."""
+    first = next(timed_frames(media, None))
+    steps = _filters(first.frame)
+    if first.frame.color_trc in _HDR:
+        steps.append("HDR")
+    if first.delay:
+        steps.append(f"delay={first.delay:.3f}")
+    return steps
+
+
+def content_key(media: Media) -> str:
+    """Changes whenever the frames that are read do: the file's SHA-256, followed by any `corrections`."""
+    digest = media.sha256()
+    try:
+        return " ".join([digest, *corrections(media)])
+    except InputError:  # whoever reads its frames reports the damage
+        return digest
 
 
 def _filters(frame: VideoFrame) -> list[str]:

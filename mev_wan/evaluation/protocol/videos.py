@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.documents import hidden, printable, read_document, validated
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt, Target
@@ -18,7 +19,6 @@ from mev_wan.generation.record import SEEN_IN_TRAINING
 from mev_wan.timeline.fields import as_mapping
 from mev_wan.timeline.files import parse_timeline
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 UNMATCHED = "unmatched.json"
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def find_videos(folder: Path) -> list[Path]:
         raise InputError(f"{folder}: not a folder")
     files = (file for file in folder.rglob("*") if file.suffix.lower() in VIDEO_SUFFIXES and not file.is_dir())
     if not (videos := sorted(file for file in files if not hidden(file, folder))):
-        raise InputError(f"{folder}: holds no video ({', '.join(VIDEO_SUFFIXES)})")
+        raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
     return videos
 
 
