@@ -154,8 +154,6 @@ def test_a_dry_run_loads_no_library_needs_no_key_and_writes_nothing(video, tmp_p
 import argparse, sys
 from mev_wan.cli.vlm_options import add_vlm_options, ask_options, model_from
 from mev_wan.vlm import count_unanswered
-from mev_wan.files.content import hash_file
-from tests.fixtures import delay_picture
 from tests.vlm.clips import ask_for
 add_vlm_options(parser := argparse.ArgumentParser(), "--judge")
 for spec in ("gemini:m", "openai:m", "local:some/repo"):

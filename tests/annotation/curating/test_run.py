@@ -55,7 +55,13 @@ def verdicts(out):
 
 def test_each_fault_has_its_reason_and_each_video_is_decoded_once(footage, tmp_path, cli, monkeypatch):
     decoded, frames = [], decoding._timed_frames
-    monkeypatch.setattr(decoding, "_timed_frames", lambda media, *rest: decoded.append(media) or frames(media, *rest))
+
+    def counted(media, seeker):
+        yield next(rest := frames(media, seeker))  # the first frame alone is also read for the video's key
+        decoded.append(media)
+        yield from rest
+
+    monkeypatch.setattr(decoding, "_timed_frames", counted)
     status, output = cli("dataset", "curate", footage, "--out", out := tmp_path / "kept.json", *SMALL)
     reasons, report = verdicts(out)
     assert status == 0
