@@ -1,4 +1,4 @@
-"""Compares the back ends with the float64 reference, on the device at hand."""
+"""Compares event attention and windowed attention with float64 references, on a given device."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,13 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mev_kernels.attention import event_attention
-from mev_kernels.backends import FUSED_DTYPES, BackendUnavailableError
-from mev_kernels.problem import Problem, accumulation_dtype
+from mev_kernels.backends import FUSED_DTYPES, BackendUnavailableError, accumulation_dtype
+from mev_kernels.event.attention import event_attention
+from mev_kernels.event.reference import Problem
+from mev_kernels.window import WindowPlan, plan_window, run_length, window_attention
 
 # In half precision, twice the gap between 1 and the next number.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
-_SDPA_BACKENDS = {
+_FRAMES, _WINDOW = 15, 7  # runs of two frames, and a last run of one
+SDPA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -27,7 +29,7 @@ _SDPA_BACKENDS = {
 
 @dataclass(frozen=True)
 class BackendCheck:
-    """How one back end did in one dtype. One that crashes is "wrong", with no error to give."""
+    """How one back end did in one dtype. One that raises is "wrong", and its `error` is None."""
 
     backend: str
     dtype: torch.dtype
@@ -37,7 +39,7 @@ class BackendCheck:
 
 
 def check_backends(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
-    """Run each back end forwards and backwards on a ragged timeline, cut in mid-frame."""
+    """Run each back end forwards and backwards on captions of unequal length, with queries cut in mid-frame."""
     # A GPU gets Wan's head size and several tiles a frame; the interpreter would take too long over that.
     size, head_dim = (21, 32) if torch.device(device).type == "cpu" else (300, 128)
     problems = [
@@ -45,9 +47,25 @@ def check_backends(device: torch.device | str, dtypes: Sequence[torch.dtype] = F
         for dtype in dtypes
     ]
     return [
-        verdict(backend, problem.q.dtype, partial(relative_errors, problem, backend))
+        run_check(backend, problem.q.dtype, partial(relative_errors, problem, backend))
         for backend in ("triton", "sdpa", "xformers")
         for problem in problems
+    ]
+
+
+def check_window(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
+    """Forwards and backwards at Wan's head size, on two videos whose events start at different frames."""
+    frames = torch.arange(_FRAMES, device=device)
+    frequencies = 10000.0 ** -(torch.arange(22, dtype=torch.float64, device=device) / 22)
+    plan = plan_window(torch.stack([frames // 6 * 6, (frames >= 2) * 2]), _WINDOW, frequencies)
+    size = 5 if torch.device(device).type == "cpu" else 100
+    inputs = torch.randn(3, 2, _FRAMES * size, 2, 128, generator=torch.Generator().manual_seed(0))
+    functions = partial(window_attention, plan=plan), partial(_frame_by_frame, plan=plan, frequencies=frequencies)
+    return [
+        run_check(
+            "sdpa", dtype, partial(compare, *functions, **dict(zip("qkv", inputs.to(device, dtype), strict=True)))
+        )
+        for dtype in dtypes
     ]
 
 
@@ -55,7 +73,7 @@ def working_sdpa_backends(device: torch.device | str, dtype: torch.dtype = torch
     """Which of torch's own attentions ("flash", "efficient", "cudnn", "math") train correctly at Wan's head size."""
     q, k, v = torch.randn(3, 1, 2, 256, 128, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     working = []
-    for name, backend in _SDPA_BACKENDS.items():
+    for name, backend in SDPA_BACKENDS.items():
 
         def restricted(query: Tensor, key: Tensor, value: Tensor, backend: SDPBackend = backend) -> Tensor:
             with sdpa_kernel(backend):
@@ -86,7 +104,7 @@ def ragged_problem(
     trim: tuple[int, int] = (0, 0),
     seed: int = 0,
 ) -> Problem:
-    """Random arguments with NaN wherever the op must not look, less `trim` tokens at either end.
+    """Random arguments with NaN wherever the op must not read. `trim` drops queries from either end.
 
     Frame 0 reaches the first event, which is of full length. Frame 1 reaches none, and a third event is padding.
     """
@@ -122,8 +140,8 @@ def relative_errors(problem: Problem, backend: str) -> dict[str, float]:
     return compare(using(backend), using("reference"), q=problem.q, k=problem.k, v=problem.v)
 
 
-def verdict(backend: str, dtype: torch.dtype, measure: Callable[[], dict[str, float]]) -> BackendCheck:
-    """Judge the relative errors that `measure` returns, or what it raises."""
+def run_check(backend: str, dtype: torch.dtype, measure: Callable[[], dict[str, float]]) -> BackendCheck:
+    """Call `measure`, and compare the relative errors that it returns with the dtype's tolerance."""
     try:
         errors = measure()
     except BackendUnavailableError as error:
@@ -141,7 +159,7 @@ def compare(function: Callable[..., Any], reference: Callable[..., Any], **input
 
     Both functions take the inputs by name, and return one tensor or several.
     """
-    grads: list[Tensor] = []  # drawn for the first call, so that the reference gets them as they were rounded
+    grads: list[Tensor] = []  # drawn in the first call's dtype, and reused for the reference
 
     @torch.enable_grad()
     def results(function: Callable[..., Any], dtype: torch.dtype | None) -> dict[str, Tensor]:
@@ -162,3 +180,20 @@ def compare(function: Callable[..., Any], reference: Callable[..., Any], **input
         error = (actual[name] - expected).norm() / (norm if norm > 1e-9 else 1)  # absolute where the answer is zero
         errors[name] = error.nan_to_num(torch.inf, torch.inf).item()
     return errors
+
+
+def _frame_by_frame(q: Tensor, k: Tensor, v: Tensor, plan: WindowPlan, frequencies: Tensor) -> Tensor:
+    """Each frame attends to its clip, whose keys are turned to consecutive positions that end at its last frame."""
+    q, k, v = (x.unflatten(1, (_FRAMES, -1)) for x in (q, k, v))
+    rates = torch.nn.functional.pad(frequencies, (0, q.shape[-1] // 2 - len(frequencies)))
+    results = []
+    for sample, clips in enumerate(plan.frames):
+        for frame in range(_FRAMES):
+            clip = clips[frame // run_length(_WINDOW)]
+            moves = clip[-1] + torch.arange(1 - _WINDOW, 1, device=clip.device) - clip
+            turns = torch.exp(1j * moves[:, None] * rates)[:, None, None]
+            keys = torch.view_as_real(torch.view_as_complex(k[sample, clip].unflatten(-1, (-1, 2))) * turns)
+            scores = torch.einsum("phd,khd->hpk", q[sample, frame], keys.flatten(-2).flatten(0, 1))
+            weights = (scores / q.shape[-1] ** 0.5).softmax(-1)
+            results.append(torch.einsum("hpk,khd->phd", weights, v[sample, clip].flatten(0, 1)))
+    return torch.cat(results).unflatten(0, (len(q), -1))

@@ -27,7 +27,7 @@ class WindowPlan(NamedTuple):
 
 
 def run_length(window: int) -> int:
-    """Frames that share their keys. Longer runs copy less, and leave their outer frames less to see."""
+    """Frames that share their keys. Longer runs copy less, but give their outer frames less context."""
     return (window + 1) // 4
 
 

@@ -1,6 +1,5 @@
 """Check this device's kernels against the float64 reference, or a model's results against stock diffusers'."""
 
-import os
 from argparse import ArgumentParser, Namespace
 
 from mev_wan.cli.options import add_device_option
@@ -66,35 +65,23 @@ def _check_kernels(arguments: Namespace) -> int:
     import torch
     from rich.table import Table
 
+    from mev_kernels.check import working_sdpa_backends
+    from mev_wan.diagnostics.kernels import check_kernels
     from mev_wan.runtime import device_name, pick_device
 
     device = pick_device(arguments.device)
-    interpreted = device.type == "cpu"
-    if interpreted:
-        os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
-
-    from mev_kernels.block.check import check_fusions
-    from mev_kernels.check import check_backends, working_sdpa_backends
-    from mev_kernels.window_check import check_window
-
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
-    checks = {
-        "event attention": check_backends(device),
-        "block fusions": check_fusions(device),
-        "window": check_window(device),
-    }
+    checks = check_kernels(device)
     table = Table("Op", "Back end", "dtype", "Result", "Worst error")
-    for op, results in checks.items():
-        for check in results:
-            name = "triton (interpreted)" if interpreted and check.backend == "triton" else check.backend
-            error = "" if check.error is None else f"{check.error:.1e}"
-            table.add_row(op, name, str(check.dtype).removeprefix("torch."), check.status, error)
+    for check in checks:
+        name = "triton (interpreted)" if device.type == "cpu" and check.backend == "triton" else check.backend
+        table.add_row(check.op, name, check.dtype, check.status, "" if check.error is None else f"{check.error:.1e}")
     rich.print(table)
-    for backend, reason in dict.fromkeys((c.backend, c.reason) for cs in checks.values() for c in cs if c.reason):
+    for backend, reason in dict.fromkeys((check.backend, check.reason) for check in checks if check.reason):
         print(f"{backend}: {reason}")
 
     working = working_sdpa_backends(device)
     print(f"Self-attention (torch SDPA, bfloat16) works with: {', '.join(working) or 'nothing'}")
     if set(working) <= {"math"}:
         print("The math path stores every score, 26 GB a layer at 480×832×81: install a torch with fused attention.")
-    return int(not working or any(check.status == "wrong" for results in checks.values() for check in results))
+    return int(not working or any(check.status == "wrong" for check in checks))

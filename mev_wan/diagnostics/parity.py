@@ -27,7 +27,7 @@ FLOOR = 1e-4
 CEILING = 0.2  # to allow more would be to check nothing
 
 
-class Agreement(NamedTuple):
+class StockCheck(NamedTuple):
     """Each figure is ‖result − expected‖ / ‖expected‖."""
 
     name: str
@@ -40,11 +40,11 @@ class Agreement(NamedTuple):
         return self.difference <= self.allowed
 
 
-def judge(name: str, result: Tensor, expected: Tensor, again: Tensor | None = None, floor: float = FLOOR) -> Agreement:
+def judge(name: str, result: Tensor, expected: Tensor, again: Tensor | None = None, floor: float = FLOOR) -> StockCheck:
     """`again` is `expected`, computed once more from `nudged` inputs: how far it moves is the noise."""
     noise = None if again is None else _distance(again, expected)
     allowed = 0.0 if noise is None else min(CEILING, max(floor, NOISE_FACTOR * noise))
-    return Agreement(name, _distance(result, expected), noise, allowed)
+    return StockCheck(name, _distance(result, expected), noise, allowed)
 
 
 def nudged(x: Tensor) -> Tensor:
@@ -61,20 +61,20 @@ def _distance(result: Tensor, expected: Tensor) -> float:
     return float(((result - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf))
 
 
-# Of unequal length, with what Wan's cleaning changes, and with guidance's empty prompt.
+# Of unequal length. The first has text that Wan's cleaning changes, and the last is guidance's empty prompt.
 PROMPTS = ("A  rabbit crawls out of its burrow,\nstretches &amp; hops past a café. 一只兔子在山坡上。", "It rains.", "")
 TABLE_NAMES = ("encoder.embed_tokens.weight", "shared.weight")
 PIXEL_FLOOR = 1e-3  # rounding to 8 bits turns a tiny difference into a whole level, in a few pixels
 
 
-class Trial(NamedTuple):
+class PartLoader(NamedTuple):
     model: ModelFolder
     device: torch.device
     dtype: torch.dtype
 
     def load(self, pipeline: type[WanPipeline], *parts: str, **settings: Any) -> Any:
         """A pipeline with these parts alone, each in the precision that the commands give it."""
-        gc.collect()  # a pipeline holds cycles, so the last one may still be here
+        gc.collect()  # a pipeline holds cycles, so the previous one may still be in memory
         torch.cuda.empty_cache()
         absent = {part: None for part in COMPONENTS if part not in parts}
         dtype = {"default": self.dtype, "vae": torch.float32}
@@ -85,32 +85,32 @@ class Trial(NamedTuple):
 
 
 @torch.no_grad()
-def compare_with_stock(model: ModelFolder, device: torch.device, dtype: torch.dtype) -> Iterator[Agreement]:
-    """Each part gets stock's own inputs, so that a fault shows only where it is."""
-    trial, words = Trial(model, device, dtype), known_words(model.small_tokenizer())
+def compare_with_stock(model: ModelFolder, device: torch.device, dtype: torch.dtype) -> Iterator[StockCheck]:
+    """Each part gets the inputs that stock computed, so that a fault in one part fails only that part's row."""
+    loader, words = PartLoader(model, device, dtype), known_words(model.small_tokenizer())
     prompts = list(PROMPTS) if words is None else [" ".join(islice(cycle(words), count)) for count in (9, 2, 0)]
-    text, text_again = _stock_text(trial, prompts)
-    yield from _check_text(trial, prompts, text, text_again)
+    text, text_again = _stock_text(loader, prompts)
+    yield from _check_text(loader, prompts, text, text_again)
     for part in ("transformer", "transformer_2"):
         if (model.path / part).is_dir():
-            yield _check_step(trial, part, text)
-    yield from _check_vae(trial)
+            yield _check_step(loader, part, text)
+    yield from _check_vae(loader)
 
 
-def _stock_text(trial: Trial, prompts: list[str]) -> tuple[Tensor, Tensor]:
-    pipe = trial.load(WanPipeline, "tokenizer", "text_encoder")
-    options = {"do_classifier_free_guidance": False, "max_sequence_length": trial.model.sampling.max_sequence_length}
+def _stock_text(loader: PartLoader, prompts: list[str]) -> tuple[Tensor, Tensor]:
+    pipe = loader.load(WanPipeline, "tokenizer", "text_encoder")
+    options = {"do_classifier_free_guidance": False, "max_sequence_length": loader.model.sampling.max_sequence_length}
     text = pipe.encode_prompt(prompts, **options)[0]
     with pipe.text_encoder.encoder.embed_tokens.register_forward_hook(lambda _, __, rows: nudged(rows)):
         return text, pipe.encode_prompt(prompts, **options)[0]
 
 
-def _check_text(trial: Trial, prompts: list[str], stock: Tensor, stock_again: Tensor) -> Iterator[Agreement]:
-    pipe, length = trial.load(MEVWanPipeline, "tokenizer", "text_encoder"), stock.shape[1]
+def _check_text(loader: PartLoader, prompts: list[str], stock: Tensor, stock_again: Tensor) -> Iterator[StockCheck]:
+    pipe, length = loader.load(MEVWanPipeline, "tokenizer", "text_encoder"), stock.shape[1]
     # Against the file, since a loader that leaves this table at zero does so for stock too.
     tokens = sorted(set().union(*pipe.tokenizer(prompts).input_ids))
     table = pipe.text_encoder.encoder.embed_tokens.weight
-    yield judge("text encoder's token table", table[tokens], _stored_rows(trial.model, tokens).to(table.dtype))
+    yield judge("text encoder's token table", table[tokens], _stored_rows(loader.model, tokens).to(table.dtype))
     yield judge("text embeddings", pad_texts(pipe.encode_texts(prompts, length), length), stock, stock_again)
 
 
@@ -121,46 +121,46 @@ def _stored_rows(model: ModelFolder, tokens: list[int]) -> Tensor:
     for name in TABLE_NAMES:
         if name in files or not files:
             with open_tensors(folder / files.get(name, "model.safetensors")) as file:
-                if name in file.keys():  # noqa: SIM118 (it is no mapping)
+                if name in file.keys():  # noqa: SIM118 (safetensors' file is not a mapping)
                     return torch.cat([file.get_slice(name)[token : token + 1] for token in tokens])
     return torch.empty(0)
 
 
-def _check_step(trial: Trial, part: str, text: Tensor) -> Agreement:
+def _check_step(loader: PartLoader, part: str, text: Tensor) -> StockCheck:
     """The change that one step makes, on three latent frames of 6×8 tokens. Guidance would multiply the noise."""
-    grid, config = trial.model.grid, trial.model.config(part)
+    grid, config = loader.model.grid, loader.model.config(part)
     shape = len(text), config["in_channels"], 3, 6 * config["patch_size"][1], 8 * config["patch_size"][2]
-    start = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(trial.device, trial.dtype)
+    start = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(loader.device, loader.dtype)
     size = {"num_frames": 2 * grid.frame_stride + 1, "height": 6 * grid.height_step, "width": 8 * grid.width_step}
     options = size | {"num_inference_steps": 1, "guidance_scale": 1.0, "output_type": "latent"}
 
     def steps(pipeline: type[WanPipeline], *inputs: tuple[Tensor, Tensor]) -> list[Tensor]:
         # Wan2.2's second transformer takes the timesteps below the boundary, so all of them here.
-        pipe = trial.load(pipeline, part, boundary_ratio=None if part == "transformer" else 2.0)
+        pipe = loader.load(pipeline, part, boundary_ratio=None if part == "transformer" else 2.0)
         return [pipe(prompt_embeds=text, latents=x.float(), **options).frames - x for x, text in inputs]
 
     stock, stock_again = steps(WanPipeline, (start, text), (nudged(start), nudged(text)))
     return judge(f"one step of the {part}", steps(MEVWanPipeline, (start, text))[0], stock, stock_again)
 
 
-def _check_vae(trial: Trial) -> Iterator[Agreement]:
+def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
     """On a clip that takes two pieces to decode. Of stock's pipelines, video-to-video is the one that encodes."""
-    vae, grid = trial.load(WanPipeline, "vae").vae, trial.model.grid
+    vae, grid = loader.load(WanPipeline, "vae").vae, loader.model.grid
     stock = WanVideoToVideoPipeline(None, None, None, vae, FlowMatchEulerDiscreteScheduler())
     stock.vae_scale_factor_spatial = vae.config.scale_factor_spatial  # it would overlook Wan2.2's patches
-    stock.scheduler.set_timesteps(sigmas=[0.0], device=trial.device)  # so that it adds no noise
+    stock.scheduler.set_timesteps(sigmas=[0.0], device=loader.device)  # so that it adds no noise
     height, width = 2 * grid.height_step, 3 * grid.width_step
     time, y, x, colour = np.indices(((PIECE + 1) * grid.frame_stride + 1, height, width, 3))
     frames = (127 + 70 * np.sin((x + time) / 5 + colour) * np.cos(y / 7)).astype(np.uint8)[None]
 
     pixels = stock.video_processor.preprocess_video(frames / 255).float()
-    given = 1, vae.config.z_dim, height, width, torch.float32, trial.device
+    given = 1, vae.config.z_dim, height, width, torch.float32, loader.device
     latents, latents_again = (
         stock.prepare_latents(video, *given, timestep=stock.scheduler.timesteps) for video in (pixels, nudged(pixels))
     )
     yield judge("VAE's normalised latents", encode_frames(vae, frames), latents, latents_again)
 
-    mode = vae.encode(pixels.to(trial.device)).latent_dist.mode()
+    mode = vae.encode(pixels.to(loader.device)).latent_dist.mode()
     whole, whole_again = (
         torch.from_numpy(stock.video_processor.postprocess_video(vae.decode(z).sample) * 255).round()
         for z in (mode, nudged(mode))

@@ -8,8 +8,7 @@ import torch
 from lightning import Callback, Trainer
 
 from mev_kernels.block.check import check_fusions
-from mev_kernels.check import check_backends, working_sdpa_backends
-from mev_kernels.window_check import check_window
+from mev_kernels.check import check_backends, check_window, working_sdpa_backends
 from mev_wan.errors import InputError
 
 CHECKED_DEVICES = ("cuda",)  # ROCm too

@@ -132,25 +132,3 @@ def test_the_demo_leaves_a_used_folder_alone(cli, folder):
     status, printed = cli("demo", "--out", folder)
     assert status == 1
     assert "not empty" in printed.err
-
-
-def test_doctor_checks_the_fused_kernels_with_no_set_up():
-    pytest.importorskip("triton")
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | {"COLUMNS": "200"}
-    words = [sys.executable, "-c", HEAVY, "doctor"]
-    printed = subprocess.run(words, capture_output=True, text=True, check=True, env=environment).stdout
-    triton = [line for line in printed.splitlines() if "triton" in line]
-    assert len(triton) >= 3
-    assert all(" ok " in line for line in triton)
-    assert "flash" in printed
-
-
-def test_doctor_fails_when_a_back_end_is_wrong(cli, monkeypatch):
-    from mev_kernels import check
-
-    wrong = check.BackendCheck("triton", torch.bfloat16, "wrong", 0.5, "dq is off")
-    monkeypatch.setattr(check, "check_backends", lambda device: [wrong])
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    status, printed = cli("doctor")
-    assert status == 1
-    assert "wrong" in printed.out

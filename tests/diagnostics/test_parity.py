@@ -70,7 +70,7 @@ def test_a_token_table_that_loads_as_zeros_for_stock_too_is_caught(stock_folder,
             pipe.text_encoder.encoder.embed_tokens.weight.zero_()
         return pipe
 
-    wrap(monkeypatch, parity.Trial, "load", zeroed)
+    wrap(monkeypatch, parity.PartLoader, "load", zeroed)
     assert wrong(stock_folder)[0] == "text encoder's token table"
 
 
@@ -98,7 +98,7 @@ def test_wan22_in_shards_passes_with_one_part_in_memory_at_a_time(stock_folder, 
         held.append(len({next(part.parameters()).data_ptr() for part in parts}))
         return pipe
 
-    wrap(monkeypatch, parity.Trial, "load", count)
+    wrap(monkeypatch, parity.PartLoader, "load", count)
     checks = list(parity.compare_with_stock(ModelFolder.find(tmp_path), CPU, torch.float32))
     assert all(check.ok for check in checks) and checks[3].name == f"{STEP}_2"
     assert checks[2].noise != checks[3].noise and held == [1] * 7

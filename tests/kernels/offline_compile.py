@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from mev_kernels.fused.launch import plan_backward, plan_forward
-from mev_kernels.problem import Problem
+from mev_kernels.event.launch import plan_backward, plan_forward
+from mev_kernels.event.reference import Problem
 
 
 def gpu_target(name):
@@ -62,19 +62,20 @@ def resources(launch, target):
     return {"shared": compiled.metadata.shared, "registers": registers, "spills": spills, "matrix": sorted(matrix)}
 
 
-def main():
+def compile_variants(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", nargs="+", default=["gfx90a", "gfx942", "sm_80", "sm_90"])
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--head-dim", nargs="+", type=int, default=[128, 64, 32, 16])
     parser.add_argument("--rotation", nargs="+", type=int, default=[1, 0])
-    args = vars(parser.parse_args())
+    args = vars(parser.parse_args(argv))
     for variant in itertools.product(*args.values()):
         target, dtype, head_dim, rotation = variant
         for launch in launches(target, getattr(torch, dtype), head_dim, rotation):
             row = {**dict(zip(args, variant, strict=True)), "kernel": launch.kernel.__name__}
-            print(json.dumps(row | resources(launch, target)), flush=True)
+            yield row | resources(launch, target)
 
 
 if __name__ == "__main__":
-    main()
+    for row in compile_variants():
+        print(json.dumps(row), flush=True)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from mev_kernels.check import check_backends, working_sdpa_backends
-from mev_kernels.folding import FoldedBackend
+from mev_kernels import window
+from mev_kernels.check import check_backends, check_window, working_sdpa_backends
+from mev_kernels.event.portable import FoldedBackend
 
 
 def test_every_backend_that_can_run_is_right(device):
@@ -34,3 +35,9 @@ def test_a_faulty_gradient_is_reported(monkeypatch, device, fault, reason):
 
 def test_the_cpu_has_two_of_torchs_attentions():
     assert working_sdpa_backends("cpu") == ["flash", "math"]
+
+
+def test_the_window_passes_in_each_dtype_until_its_anchors_stay_unturned(monkeypatch):
+    assert [check.status for check in check_window("cpu")] == ["ok"] * 3
+    monkeypatch.setattr(window, "_move_anchors", lambda *_: None)
+    assert [(check.status, check.error > 0.1) for check in check_window("cpu")] == [("wrong", True)] * 3

@@ -1,79 +1,149 @@
-"""The kernels build for each GPU within its limits. `offline_compile.py` runs apart, away from the interpreter."""
+"""What needs Triton without its interpreter: building for each GPU, and a plain CPU process. They share one child."""
 
-import json
 import os
-import subprocess
+import re
 import sys
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing import get_context
+from unittest.mock import patch
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
-
+EVENT, BLOCK = "tests.kernels.offline_compile", "tests.kernels.block.offline_compile"
 SHARED_KIB = {"gfx90a": 64, "gfx942": 64, "sm_80": 163, "sm_90": 227}
-# Every tile at its widest, then each other compile-time switch. MEV_KERNELS_COMPILE_ALL=1 takes all combinations.
-VARIANTS = [
+# Each kernel at its largest, then each other compile-time switch. MEV_KERNELS_COMPILE_ALL=1 takes all combinations.
+EVENT_VARIANTS = [
     "--head-dim 128 --rotation 1 --dtype bfloat16 float32",
     "--head-dim 128 --rotation 0 --dtype bfloat16",
     "--head-dim 32 --rotation 1 --dtype float16",
 ]
-
-
-def python(*arguments, **variables):
-    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | variables
-    result = subprocess.run(
-        [sys.executable, *arguments], cwd=Path(__file__).parent, env=env, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def compile_kernels(arguments, **variables):
-    rows = [json.loads(line) for line in python("offline_compile.py", *arguments.split(), **variables).splitlines()]
-    assert len({row["kernel"] for row in rows}) == 3
-    return rows
-
-
-def assert_within_limits(row):
-    assert row["shared"] <= SHARED_KIB.get(row["target"], 64) * 1024, row
-    timed = row["target"] == "sm_90" and row["dtype"] != "float32"  # there, wide tiles win though they spill a little
-    assert row["spills"] <= (512 if timed else 0), row
-    # NVIDIA's only matrix instructions for float32 are tf32.
-    assert bool(row["matrix"]) != (row["dtype"] == "float32" and row["target"].startswith("sm_")), row
-    assert not any("xf32" in name for name in row["matrix"]), row  # AMD's tf32
-
-
-@pytest.mark.parametrize("variant", [""] if os.environ.get("MEV_KERNELS_COMPILE_ALL") else VARIANTS)
-def test_kernels_fit_each_architecture(variant):
-    rows = compile_kernels(variant)
-    assert {row["target"] for row in rows} == set(SHARED_KIB)
-    for row in rows:
-        assert_within_limits(row)
-
-
-def test_default_tiles_fit_another_architecture():
-    for row in compile_kernels("--target sm_89 --head-dim 128 --rotation 1 --dtype bfloat16"):
-        assert_within_limits(row)
-
-
-def test_amd_kernels_fit_with_the_64_bit_addresses_of_tensors_over_2_gib():
-    arguments = "--target gfx90a gfx942 --head-dim 128 --rotation 1 --dtype bfloat16"
-    for row in compile_kernels(arguments, AMDGCN_USE_BUFFER_OPS="0"):
-        assert_within_limits(row)
-
-
-def test_new_shapes_compile_nothing():
-    script = """
-import torch
-from offline_compile import launches, source
-shapes = [
-    {},
-    dict(frames=1, size=1, events=1, length=1, heads=1),
-    dict(batch=16, frames=16, size=32, events=16, length=32, heads=16, skip=16),
-    dict(batch=2, frames=3, size=7, events=21, length=77, heads=3, skip=1),
+BLOCK_VARIANTS = [
+    "--switches fullest --dtype bfloat16 --width 1536 3072 5120 77",
+    "--switches usual --dtype float32+bfloat16 --width 5120 --target sm_80",
 ]
-for target in ("gfx90a", "sm_90"):
+if os.environ.get("MEV_KERNELS_COMPILE_ALL"):
+    EVENT_VARIANTS, BLOCK_VARIANTS = [""], ["--switches fullest", "--switches all --dtype bfloat16 --width 5120"]
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="it needs triton")
+
+
+@pytest.fixture(scope="module")
+def child():
+    """The process, and what its first calls of the ops did, before anything else could load a compiler."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        with patch.dict(os.environ):
+            os.environ.pop("TRITON_INTERPRET", None)
+            os.environ.pop("MEV_KERNELS_BACKEND", None)
+            first = pool.submit(first_calls)
+        yield pool, first.result()
+
+
+@pytest.fixture
+def in_child(child):
+    return lambda function, *arguments, **keywords: child[0].submit(function, *arguments, **keywords).result()
+
+
+def first_calls():
+    before = set(sys.modules)
+    from mev_kernels.block.check import FUSIONS, check_fusions, random_arguments, relative_errors
+    from mev_kernels.check import attend, check_backends, ragged_problem
+
+    problem = ragged_problem("cpu", torch.float32)
+    attend(problem._replace(q=problem.q.requires_grad_()), "auto").sum().backward()
+    for fusion in FUSIONS:
+        relative_errors(fusion, random_arguments(fusion, "cpu", torch.float32, (2, 3, 12), 6), "auto")
+    loaded = {"triton", "torch._dynamo", "xformers"} & (set(sys.modules) - before)
+    return loaded, check_backends("cpu", [torch.float32])[0], check_fusions("cpu", [torch.float32])
+
+
+def test_a_plain_cpu_process_loads_no_compiler_and_refuses_triton(child):
+    loaded, event, fusions = child[1]
+    assert not loaded
+    assert event.status == "unavailable" and re.search("TRITON_INTERPRET=1|does not import", event.reason)
+    assert [check.status for check in fusions] == ["unavailable", "ok"]
+
+
+def compiled(script, variant, **variables):
+    with patch.dict(os.environ, variables):
+        return list(import_module(script).compile_variants(variant.split()))
+
+
+def assert_event_kernels_fit(rows):
+    assert len({row["kernel"] for row in rows}) == 3
+    for row in rows:
+        assert row["shared"] <= SHARED_KIB.get(row["target"], 64) * 1024, row
+        timed = row["target"] == "sm_90" and row["dtype"] != "float32"  # wide tiles win there, though they spill
+        assert row["spills"] <= (512 if timed else 0), row
+        # NVIDIA's only matrix instructions for float32 are tf32.
+        assert bool(row["matrix"]) != (row["dtype"] == "float32" and row["target"].startswith("sm_")), row
+        assert not any("xf32" in name for name in row["matrix"]), row  # AMD's tf32
+
+
+@needs_triton
+@pytest.mark.parametrize("variant", EVENT_VARIANTS)
+def test_event_kernels_fit_each_architecture(in_child, variant):
+    rows = in_child(compiled, EVENT, variant)
+    assert {row["target"] for row in rows} == set(SHARED_KIB)
+    assert_event_kernels_fit(rows)
+
+
+@needs_triton
+def test_default_tiles_fit_another_architecture(in_child):
+    assert_event_kernels_fit(in_child(compiled, EVENT, "--target sm_89 --head-dim 128 --rotation 1 --dtype bfloat16"))
+
+
+@needs_triton
+def test_amd_kernels_fit_with_the_64_bit_addresses_of_tensors_over_2_gib(in_child):
+    variant = "--target gfx90a gfx942 --head-dim 128 --rotation 1 --dtype bfloat16"
+    assert_event_kernels_fit(in_child(compiled, EVENT, variant, AMDGCN_USE_BUFFER_OPS="0"))
+
+
+def distinct_event_kernels(target):
+    from tests.kernels.offline_compile import launches, source
+
+    shapes = [
+        {},
+        {"frames": 1, "size": 1, "events": 1, "length": 1, "heads": 1},
+        {"batch": 16, "frames": 16, "size": 32, "events": 16, "length": 32, "heads": 16, "skip": 16},
+        {"batch": 2, "frames": 3, "size": 7, "events": 21, "length": 77, "heads": 3, "skip": 1},
+    ]
     calls = [call for shape in shapes for call in launches(target, torch.bfloat16, 128, True, **shape)]
-    print(len({(ast.hash(), str(options)) for ast, options in (source(call, target) for call in calls)}))
-"""
-    assert python("-c", script).split() == ["3", "3"]
+    return len({(ast.hash(), str(options)) for ast, options in (source(call, target) for call in calls)})
+
+
+@needs_triton
+@pytest.mark.parametrize("target", ["gfx90a", "sm_90"])
+def test_new_shapes_compile_no_event_kernel(in_child, target):
+    assert in_child(distinct_event_kernels, target) == 3
+
+
+@needs_triton
+@pytest.mark.parametrize("variant", BLOCK_VARIANTS)
+def test_fusions_fit_each_architecture(in_child, variant):
+    rows = in_child(compiled, BLOCK, variant)
+    assert len({row["kernel"] for row in rows}) == 4
+    for row in rows:
+        assert row["shared"] <= SHARED_KIB[row["target"]] * 1024, row
+        assert row["spills"] == 0, row
+
+
+def row_offset_types_of_each_fusion_kernel():
+    import triton
+
+    from tests.kernels.block.offline_compile import launches
+    from tests.kernels.offline_compile import gpu_target, source
+
+    calls = {}
+    for batch, tokens in [(1, 32760), (1, 1), (16, 32), (3, 7), (4, 190000)]:
+        calls |= launches("sm_90", "bfloat16", 5120, "fullest", batch=batch, tokens=tokens)
+    sources = (source(call, "sm_90") for call in calls.values())
+    texts = (triton.compile(ast, target=gpu_target("sm_90"), options=options).asm["ttir"] for ast, options in sources)
+    return [set(re.findall(r"tt\.addptr .* : !tt\.ptr<\w+>, (\w+)", text)) for text in texts]
+
+
+@needs_triton
+def test_new_lengths_compile_no_fusion_and_offsets_are_64_bit(in_child):
+    assert in_child(row_offset_types_of_each_fusion_kernel) == [{"i64"}] * 4

@@ -1,4 +1,4 @@
-"""Compares the fusions' back ends with the float64 reference, on the device at hand."""
+"""Compares the fusions' back ends with the float64 reference, on a given device."""
 
 import inspect
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mev_kernels.backends import FUSED_DTYPES
 from mev_kernels.block import functions, reference
-from mev_kernels.check import BackendCheck, compare, verdict
+from mev_kernels.check import BackendCheck, compare, run_check
 
 FUSIONS = ("modulated_norm", "gated_residual", "residual_norm", "rms_norm_rope")
 DIFFERENTIABLE = ("x", "update", "gate", "weight", "bias")
@@ -30,7 +30,7 @@ def check_fusions(device: torch.device | str, dtypes: Sequence[torch.dtype] = FU
             ).items()
         }
 
-    return [verdict(name, dtype, partial(errors, name, dtype)) for name in ("triton", "torch") for dtype in dtypes]
+    return [run_check(name, dtype, partial(errors, name, dtype)) for name in ("triton", "torch") for dtype in dtypes]
 
 
 def random_arguments(

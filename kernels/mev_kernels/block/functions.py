@@ -4,9 +4,21 @@ x is [B,N,D]. A weight, bias or gate is [D], [B,1,D] or [B,N,D], in any floating
 or "torch". Arithmetic is in float32 (float64 for such an x), and results have x's dtype, under autocast too.
 """
 
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
-from mev_kernels.block.backends import select_backend
+from mev_kernels.backends import BackendUnavailableError, kernel_obstacle
+from mev_kernels.block import portable
+
+BACKENDS = ("auto", "triton", "torch")
+MAX_TRITON_WIDTH = 5120  # Wan's widest; a row must fit in one program's registers
+MAX_ODD_WIDTH = 2048  # for widths that are no multiple of 16: their loads need more registers
+MAX_TRITON_ROWS = 2**22 - 1  # HIP counts a grid's threads in 32 bits, and a row has up to 1,024
 
 
 def modulated_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, backend: str = "auto") -> Tensor:
@@ -55,7 +67,7 @@ def _check_operands(x: Tensor, **operands: Tensor | None) -> None:
             continue
         if name == "update" and operand.shape != x.shape:
             raise ValueError(f"update must have the shape of x, {list(x.shape)}, not {list(operand.shape)}.")
-        if not (operand.is_floating_point() and _spreads_over(operand, x)):
+        if not (operand.is_floating_point() and _broadcasts_to(operand, x)):
             raise ValueError(
                 f"{name} must be floats [D], [B,1,D] or [B,N,D] for x of {list(x.shape)}, "
                 f"not {operand.dtype} {list(operand.shape)}."
@@ -63,7 +75,7 @@ def _check_operands(x: Tensor, **operands: Tensor | None) -> None:
         _check_device(name, operand, x)
 
 
-def _spreads_over(operand: Tensor, x: Tensor) -> bool:
+def _broadcasts_to(operand: Tensor, x: Tensor) -> bool:
     if operand.ndim not in (1, 3) or operand.shape[-1] != x.shape[-1]:
         return False
     return all(operand.shape[axis] == 1 or operand.shape[axis] == x.shape[axis] for axis in range(operand.ndim - 1))
@@ -86,3 +98,48 @@ def _check_rotation(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
 def _check_device(name: str, operand: Tensor, x: Tensor) -> None:
     if operand.device != x.device:
         raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}.")
+
+
+class FusionBackend(Protocol):
+    def residual_norm(
+        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        eps: float,
+    ) -> Sequence[Tensor]:  # fmt: skip
+        """The residual sum if there is an update, then its norm if there is a weight."""
+
+    def rms_norm_rope(
+        self, x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, eps: float
+    ) -> Tensor: ...
+
+
+def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> FusionBackend:
+    """The back end called `name`, or for "auto" the one that suits these tensors."""
+    if name not in BACKENDS:
+        raise BackendUnavailableError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}.")
+    if name == "auto":
+        name = "torch" if torch.compiler.is_compiling() else os.environ.get("MEV_KERNELS_BACKEND") or "auto"
+    if name == "triton" or (name == "auto" and x.is_cuda):
+        obstacle = _triton_obstacle(x, operands)
+        if obstacle is None:
+            return importlib.import_module("mev_kernels.block.op")
+        if name == "triton":
+            raise BackendUnavailableError(f"The triton back end cannot run: {obstacle}.")
+    return portable
+
+
+def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None:
+    if torch.compiler.is_compiling():
+        return "under torch.compile the fusions are left to the compiler"
+    batch, tokens, width = x.shape
+    if not 0 < width <= MAX_TRITON_WIDTH:
+        return f"it takes widths from 1 to {MAX_TRITON_WIDTH}, not {width}"
+    if width > MAX_ODD_WIDTH and width % 16:
+        return f"above {MAX_ODD_WIDTH} it takes widths that are multiples of 16, not {width}"
+    if batch * tokens > MAX_TRITON_ROWS:
+        return f"it takes up to {MAX_TRITON_ROWS} tokens in a batch, not {batch * tokens}"
+    tensors = [tensor for tensor in (x, *operands) if tensor is not None]
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):  # a sharded or fake tensor has no memory of its own
+            return f"it takes plain tensors, not a {type(tensor).__name__}"
+    one_of_each_dtype = {tensor.dtype: tensor for tensor in tensors}.values()
+    return next(filter(None, map(kernel_obstacle, one_of_each_dtype)), None)

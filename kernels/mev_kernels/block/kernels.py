@@ -9,7 +9,7 @@ over its own run of tokens, so nothing is atomic.
 import triton
 import triton.language as tl
 
-from mev_kernels.fused.blocks import narrow, rotate, span
+from mev_kernels.triton_base import narrow, rotate, span
 
 # Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
 _STEPS = [f"{name}_{axis}" for name in ("x", "update", "gate", "weight", "bias") for axis in "bn"]
@@ -152,9 +152,9 @@ def _store(ptr: tl.tensor, row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) ->
 
 @triton.jit
 def _per_pair(table_ptr: tl.tensor, token: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """A token's cosines or sines for every head, [1,BLOCK/2]. Loading each value's twin too keeps the loads wide."""
-    twins = tl.load(table_ptr + token * HEAD_DIM + tl.arange(0, BLOCK)[None, :] % HEAD_DIM)
-    values, _ = tl.split(tl.reshape(twins.to(tl.float32), (1, BLOCK // 2, 2)))
+    """A token's cosines or sines for every head, [1,BLOCK/2]. The table's duplicates keep the loads wide."""
+    doubled = tl.load(table_ptr + token * HEAD_DIM + tl.arange(0, BLOCK)[None, :] % HEAD_DIM)
+    values, _ = tl.split(tl.reshape(doubled.to(tl.float32), (1, BLOCK // 2, 2)))
     return values
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from mev_kernels.block import kernels
-from mev_kernels.fused.launch import Launch, aligned, architecture_of, packed
+from mev_kernels.triton_base import Launch, aligned, architecture_of, packed
 
 _SUMMING_PROGRAMS = 1024  # several for each of a large GPU's processors
-_MIN_RUN = 8  # fewer tokens would not pay for writing their partial sums
+_MIN_RUN = 8  # tokens for a program: with fewer, writing its partial sums would cost more than it saves
 
 
 def residual_norm(
@@ -34,7 +34,7 @@ def residual_norm_grad(
     assert grad is not None
     like_x, like_update, *like_parameters, like_bias = wanted
     run, parts = _partial_sums(grad, like_parameters)
-    # A sum hands its gradient on unchanged, so these need no copy.
+    # An addition passes its gradient through, so dx can be dy, and an ungated update can share dx.
     dx = dy if dout is None else _empty_like(like_x, grad)
     shared = saved[2] is None and dx is not None and like_update is not None and like_update.dtype == dx.dtype
     written = [None if dout is None else dx, None if shared else _empty_like(like_update, grad), *parts]
@@ -70,13 +70,13 @@ def _run(kernel: Any, x: Tensor, run: int, arguments: tuple[Any, ...], **constan
     warps = min(max(block // 512, 1), 16)  # 16 numbers a thread on NVIDIA and 8 in AMD's waves of 64
     options = {"WIDTH": width, "BLOCK": block, "num_warps": warps, "num_stages": 1, **constants}
     if architecture.startswith("sm_"):
-        # More warps would leave each too few registers, and left to itself ptxas spills to reach a rounder number.
+        # More warps would leave each too few registers, and without a limit ptxas may spill to use fewer.
         options |= {"num_warps": min(warps, 8), "maxnreg": 255}
     Launch(kernel, batch * cdiv(tokens, run), arguments, options).run()
 
 
 def _strided(*operands: Tensor | None) -> list[Any]:
-    """Each operand, then the rows from one of its samples, and one of its tokens, to the next."""
+    """Each operand, followed by its sample stride and its token stride, both counted in rows."""
     arguments: list[Any] = []
     for operand in operands:
         steps = None if operand is None else _steps(operand)
@@ -88,7 +88,7 @@ def _strided(*operands: Tensor | None) -> list[Any]:
 
 
 def _steps(operand: Tensor) -> list[int] | None:
-    """None unless the operand lies in whole rows, as a chunk of a fused projection or of the modulation does."""
+    """The two strides in rows, or None if the operand does not consist of whole, aligned rows."""
     width = operand.shape[-1]
     *outer, inner = (0 if size == 1 else step for size, step in zip(operand.shape, operand.stride(), strict=True))
     if (width > 1 and inner != 1) or any(step % width for step in outer) or not aligned(operand):
@@ -109,7 +109,7 @@ def _empty_like(like: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def _partial_sums(x: Tensor, wanted: Sequence[Tensor | None]) -> tuple[int, list[Tensor | None]]:
-    """The tokens in a run, and for each wanted parameter a row for each run."""
+    """How many tokens each program sums over, and a buffer of partial sums for each wanted parameter."""
     batch, tokens, width = x.shape
     per_token = [like.ndim == 3 and like.shape[1] > 1 for like in wanted if like is not None]
     run = max(_MIN_RUN, cdiv(batch * tokens, _SUMMING_PROGRAMS)) if per_token and not any(per_token) else 1

@@ -1,7 +1,7 @@
 """The Triton back end under autograd. It is imported only when a call selects it.
 
 The forward launches are registered ops, so that a dispatch mode, such as a checkpoint policy, sees one op with
-finished results and not the empty buffers that a kernel fills behind its back.
+finished results and not only the empty buffers that the kernel then fills.
 """
 
 from typing import Any

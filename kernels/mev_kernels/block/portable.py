@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mev_kernels.problem import accumulation_dtype
+from mev_kernels.backends import accumulation_dtype
 
 
 def residual_norm(

@@ -57,7 +57,7 @@ def launches(target, *variant, **shape):
     return {source(call, target)[0].hash(): call for call in recorded}
 
 
-def main():
+def compile_variants(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", nargs="+", default=["gfx90a", "gfx942", "sm_80", "sm_90"])
     parser.add_argument(
@@ -71,14 +71,15 @@ def main():
         default=["usual"],
         help="fullest: each kernel with every switch on; usual: LoRA and full training; all: any set of gradients",
     )
-    args = vars(parser.parse_args())
+    args = vars(parser.parse_args(argv))
     for variant in itertools.product(*args.values()):
         target, dtype, width, switches = variant
         for call in launches(target, dtype, width, switches).values():
             off = [name for name, x in zip(call.kernel.arg_names, call.arguments, strict=False) if x is None]
             row = {**dict(zip(args, variant, strict=True)), "kernel": call.kernel.__name__, "off": off}
-            print(json.dumps(row | resources(call, target)), flush=True)
+            yield row | resources(call, target)
 
 
 if __name__ == "__main__":
-    main()
+    for row in compile_variants():
+        print(json.dumps(row), flush=True)

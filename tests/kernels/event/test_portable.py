@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from mev_kernels import backends
 from mev_kernels.check import TOLERANCE, attend, ragged_problem, relative_errors
-from mev_kernels.folding import FoldedBackend
-from mev_kernels.plain import MaskedAttention, torch_sdpa
+from mev_kernels.event import op
+from mev_kernels.event.portable import FoldedBackend, MaskedAttention, torch_sdpa
 
 
 @pytest.fixture
 def public_sdpa(monkeypatch):
     """Makes the CPU take the GPU's route."""
-    monkeypatch.setattr(backends, "CpuAttention", lambda: MaskedAttention(torch_sdpa))
+    monkeypatch.setattr(op, "CpuAttention", lambda: MaskedAttention(torch_sdpa))
 
 
 @pytest.mark.parametrize("events", [5, 21])

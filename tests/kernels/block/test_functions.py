@@ -5,10 +5,9 @@ import torch
 
 from mev_kernels import BackendUnavailableError, block
 from mev_kernels.block import portable
-from mev_kernels.block.backends import select_backend
 from mev_kernels.block.check import random_arguments, relative_errors
+from mev_kernels.block.functions import select_backend
 from mev_kernels.check import TOLERANCE
-from tests.kernels.test_compile import python
 
 
 class Subclass(torch.Tensor):
@@ -86,16 +85,3 @@ def test_too_many_tokens_for_one_grid(gpu):
 def test_bad_arguments(fusion, change, message):
     with pytest.raises(ValueError, match=message):
         getattr(block, fusion)(**random_arguments(fusion, "cpu", torch.float32, (2, 3, 12), 6) | change)
-
-
-def test_a_plain_cpu_process_loads_no_compiler_and_refuses_triton():
-    script = """
-import sys, torch
-before = set(sys.modules)
-from mev_kernels.block.check import FUSIONS, check_fusions, random_arguments, relative_errors
-for fusion in FUSIONS:
-    relative_errors(fusion, random_arguments(fusion, "cpu", torch.float32, (2, 3, 12), 6), "auto")
-print(sorted({"triton", "torch._dynamo"} & (set(sys.modules) - before)))
-print(*(check.status for check in check_fusions("cpu", [torch.float32])))
-"""
-    assert python("-c", script).splitlines() == ["[]", "unavailable ok"]

@@ -1,9 +1,5 @@
 """The op's place in torch: registration, compilation, checkpointing and what it keeps."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -88,20 +84,3 @@ def test_second_derivatives_are_refused(device):
     (dq,) = torch.autograd.grad(attend(problem, "sdpa").sum(), problem.q, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         dq.sum().backward()
-
-
-def test_a_plain_cpu_process_loads_no_compiler_and_refuses_triton():
-    script = """
-import sys, torch
-before = set(sys.modules)
-from mev_kernels.check import attend, check_backends, ragged_problem
-problem = ragged_problem("cpu", torch.float32)
-attend(problem._replace(q=problem.q.requires_grad_()), "auto").sum().backward()
-print(sorted({"triton", "torch._dynamo", "xformers"} & (set(sys.modules) - before)))
-print(check_backends("cpu", [torch.float32])[0])
-"""
-    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
-    loaded, check = result.stdout.splitlines()
-    assert loaded == "[]"
-    assert "unavailable" in check and ("TRITON_INTERPRET=1" in check or "does not import" in check)

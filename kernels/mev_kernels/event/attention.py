@@ -5,10 +5,9 @@ import os
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BACKENDS, BackendUnavailableError
-from mev_kernels.op import event_attention_op
-from mev_kernels.problem import Problem, accumulation_dtype
-from mev_kernels.reference import reference_attention
+from mev_kernels.backends import BackendUnavailableError, accumulation_dtype
+from mev_kernels.event.op import BACKENDS, event_attention_op
+from mev_kernels.event.reference import Problem, reference_attention
 
 
 def event_attention(

@@ -93,7 +93,7 @@ def test_the_environment_replaces_only_auto(monkeypatch, device):
 
 
 def test_a_gpu_on_which_triton_cannot_launch_is_reported_once(monkeypatch, caplog):
-    launch = pytest.importorskip("mev_kernels.fused.launch")
+    launch = pytest.importorskip("mev_kernels.triton_base")
     monkeypatch.setattr(launch, "architecture_of", lambda _: "sm_90")
     monkeypatch.setattr(torch, "empty", lambda *_, **__: torch.zeros(1))
     monkeypatch.setattr(launch.Launch, "run", Mock(side_effect=RuntimeError("Failed to find C compiler.\nMore")))

@@ -1,10 +1,38 @@
-"""The op written out densely, under ordinary autograd. It stores every score, so it is for checking only."""
+"""The op's definition: its arguments, its rotation, and a dense reference that stores every score."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mev_kernels.problem import Problem
-from mev_kernels.rotation import angles
+from mev_kernels.backends import accumulation_dtype
+
+BASE = 10000.0  # RoPE turns the pair (2i, 2i+1) of each head at the frequency BASE^(−2i/d)
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
+
+
+class Problem(NamedTuple):
+    """Checked and cast arguments. The fields are in the order of the op's schema."""
+
+    q: Tensor  # [B,N,H,d]
+    k: Tensor  # [B,E,S,H,d]
+    v: Tensor  # [B,E,S,H,d]
+    lengths: Tensor  # [B,E]
+    offset: Tensor | None  # [B,F,E]
+    bias: Tensor  # [B,F,E]
+    tokens_per_frame: int
+    token_offset: int
+
+    def empty_lse(self) -> Tensor:
+        """An empty tensor for each query's log-sum-exp, [B,N,H]."""
+        return self.q.new_empty(self.q.shape[:3], dtype=accumulation_dtype(self.q.dtype))
+
+
+def angles(position: Tensor, head_dim: int) -> Tensor:
+    """The angle by which each pair turns at `position`: [...] to [..., d/2]."""
+    exponent = torch.arange(0, head_dim, 2, device=position.device, dtype=position.dtype) / head_dim
+    return position[..., None] * BASE**-exponent
 
 
 def reference_attention(problem: Problem) -> Tensor:

@@ -3,13 +3,18 @@
 It is registered piece by piece because `torch.library.custom_op` imports torch._dynamo at the first call.
 """
 
-from typing import Any
+import importlib
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import select_backend
-from mev_kernels.problem import Gradients, Problem
+from mev_kernels.backends import BackendUnavailableError, dtype_obstacle, import_obstacle, kernel_obstacle
+from mev_kernels.event.portable import CpuAttention, FoldedBackend, MaskedAttention, torch_sdpa, xformers_attention
+from mev_kernels.event.reference import Gradients, Problem
+
+BACKENDS = ("auto", "triton", "sdpa", "xformers", "reference")
+MAX_TRITON_HEAD_DIM = 128
 
 _FORWARD = "mev_kernels::event_attention"
 _BACKWARD = "mev_kernels::event_attention_backward"
@@ -17,6 +22,41 @@ _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? offset, Tensor bias, "
     "SymInt tokens_per_frame, SymInt token_offset"
 )
+
+
+class EventBackend(Protocol):
+    """Both passes of the op. Results are contiguous, and `lse` means something only to the back end that made it."""
+
+    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]: ...
+
+    def backward(self, problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients: ...
+
+
+def select_backend(name: str, q: Tensor) -> EventBackend:
+    """The back end called `name`, or for "auto" the fastest that can take queries like `q`."""
+    if name == "auto":
+        name = "triton" if q.is_cuda and not _triton_obstacle(q) else "sdpa"
+    if name == "sdpa":
+        return FoldedBackend(CpuAttention() if q.is_cpu else MaskedAttention(torch_sdpa))
+    if obstacle := {"triton": _triton_obstacle, "xformers": _xformers_obstacle}[name](q):
+        raise BackendUnavailableError(f"The {name} back end cannot run: {obstacle}.")
+    if name == "xformers":
+        return FoldedBackend(MaskedAttention(xformers_attention))
+    return importlib.import_module("mev_kernels.event.launch")
+
+
+def _triton_obstacle(q: Tensor) -> str | None:
+    if q.shape[-1] > MAX_TRITON_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_TRITON_HEAD_DIM}, not {q.shape[-1]}"
+    return kernel_obstacle(q)
+
+
+def _xformers_obstacle(q: Tensor) -> str | None:
+    if not q.is_cuda:
+        return f"it needs a CUDA or ROCm device, not {q.device.type}"
+    if torch.version.hip and q.dtype == torch.float32:
+        return "on ROCm it takes only float16 and bfloat16"
+    return dtype_obstacle(q) or import_obstacle("xformers.ops")
 
 
 def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:

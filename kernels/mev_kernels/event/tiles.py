@@ -1,4 +1,4 @@
-"""Tile sizes for each architecture. sm_90's half-precision ones are timed; the rest only compile without spills."""
+"""Tile sizes for each architecture. sm_90's half-precision ones were timed; the rest were chosen not to spill."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int = 1
-    registers: int = 255  # for each thread, on NVIDIA: left to itself, ptxas spills to reach a rounder number
+    registers: int = 255  # for each thread, on NVIDIA: without a limit, ptxas may spill to use fewer
 
 
 class Tiles(NamedTuple):

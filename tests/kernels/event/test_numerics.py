@@ -69,7 +69,7 @@ def test_half_precision(device, backend, dtype):
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "sm_80", "sm_90"])
 def test_each_architectures_tiles_in_the_interpreter(monkeypatch, device, architecture):
-    launch = pytest.importorskip("mev_kernels.fused.launch")
+    launch = pytest.importorskip("mev_kernels.event.launch")
     if device != "cpu":
         pytest.skip("a GPU runs its own tiles in every other test")
     monkeypatch.setattr(launch, "architecture_of", lambda device: architecture)

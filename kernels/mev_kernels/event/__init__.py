@@ -1,0 +1,1 @@
+"""The event attention op. `attention` is its entry, and `reference` its definition."""

@@ -1,1 +1,0 @@
-"""The Triton back end. It is imported only when a call selects it."""
