@@ -1,15 +1,17 @@
 """Time mev-wan against its baselines, and write the results as JSON, Markdown and plots."""
 
 import argparse
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.registry import CASES, trial_label
-from benchmarks.results import Results
+from benchmarks.cases import CASES, trial_label
 from benchmarks.suites import select
+from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     try:
         if arguments.report:
-            _publish(read_stored(arguments.report, Results), arguments.report.parent)
+            _publish(read_stored(arguments.report, BenchResults), arguments.report.parent)
         elif arguments.list:
             for trial in select(_suite(arguments), arguments.only, arguments.layers):
                 print(f"{trial_label(trial):<72} about {trial.estimate:.0f} s")
@@ -63,19 +65,23 @@ def _suite(arguments: argparse.Namespace) -> str:
     return arguments.suite or ("gpu" if torch.cuda.is_available() else "quick")
 
 
-def _run(arguments: argparse.Namespace, began: float) -> Results:
+def _run(arguments: argparse.Namespace, began: float) -> BenchResults:
     import torch
 
-    from benchmarks.machine import describe_machine
-    from benchmarks.rig import TINY, Rig, Widths
     from benchmarks.runner import claim_folder, run_trials
+    from mev_wan.diagnostics.bench.rig import TINY, Rig, Widths, describe_machine
 
     suite, has_gpu = _suite(arguments), torch.cuda.is_available()
     if suite == "gpu" and not has_gpu:
         raise InputError("torch finds no GPU; --quick runs on the CPU")
     rig = Rig(torch.device("cuda" if has_gpu and suite != "quick" else "cpu"), TINY if suite == "smoke" else Widths())
     dtype, machine = str(rig.dtype).removeprefix("torch."), describe_machine(rig)
-    results = Results(started=datetime.now(UTC), suite=suite, dtype=dtype, machine=machine, minutes=arguments.minutes)
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "describe", "--always", "--dirty"]
+        described = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True)
+        machine.versions["commit"] = described.stdout.strip()
+    started = datetime.now(UTC)
+    results = BenchResults(started=started, suite=suite, dtype=dtype, machine=machine, minutes=arguments.minutes)
     path = claim_folder(arguments.out, results) / "results.json"
     try:
         run_trials(select(suite, arguments.only, arguments.layers), rig, results, path, began)
@@ -85,9 +91,8 @@ def _run(arguments: argparse.Namespace, began: float) -> Results:
     return results
 
 
-def _publish(results: Results, folder: Path) -> None:
-    from benchmarks.plots import write_plots
-    from benchmarks.report import markdown
+def _publish(results: BenchResults, folder: Path) -> None:
+    from benchmarks.report import markdown, write_plots
 
     text = markdown(results)
     write_text(folder / "report.md", text)

@@ -1,15 +1,23 @@
-"""Results as Markdown."""
+"""A run's results as Markdown, and as one bar chart for each case."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from benchmarks.registry import CASES, size_label, trial_label
-from benchmarks.results import Measurement, Results, Timing
-from benchmarks.targets import TARGETS, Verdict, judge
+from matplotlib.figure import Figure
+
+from benchmarks.cases import CASES, size_label, trial_label
+from benchmarks.targets import TARGETS, Standing, judge
+from mev_wan.diagnostics.bench.contest import OURS
+from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Timing
+from mev_wan.files.atomic import atomic_path
 
 COLUMNS = ("size", "contender", "median", "range", "rounds", "relative time", "peak memory", "error")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999")  # safe for colour blindness
+BAR_INCHES = 0.22
 
 
-def markdown(results: Results) -> str:
+def markdown(results: BenchResults) -> str:
     machine = results.machine
     sections = [
         f"# Benchmarks on {machine.hardware}",
@@ -29,7 +37,7 @@ def markdown(results: Results) -> str:
         heading = f"## Cut to fit {results.minutes:g} minutes"
         sections += [heading, _bullets(map(trial_label, results.cut)), "`--minutes 0` runs them all."]
     cases = {each.trial.case for each in results.measurements} | {trial.case for trial in results.cut}
-    verdicts = [_verdict_row(judge(target, results)) for target in TARGETS if target.size.case in cases]
+    verdicts = [_standing_row(judge(target, results)) for target in TARGETS if target.size.case in cases]
     scope = "Unless a row says otherwise, it is for a GPU, at 480×832×81 in bfloat16 with 5 events."
     sections += ["## Targets", scope, _table(("what", "target", "measured", "verdict"), verdicts)]
     return "\n\n".join(sections) + "\n"
@@ -74,13 +82,13 @@ def _timing_row(timing: Timing, first: Timing) -> list[str]:
     ]
 
 
-def _verdict_row(verdict: Verdict) -> list[str]:
-    target = verdict.target
+def _standing_row(standing: Standing) -> list[str]:
+    target = standing.target
     measured = ""
-    if verdict.figure is not None:
-        digits = 4 if abs(verdict.figure - target.bound) < 0.005 else 2  # a near miss must not read as the bound
-        measured = f"{verdict.figure:.{digits}f}{target.unit}"
-    return [target.what, f"{target.comparison} {target.bound:g}{target.unit}", measured, verdict.status]
+    if standing.figure is not None:
+        digits = 4 if abs(standing.figure - target.bound) < 0.005 else 2  # a near miss must not read as the bound
+        measured = f"{standing.figure:.{digits}f}{target.unit}"
+    return [target.what, f"{target.comparison} {target.bound:g}{target.unit}", measured, standing.status]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -89,3 +97,44 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _bullets(lines: Iterable[str]) -> str:
     return "\n".join(f"- {line}" for line in lines)
+
+
+def write_plots(results: BenchResults, folder: Path) -> None:
+    charts: dict[tuple[str, bool], dict[str, list[Timing]]] = {}
+    for measurement in sorted(results.measurements, key=lambda each: (each.trial.frames, each.trial.events)):
+        trial, names = measurement.trial, dict.fromkeys(timing.name for timing in measurement.timings)
+        if best := [timing for name in names if (timing := measurement.fastest(name))]:
+            charts.setdefault((trial.case, trial.backward), {})[size_label(trial.but(backward=False))] = best
+    for (case, backward), groups in charts.items():
+        figure = _chart(f"{CASES[case].title}{', forward + backward' * backward}", groups, results)
+        with atomic_path(folder / f"{case}{'-backward' * backward}.png") as draft:
+            figure.savefig(draft, dpi=130)
+
+
+def _chart(title: str, groups: dict[str, list[Timing]], results: BenchResults) -> Figure:
+    names = list(dict.fromkeys(timing.name for timings in groups.values() for timing in timings))
+    names.sort(key=lambda name: name != OURS)  # one colour for ours in every chart
+    rows = sum(len(timings) + 1 for timings in groups.values())
+    figure = Figure((9, 1.9 + BAR_INCHES * rows), layout="constrained")
+    axes = figure.subplots()
+    row, centres, bars = 0, [], {}
+    for timings in groups.values():
+        unit = timings[0].median  # sizes differ a hundredfold, so each group has a scale of its own
+        centres.append(row + (len(timings) - 1) / 2)
+        for timing in timings:
+            low, median, high = (x / unit for x in (min(timing.seconds), timing.median, max(timing.seconds)))
+            colour = COLOURS[names.index(timing.name) % len(COLOURS)]
+            bars[timing.name] = axes.barh(row, median, 0.85, color=colour, xerr=[[median - low], [high - median]])
+            axes.text(high, row, f"  {duration(timing.median)}", va="center", fontsize=8)
+            row += 1
+        row += 1
+
+    axes.set_yticks(centres, [size.replace(", ", "\n", 1) for size in groups], fontsize=9)
+    axes.set_ylim(row - 1.2, -0.8)
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("time relative to each group's first bar (median and range; shorter is better)", fontsize=9)
+    axes.legend(bars.values(), bars, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
+    figure.suptitle(f"{title}\n{results.machine.hardware}, {results.dtype}, {results.suite} suite", fontsize=11)
+    figure.supxlabel(textwrap.fill(results.machine.software, 150), fontsize=7, color="#555555")
+    return figure

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import product
 
-from benchmarks.registry import CASES, FUSIONS
-from benchmarks.trial import Trial
+from benchmarks.cases import CASES, FUSIONS
+from mev_wan.diagnostics.bench.results import Trial
 
 FRAMES = (17, 81, 161, 241)
 EVENTS = (2, 5, 21)

@@ -4,13 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from benchmarks.cases.denoising import FLAT, LONG, SHORT
-from benchmarks.cases.op import DENSE_MASK
+from benchmarks.cases.model import FLAT, LONG, SHORT
 from benchmarks.cases.startup import HELP, LAYERS, TORCH
-from benchmarks.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED
-from benchmarks.results import Measurement, Results
 from benchmarks.suites import CPU_BINDING, CPU_GROWTH, LONG_TAKE
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED
+from mev_wan.diagnostics.bench.op import DENSE_MASK
+from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Trial
 
 Figure = Callable[[Measurement], float | None]
 
@@ -32,7 +31,7 @@ class Target(NamedTuple):
         return suite in self.suites and trial.model_dump(include=_SIZE) == self.size.model_dump(include=_SIZE)
 
 
-class Verdict(NamedTuple):
+class Standing(NamedTuple):
     target: Target
     figure: float | None
     status: Literal["met", "missed", "not measured"]
@@ -122,10 +121,10 @@ def is_target(suite: str, trial: Trial) -> bool:
     return any(target.takes(suite, trial) for target in TARGETS)
 
 
-def judge(target: Target, results: Results) -> Verdict:
+def judge(target: Target, results: BenchResults) -> Standing:
     """Only a trial of exactly the target's size counts: a shallower model, say, leaves it not measured."""
     matching = [each for each in results.measurements if target.takes(results.suite, each.trial)]
     figure = target.figure(matching[0]) if matching and target.gpu in (results.machine.gpu or "") else None
     if figure is None:
-        return Verdict(target, None, "not measured")
-    return Verdict(target, figure, "met" if _COMPARISONS[target.comparison](figure, target.bound) else "missed")
+        return Standing(target, None, "not measured")
+    return Standing(target, figure, "met" if _COMPARISONS[target.comparison](figure, target.bound) else "missed")

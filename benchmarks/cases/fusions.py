@@ -8,11 +8,20 @@ from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
-from benchmarks import inputs
-from benchmarks.contest import OURS, STOCK, STOCK_COMPILED, Contender, Contest, Job, Outputs, tensor_job
-from benchmarks.rig import Rig
-from benchmarks.trial import Trial
 from mev_kernels import block
+from mev_wan.diagnostics.bench import inputs
+from mev_wan.diagnostics.bench.contest import (
+    OURS,
+    STOCK,
+    STOCK_COMPILED,
+    Contender,
+    Contest,
+    Outputs,
+    Workload,
+    tensor_workload,
+)
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
 
 Expression = Callable[..., Tensor | Outputs]
 
@@ -73,16 +82,16 @@ def _contest(trial: Trial, rig: Rig, ours: Expression, stock: Expression, takes:
     states = [rig.randn(1, trial.tokens, rig.widths.dim) for _ in range(takes)]
     grads = [torch.randn_like(states[0]) for _ in range(gives * trial.backward)]
 
-    def job(expression: Expression, dtype: torch.dtype = rig.dtype) -> Job:
-        return tensor_job(expression, [x.to(dtype) for x in states], [x.to(dtype) for x in grads] or None)
+    def workload(expression: Expression, dtype: torch.dtype = rig.dtype) -> Workload:
+        return tensor_workload(expression, [x.to(dtype) for x in states], [x.to(dtype) for x in grads] or None)
 
     contenders = [
-        Contender(STOCK, lambda: job(stock)),
-        Contender(OURS, lambda: job(ours)),
-        Contender(STOCK_COMPILED, lambda: job(torch.compile(stock, fullgraph=True)), compiles=True),
+        Contender(STOCK, lambda: workload(stock)),
+        Contender(OURS, lambda: workload(ours)),
+        Contender(STOCK_COMPILED, lambda: workload(torch.compile(stock, fullgraph=True)), compiles=True),
     ]
     note = (
         f"Ours is the default back end: {'Triton' if rig.on_gpu else 'on the CPU, the portable path'}. Gradients go to "
         "the hidden states alone, as in a LoRA step. Errors are against stock's expression in float32."
     )
-    return Contest(contenders, lambda: job(stock, torch.float32).run(), note)
+    return Contest(contenders, lambda: workload(stock, torch.float32).run(), note)

@@ -6,9 +6,9 @@ import sys
 import sysconfig
 from functools import partial
 
-from benchmarks.contest import Contender, Contest, Job, Outputs, UnavailableError
-from benchmarks.rig import Rig
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, UnavailableError, Workload
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
 
 TORCH, LAYERS, HELP = "import torch", "import mev_wan.nn", "mev-wan --help"
 
@@ -19,16 +19,16 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     return Contest([*imports, Contender(HELP, _help)], note=note, in_process=False)
 
 
-def _help() -> Job:
+def _help() -> Workload:
     script = shutil.which("mev-wan", path=sysconfig.get_path("scripts")) or shutil.which("mev-wan")
     if script is None:
         raise UnavailableError("the mev-wan command is not installed")
     return _process(script, "--help")
 
 
-def _process(*command: str) -> Job:
+def _process(*command: str) -> Workload:
     def run() -> Outputs:
         subprocess.run(command, capture_output=True, check=True)
         return []
 
-    return Job(run)
+    return Workload(run)

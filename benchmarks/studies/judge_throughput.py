@@ -19,7 +19,7 @@ from mev_wan.vlm import Answer, Question, ask_all, open_model
 SDKS = ("gemini", "openai")
 
 
-class Verdict(BaseModel):
+class Reply(BaseModel):
     happened: bool
 
 
@@ -29,7 +29,7 @@ def make_questions(folder: Path, count: int) -> list[Question]:
     for index in track(range(count), "Writing videos"):
         path = folder / f"{index}.mp4"
         write_video(path, np.random.default_rng(index).integers(256, size=(17, 32, 32, 3), dtype=np.uint8), fps=16)
-        questions.append(Question("Did it happen?", Verdict, path, fps=8))
+        questions.append(Question("Did it happen?", Reply, path, fps=8))
     return questions
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks import runner
 from benchmarks.__main__ import main
-from benchmarks.registry import CASES
-from benchmarks.results import Results
+from benchmarks.cases import CASES
 from benchmarks.suites import EVENTS, FRAMES, select
 from benchmarks.targets import TARGETS, is_target
+from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.files.stored import read_stored
 
 APPROXIMATE = ("binding", "window", "long_step", "growth", "fast")  # their contenders compute different things
@@ -17,7 +17,7 @@ APPROXIMATE = ("binding", "window", "long_step", "growth", "fast")  # their cont
 
 def results_in(folder):
     (path,) = folder.glob("*/results.json")
-    return read_stored(path, Results)
+    return read_stored(path, BenchResults)
 
 
 def test_the_smoke_suite_runs_every_case(tmp_path, capsys):
@@ -42,10 +42,10 @@ def test_the_smoke_suite_runs_every_case(tmp_path, capsys):
 
 
 def test_a_stopped_run_keeps_what_it_measured(tmp_path, monkeypatch):
-    def run_trial(trial, *arguments, real=runner.run_trial):
+    def run_trial(contest, trial, *arguments, real=runner.run_trial):
         if trial.backward:
             raise KeyboardInterrupt
-        return real(trial, *arguments)
+        return real(contest, trial, *arguments)
 
     monkeypatch.setattr(runner, "run_trial", run_trial)
     assert main(["--smoke", "--only", "layer", "--out", str(tmp_path)]) == 130

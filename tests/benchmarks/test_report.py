@@ -3,8 +3,7 @@ from datetime import datetime
 import pytest
 
 from benchmarks.report import duration, markdown
-from benchmarks.results import Machine, Measurement, Results, Timing
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench.results import BenchResults, Machine, Measurement, Timing, Trial
 
 CPU_SIZE = {"frames": 17, "height": 128, "width": 128}
 
@@ -14,7 +13,7 @@ def report(trial, timings, suite="gpu", gpu="NVIDIA H100"):
         timings = [Timing(name=name, seconds=[seconds]) for name, seconds in timings.items()]
     machine = Machine(cpu="A CPU", threads=2, gpu=gpu, system="Linux", versions={"torch": "2.11"})
     run = {"started": datetime(2026, 1, 1), "suite": suite, "dtype": "bfloat16", "minutes": 8, "finished": True}
-    return markdown(Results(machine=machine, measurements=[Measurement(trial=trial, timings=timings)], **run))
+    return markdown(BenchResults(machine=machine, measurements=[Measurement(trial=trial, timings=timings)], **run))
 
 
 def verdicts(text):

@@ -1,4 +1,4 @@
-"""The results file."""
+"""What to measure, what was measured, and the results file. Reading one needs no torch."""
 
 import statistics
 from collections.abc import Callable
@@ -7,7 +7,39 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from benchmarks.trial import Trial
+FULL_DEPTH = 30  # Wan 1.3B's layers
+
+
+class Trial(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    case: str
+    frames: int = 81
+    height: int = 480
+    width: int = 832
+    events: int = 5
+    layers: int = FULL_DEPTH
+    backward: bool = False
+    compiled: bool = False  # whether contenders that need torch.compile take part
+    warmups: int = 2  # memory is watched in the last, so the first can compile and make the optimizer's state
+    repeats: int = 10
+    estimate: float = 1  # seconds, set-up included. It serves the time budget, and is never reported as a result.
+
+    def but(self, **changes: object) -> "Trial":
+        return Trial.model_validate(self.model_dump() | changes)
+
+    @property
+    def latent_frames(self) -> int:
+        return (self.frames - 1) // 4 + 1
+
+    @property
+    def tokens_per_frame(self) -> int:
+        return (self.height // 16) * (self.width // 16)
+
+    @property
+    def tokens(self) -> int:
+        return self.latent_frames * self.tokens_per_frame
+
 
 MAX_ERROR = 0.1  # far above bfloat16's rounding over 30 layers: past it, a contender computes something else
 
@@ -67,7 +99,7 @@ class Machine(BaseModel):
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
 
-class Results(BaseModel):
+class BenchResults(BaseModel):
     format_version: Literal[1] = 1
     started: datetime
     suite: str

@@ -1,21 +1,63 @@
-"""Naming the hardware and the libraries, with nothing that identifies their owner."""
+"""Where a run computes, how wide its models are, and how its results name the machine."""
 
 import platform
 import re
-import subprocess
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from benchmarks.results import Machine
-from benchmarks.rig import Rig
+from mev_wan.diagnostics.bench.results import Machine
 
 LIBRARIES = ("mev-wan", "diffusers", "transformers", "peft", "xformers")
 
 
+@dataclass(frozen=True)
+class Widths:
+    """Wan 1.3B's by default, with its UMT5-XXL text encoder and its VAE."""
+
+    heads: int = 12
+    head_dim: int = 128
+    ffn: int = 8960
+    text: int = 4096
+    text_ffn: int = 10240
+    text_heads: int = 64
+    vae: int = 96
+
+    @property
+    def dim(self) -> int:
+        return self.heads * self.head_dim
+
+
+TINY = Widths(heads=2, head_dim=16, ffn=48, text=24, text_ffn=32, text_heads=1, vae=4)
+
+
+@dataclass(frozen=True)
+class Rig:
+    device: torch.device
+    widths: Widths
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"  # ROCm too
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.on_gpu else torch.float32
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+
+
 def describe_machine(rig: Rig) -> Machine:
+    """The hardware and the libraries, with nothing that identifies their owner."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with suppress(ImportError):
         import triton  # its distribution has another name on ROCm
@@ -24,10 +66,6 @@ def describe_machine(rig: Rig) -> Machine:
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    with suppress(OSError, subprocess.CalledProcessError):
-        command = ["git", "describe", "--always", "--dirty"]
-        described = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True)
-        versions["commit"] = described.stdout.strip()
 
     gpu = None
     if rig.on_gpu:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.contest import UnavailableError
+from mev_wan.diagnostics.bench.contest import UnavailableError
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [1,F·P,H,d] and k, v [1,E,S,H,d], to [1,F·P,H,d]
 

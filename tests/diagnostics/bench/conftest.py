@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.rig import TINY, Rig
+from mev_wan.diagnostics.bench.rig import TINY, Rig
 
 
 @pytest.fixture

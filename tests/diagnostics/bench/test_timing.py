@@ -3,12 +3,10 @@ import math
 import pytest
 import torch
 
-from benchmarks import timing
-from benchmarks.contest import Contender, Contest, Job, UnavailableError
-from benchmarks.memory import run_watching_memory
-from benchmarks.results import Timing
-from benchmarks.runner import run_trial
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench import op, timing
+from mev_wan.diagnostics.bench.contest import Contender, Contest, UnavailableError, Workload
+from mev_wan.diagnostics.bench.results import Timing, Trial
+from mev_wan.diagnostics.bench.timing import run_trial, run_watching_memory
 
 TRIAL = Trial(case="op", warmups=2, repeats=3)
 
@@ -27,7 +25,7 @@ class Clock:
             self.now, self.calls = self.now + seconds, self.calls + name
             return [torch.tensor([value])]
 
-        return Contender(name, lambda: Job(run))
+        return Contender(name, lambda: Workload(run))
 
 
 @pytest.fixture
@@ -66,7 +64,7 @@ def test_a_failure_is_recorded_and_stops_no_one_else(clock, rig):
 
 
 def test_a_case_that_cannot_be_set_up_is_recorded(rig):
-    assert "4n+1" in run_trial(Trial(case="op", frames=18), rig).reason
+    assert "4n+1" in run_trial(op.contest, Trial(case="op", frames=18), rig).reason
 
 
 @pytest.mark.parametrize(("deadline", "rounds"), [(1, [1, 0]), (7, [2, 2]), (math.inf, [3, 3])])
@@ -88,5 +86,5 @@ def test_peak_memory_is_what_a_job_holds_and_the_most_it_allocates(rig):
         torch.empty(5000)
         return [torch.empty(2000), torch.empty(1000)]
 
-    _, peak = run_watching_memory(Job(run, (layer, {"a view": layer.weight[:1]})), rig)
+    _, peak = run_watching_memory(Workload(run, (layer, {"a view": layer.weight[:1]})), rig)
     assert peak == 4 * (100 * 100 + 5000)

@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from benchmarks import inputs
-from benchmarks.contest import Contender, Contest, Job, Outputs
-from benchmarks.rig import Rig
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench import inputs
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.nn import TemporalCrossAttention
 
 EVENT_COUNTS = (2, 5, 21)
@@ -20,7 +20,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     x, times = rig.randn(1, trial.tokens, dim).requires_grad_(), inputs.frame_times(trial, rig)
     grad = torch.randn_like(x) if trial.backward else None
 
-    def build(count: int) -> Job:
+    def build(count: int) -> Workload:
         events = inputs.event_condition(trial.but(events=count), rig, dim)
 
         @torch.set_grad_enabled(trial.backward)
@@ -28,7 +28,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
             out = layer(x, events, times)
             return torch.autograd.grad(out, [x, *layer.parameters()], grad) if trial.backward else [out]
 
-        return Job(run, (layer, x, events, grad))
+        return Workload(run, (layer, x, events, grad))
 
     contenders = [Contender(f"{count} events", partial(build, count)) for count in EVENT_COUNTS]
     return Contest(contenders, note="The whole call: ReRoPE, the four projections, the op and the gate.")

@@ -3,23 +3,22 @@ import re
 import pytest
 import torch
 
-from benchmarks import inputs
-from benchmarks.cases import op_baselines
-from benchmarks.cases.generate import word_tokenizer
-from benchmarks.cases.op_baselines import KeyTable
-from benchmarks.contest import OURS, STOCK, tensor_job
-from benchmarks.registry import CASES
-from benchmarks.rig import Rig
-from benchmarks.timing import measure, relative_error
-from benchmarks.trial import Trial
+from benchmarks.cases import CASES
 from mev_kernels import event_attention
+from mev_wan.diagnostics.bench import inputs, op_baselines
+from mev_wan.diagnostics.bench.contest import OURS, STOCK, tensor_workload
+from mev_wan.diagnostics.bench.op_baselines import KeyTable
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
+from mev_wan.diagnostics.bench.timing import measure, relative_error
+from mev_wan.diagnostics.bench.video import word_tokenizer
 from mev_wan.nn import ReRoPE
 
 SMALL = Trial(case="op", frames=17, height=32, width=48, layers=1, warmups=1, repeats=1)
 
 
 def build(case, rig):
-    return {each.name: each.build() for each in CASES[case].load()(SMALL, rig).contenders if not each.compiles}
+    return {each.name: each.build() for each in CASES[case].contest(SMALL, rig).contenders if not each.compiles}
 
 
 def plain_xformers(q, k, v, attn_bias):
@@ -44,8 +43,8 @@ def test_each_baseline_computes_the_op(name, skip, frames, events, rig, monkeypa
     grads = None if name == "flex" else [torch.randn_like(q)]  # it has no backward pass on the CPU
 
     table = KeyTable.build(k, *timing, skip)
-    actual = tensor_job(getattr(op_baselines, name)(table, q).attend, (q, k, v), grads).run()
-    expected = tensor_job(lambda *qkv: event_attention(*qkv, *timing, "reference"), (q, k, v), grads).run()
+    actual = tensor_workload(getattr(op_baselines, name)(table, q).attend, (q, k, v), grads).run()
+    expected = tensor_workload(lambda *qkv: event_attention(*qkv, *timing, "reference"), (q, k, v), grads).run()
     assert len(actual) == (4 if grads else 1) and relative_error(actual, expected) < 1e-5
     assert (table.token.shape[1] < bound.lengths.sum()) == skip
 
@@ -61,12 +60,12 @@ def test_texts_have_real_lengths(rig):
 
 
 def test_only_our_guided_step_runs_the_event_branch_and_only_once(rig):
-    jobs, calls = build("guided_step", rig), []
-    ours, stock = jobs[OURS].holds[0], jobs[STOCK].holds[0]
+    workloads, calls = build("guided_step", rig), []
+    ours, stock = workloads[OURS].holds[0], workloads[STOCK].holds[0]
     ours.blocks[0].event_attn.register_forward_hook(lambda *_: calls.append("events"))
     ours.register_forward_hook(lambda *_: calls.append(OURS))
     stock.register_forward_hook(lambda *_: calls.append(STOCK))
-    jobs[OURS].run(), jobs[STOCK].run()
+    workloads[OURS].run(), workloads[STOCK].run()
     assert calls == ["events", OURS, OURS, STOCK, STOCK]
     assert all(type(module).__module__.startswith(("torch.", "diffusers.")) for module in stock.modules())
 
@@ -74,10 +73,10 @@ def test_only_our_guided_step_runs_the_event_branch_and_only_once(rig):
 def test_lora_steps_train_like_adapters_and_disturb_no_other_contender(rig):
     forward = build("forward", rig)[STOCK]
     before, trained = forward.run()[0], {}
-    for name, job in build("lora_step", rig).items():
-        model = job.holds[0]
+    for name, workload in build("lora_step", rig).items():
+        model = workload.holds[0]
         start = {key: weight.detach().clone() for key, weight in model.named_parameters()}
-        job.run()
+        workload.run()
         trained[name] = {key: w.shape for key, w in model.named_parameters() if not torch.equal(w, start[key])}
         assert model.is_gradient_checkpointing
 
@@ -100,6 +99,6 @@ def test_cases_run_in_a_gpus_precision(case, rig):
         dtype = torch.bfloat16
 
     half, trial = HalfRig(rig.device, rig.widths), SMALL.but(frames=5, backward=True, repeats=0)
-    timings = measure(CASES[case].load()(trial, half), trial, half).timings
+    timings = measure(CASES[case].contest(trial, half), trial, half).timings
     assert sum(not timing.reason for timing in timings) >= 2, timings
     assert all(timing.error < 0.03 for timing in timings if timing.error is not None), timings

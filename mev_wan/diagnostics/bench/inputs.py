@@ -5,22 +5,22 @@ from itertools import accumulate, cycle, islice, pairwise
 import torch
 from torch import Tensor
 
-from benchmarks.rig import Rig
-from benchmarks.trial import Trial
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.sampling import Sampling
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import Event, Timeline, latent_frame_times
 
 FPS, TEXT_LENGTH = Sampling().fps, Sampling().max_sequence_length
 PROMPT_TOKENS = 30
-# MEV's captions run from 25 to 60 tokens. Cycles, not draws, so that 5 events and 21 have captions alike.
+# MEV's captions run from 25 to 60 tokens. A fixed cycle gives 5 events and 21 the same mean length.
 CAPTION_TOKENS = (42, 25, 60, 34, 51)
 RELATIVE_DURATIONS = (1.0, 0.8, 1.3, 0.9, 1.1, 0.7, 1.2)
 WORDS = [f"w{index}" for index in range(1000)]
 
 
 def sentence(tokens: int, first_word: int = 0) -> str:
-    """A word a token, less one for the end mark. No two are alike, as the pipeline encodes a repeat only once."""
+    """`tokens` long with its end token. Vary `first_word`, since the pipeline encodes a repeated text only once."""
     return " ".join(WORDS[first_word : first_word + tokens - 1])
 
 

@@ -13,12 +13,12 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
-from benchmarks import inputs
-from benchmarks.contest import Contest, Job, Outputs
-from benchmarks.rig import Rig
-from benchmarks.trial import Trial
-from benchmarks.wan import model_contenders
 from mev_wan.data.video.write import write_video
+from mev_wan.diagnostics.bench import inputs
+from mev_wan.diagnostics.bench.contest import Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
+from mev_wan.diagnostics.bench.steps import model_contenders
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.sampling import Request, Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline
@@ -32,11 +32,11 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     settings = Sampling(height=trial.height, width=trial.width, num_frames=trial.frames, num_inference_steps=STEPS)
     tokenizer = word_tokenizer()
     with rig.device:
-        encoder = _text_encoder(rig, len(tokenizer))
+        encoder = text_encoder(rig, len(tokenizer))
         vae = AutoencoderKLWan(base_dim=rig.widths.vae).eval()  # float32, as Wan asks
 
-    def job(pipeline: Any, transformer: Any, make_frames: Callable[[Any], np.ndarray]) -> Job:
-        pipe = pipeline(tokenizer, encoder, vae, _scheduler(), transformer)
+    def workload(pipeline: Any, transformer: Any, make_frames: Callable[[Any], np.ndarray]) -> Workload:
+        pipe = pipeline(tokenizer, encoder, vae, stock_scheduler(), transformer)
 
         def run() -> Outputs:
             with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):  # the pipelines' progress bars
@@ -44,7 +44,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
                 write_video(Path(folder) / "video.mp4", frames, settings.fps)
             return [torch.from_numpy(frames)]
 
-        return Job(run, (encoder, vae, transformer))
+        return Workload(run, (encoder, vae, transformer))
 
     def our_frames(pipe: MEVWanPipeline) -> np.ndarray:
         return dict(sample_frames(pipe, [Request(timeline, settings, seed=0)]))[0]
@@ -56,8 +56,8 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     contenders = model_contenders(
         trial,
         rig,
-        ours=lambda model: job(MEVWanPipeline, model, our_frames),
-        stock=lambda model: job(WanPipeline, model, stock_frames),
+        ours=lambda model: workload(MEVWanPipeline, model, our_frames),
+        stock=lambda model: workload(WanPipeline, model, stock_frames),
     )
     note = (
         f"Text encoding, denoising, VAE decoding and writing the mp4, but not loading. Scaled down: {STEPS} steps "
@@ -67,31 +67,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     return Contest(contenders, note=note)
 
 
-def fast(trial: Trial, rig: Rig) -> Contest:
-    timeline, tokenizer, steps = inputs.timeline(trial), word_tokenizer(), Sampling().num_inference_steps
-    size = {"height": trial.height, "width": trial.width, "num_frames": trial.frames, "output_type": "latent"}
-    with rig.device:
-        encoder = _text_encoder(rig, len(tokenizer))
-
-    def job(pipeline: Any, transformer: Any, prompt: Any, steps: int, **options: str) -> Job:
-        pipe = pipeline(tokenizer, encoder, None, _scheduler(), transformer)
-        pipe.set_progress_bar_config(disable=True)
-        return Job(lambda: [pipe(prompt, num_inference_steps=steps, **size | options).frames], transformer, steps=steps)
-
-    contenders = model_contenders(
-        trial,
-        rig,
-        ours=lambda model: job(MEVWanPipeline, model, timeline, steps, preset="fast"),
-        stock=lambda model: job(WanPipeline, model, timeline.prompt, 2 * STEPS),
-    )
-    note = (
-        f"The pipeline's call without decoding, for each step. Ours runs all {steps} steps, on a schedule of reuse "
-        f"that does not depend on the weights. Stock's steps are all alike, so it runs {2 * STEPS}."
-    )
-    return Contest(contenders, note=note)
-
-
-def _scheduler() -> UniPCMultistepScheduler:
+def stock_scheduler() -> UniPCMultistepScheduler:
     return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
 
 
@@ -103,7 +79,7 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", unk_token="<unk>")
 
 
-def _text_encoder(rig: Rig, vocabulary: int) -> UMT5EncoderModel:
+def text_encoder(rig: Rig, vocabulary: int) -> UMT5EncoderModel:
     widths = rig.widths
     sizes = {"d_model": widths.text, "d_ff": widths.text_ffn, "num_heads": widths.text_heads, "d_kv": 64}
     return UMT5EncoderModel(UMT5Config(vocab_size=vocabulary, num_layers=TEXT_LAYERS, **sizes)).to(rig.dtype).eval()

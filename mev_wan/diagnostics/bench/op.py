@@ -6,14 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks import inputs
-from benchmarks.cases import op_baselines
-from benchmarks.cases.op_baselines import Baseline, KeyTable
-from benchmarks.contest import OURS, Contender, Contest, Job, Outputs, UnavailableError, tensor_job
-from benchmarks.rig import Rig
-from benchmarks.sdpa import restricted
-from benchmarks.trial import Trial
 from mev_kernels import event_attention
+from mev_wan.diagnostics.bench import inputs, op_baselines
+from mev_wan.diagnostics.bench.contest import (
+    OURS,
+    Contender,
+    Contest,
+    Outputs,
+    UnavailableError,
+    Workload,
+    restricted,
+    tensor_workload,
+)
+from mev_wan.diagnostics.bench.op_baselines import Baseline, KeyTable
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.nn import ReRoPE
 
 DENSE_MASK, FOLDED_SDPA = "dense mask", "folded SDPA"
@@ -26,18 +33,20 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     q, k = rig.randn(1, trial.tokens, *heads), events.tokens.unflatten(-1, heads)
     v, grads = torch.randn_like(k), [torch.randn_like(q)] if trial.backward else None
 
-    def ours(backend: str) -> Job:
-        return tensor_job(lambda q, k, v: event_attention(q, k, v, *timing, backend), (q, k, v), grads, timing)
+    def ours(backend: str) -> Workload:
+        return tensor_workload(lambda q, k, v: event_attention(q, k, v, *timing, backend), (q, k, v), grads, timing)
 
     def baseline(
         name: str, make: Callable[[KeyTable, Tensor], Baseline], skip: bool, kernel: str = "", compiles: bool = False
     ) -> Contender:
-        def build() -> Job:
+        def build() -> Workload:
             if make is op_baselines.flex and trial.backward and not rig.on_gpu:
                 raise UnavailableError("it has no backward pass on the CPU")
             attend, holds = make(KeyTable.build(k, *timing, skip), q)
-            job = tensor_job(torch.compile(attend, fullgraph=True) if compiles else attend, (q, k, v), grads, holds)
-            return restricted(job, kernel) if kernel else job
+            workload = tensor_workload(
+                torch.compile(attend, fullgraph=True) if compiles else attend, (q, k, v), grads, holds
+            )
+            return restricted(workload, kernel) if kernel else workload
 
         setting = filter(None, ["skipping" * skip, kernel, "compiled" * compiles])
         return Contender(name, build, ", ".join(setting), compiles)
@@ -50,7 +59,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
             attend = partial(event_attention, backend="reference", tokens_per_frame=size, token_offset=start)
             attend = partial(attend, lengths=events.lengths, offset=events.offset, bias=events.bias)
             frame_q, *frame_grads = (x[:, start : start + size].to(precise) for x in (q, *(grads or ())))
-            frames.append(tensor_job(attend, (frame_q, k.to(precise), v.to(precise)), frame_grads or None).run())
+            frames.append(tensor_workload(attend, (frame_q, k.to(precise), v.to(precise)), frame_grads or None).run())
         parts = list(zip(*frames, strict=True))  # out and dq are split between frames; dk and dv sum over them
         return [*(torch.cat(part, 1) for part in parts[:2]), *(torch.stack(part).sum(0) for part in parts[2:])]
 

@@ -1,12 +1,16 @@
-"""What a case hands to the timer."""
+"""What a case hands to the timer: contenders that do the same work, and a reference for their results."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from mev_kernels.check import SDPA_BACKENDS
 
 Outputs = Sequence[Tensor]
 
@@ -17,7 +21,7 @@ class UnavailableError(Exception):
     """A contender cannot run here, for the reason given."""
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """A contender, set up. Only `run` is timed."""
 
     run: Callable[[], Outputs]
@@ -28,8 +32,8 @@ class Job(NamedTuple):
 
 class Contender(NamedTuple):
     name: str
-    build: Callable[[], Job]
-    setting: str = ""  # a baseline may enter with several, and is then judged by its fastest
+    build: Callable[[], Workload]
+    setting: str = ""  # a baseline may run with several settings, and its fastest counts
     compiles: bool = False
 
 
@@ -38,12 +42,12 @@ class Contest:
     contenders: Sequence[Contender]
     reference: Callable[[], Outputs] | str | None = None  # the right outputs, or the contender that gives them
     note: str = ""
-    in_process: bool = True  # otherwise there is no memory to watch
+    in_process: bool = True  # false for workloads that start a process, whose memory is not measured
 
 
-def tensor_job(
+def tensor_workload(
     function: Callable[..., Tensor | Outputs], inputs: Outputs, grads: Outputs | None, holds: object = ()
-) -> Job:
+) -> Workload:
     """`function(*inputs)`. Given a gradient for each output, the inputs' gradients follow the outputs."""
     leaves = [x.detach().requires_grad_(grads is not None) for x in inputs]
 
@@ -55,4 +59,23 @@ def tensor_job(
             return outputs
         return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
-    return Job(run, (leaves, grads, holds))
+    return Workload(run, (leaves, grads, holds))
+
+
+def restricted(workload: Workload, backend: str) -> Workload:
+    """The workload, with SDPA held to one of its back ends."""
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        try:
+            with (
+                sdpa_kernel(SDPA_BACKENDS[backend.lower()]),
+                warnings.catch_warnings(action="ignore"),
+            ):  # refusals are wordy
+                yield
+        except RuntimeError as error:
+            if str(error).startswith(("No available kernel", "No viable backend")):
+                raise UnavailableError(f"SDPA's {backend} back end does not take this call here") from None
+            raise
+
+    return workload._replace(context=context)

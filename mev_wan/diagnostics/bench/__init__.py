@@ -1,0 +1,1 @@
+"""The benchmark harness, and the cases that `mev-wan bench` runs. The suite in `benchmarks/` uses both."""

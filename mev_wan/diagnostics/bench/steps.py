@@ -1,0 +1,163 @@
+"""Wan's transformer on random weights, against stock's: a guided denoising step, and a LoRA training step."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from peft import LoraConfig
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from mev_wan.diagnostics.bench import inputs
+from mev_wan.diagnostics.bench.contest import (
+    OURS,
+    OURS_COMPILED,
+    STOCK,
+    STOCK_COMPILED,
+    Contender,
+    Contest,
+    Outputs,
+    Workload,
+)
+from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.rig import Rig
+from mev_wan.models.adapters.settings import AdapterDesign
+from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
+from mev_wan.models.sampling import MAX_WINDOW
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+from mev_wan.models.window import TimeWindow
+from mev_wan.training.flow import sample_flow
+
+TIMESTEP = 700.0
+SHIFT = 3.0  # Wan 1.3B's
+
+
+def model_contenders(
+    trial: Trial,
+    rig: Rig,
+    ours: Callable[[MEVWanTransformer3DModel], Workload],
+    stock: Callable[[WanTransformer3DModel], Workload],
+) -> list[Contender]:
+    """Each side, eager and regionally compiled. Every contender has its own modules, over one copy of the weights."""
+
+    def build(is_ours: bool, compiled: bool) -> Workload:
+        model = our_model(trial, rig) if is_ours else _sharing_weights(_random_wan(rig, trial.layers))
+        workload = (ours if is_ours else stock)(model)
+        if compiled:
+            model.compile_repeated_blocks(fullgraph=True)
+        return workload
+
+    sides = ((STOCK, False, False), (OURS, True, False), (STOCK_COMPILED, False, True), (OURS_COMPILED, True, True))
+    return [
+        Contender(name, functools.partial(build, is_ours, compiled), compiles=compiled)
+        for name, is_ours, compiled in sides
+    ]
+
+
+def our_model(trial: Trial, rig: Rig, event_preset: str | None = "default") -> MEVWanTransformer3DModel:
+    return MEVWanTransformer3DModel.from_wan(_sharing_weights(_random_wan(rig, trial.layers)), event_preset)
+
+
+@functools.lru_cache(maxsize=1)
+def _random_wan(rig: Rig, layers: int) -> WanTransformer3DModel:
+    """In the dtypes that `from_pretrained` gives."""
+    widths = rig.widths
+    with rig.device:
+        model = WanTransformer3DModel(
+            num_attention_heads=widths.heads,
+            attention_head_dim=widths.head_dim,
+            ffn_dim=widths.ffn,
+            text_dim=widths.text,
+            num_layers=layers,
+        )
+    for name, weight in model.named_parameters():
+        if set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):
+            weight.data = weight.data.to(rig.dtype)
+    return model.eval()
+
+
+def _sharing_weights(model: WanTransformer3DModel) -> WanTransformer3DModel:
+    """New modules and parameters on the same storage, so that one's LoRA or compilation reaches no other."""
+    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()})
+
+
+class GuidedStep:
+    """Guidance's two passes, on inputs that all contenders share."""
+
+    def __init__(self, trial: Trial, rig: Rig) -> None:
+        self.latents, self.timestep = inputs.latents(trial, rig), torch.tensor([TIMESTEP], device=rig.device)
+        self.prompt, self.negative_prompt = inputs.padded_text(rig), inputs.padded_text(rig)
+        self.timing = inputs.event_condition(trial, rig, rig.widths.text), inputs.frame_times(trial, rig)
+
+    def stock(self, model: Any) -> Workload:
+        return self._workload(model, self.prompt, self.negative_prompt)
+
+    def flat(self, model: Any, prompt: Tensor) -> Workload:
+        return self._workload(model, model.prepare(prompt), model.prepare(self.negative_prompt))
+
+    def timed(self, model: Any, **options: Any) -> Workload:
+        texts = model.prepare(self.prompt, *self.timing), model.prepare(self.negative_prompt)
+        return self._workload(model, *texts, **options)
+
+    def windowed(self, model: Any) -> Workload:
+        return self.timed(model, attention_kwargs={"window": TimeWindow.anchored(MAX_WINDOW, *self.timing)})
+
+    def _workload(self, model: Any, conditional: object, unconditional: object, **options: Any) -> Workload:
+        @torch.no_grad()
+        def run() -> Outputs:
+            model(self.latents, self.timestep, conditional, **options)
+            return [model(self.latents, self.timestep, unconditional, **options).sample]
+
+        return Workload(run, (model, self.latents, conditional, unconditional))
+
+
+def guided_step(trial: Trial, rig: Rig) -> Contest:
+    step = GuidedStep(trial, rig)
+    note = (
+        "Guidance's two passes. Ours has events in the first, and its texts prepared beforehand, as in the pipeline; "
+        "stock has no events. Errors are the second pass's, against eager stock."
+    )
+    return Contest(model_contenders(trial, rig, step.timed, step.stock), STOCK, note)
+
+
+def lora_step(trial: Trial, rig: Rig) -> Contest:
+    design = AdapterDesign()
+    latents, text = inputs.latents(trial, rig), inputs.padded_text(rig)
+    events, times = inputs.event_condition(trial, rig, rig.widths.text), inputs.frame_times(trial, rig)
+
+    def workload(model: Any, **conditions: object) -> Workload:
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in trainable:
+            weight.data = weight.data.float()
+        model.train().enable_gradient_checkpointing()
+        optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
+
+        def run() -> Outputs:
+            flow = sample_flow(latents, SHIFT)
+            with torch.autocast(rig.device.type, torch.bfloat16, enabled=rig.dtype == torch.bfloat16):
+                prediction = model(flow.noisy.to(rig.dtype), flow.timestep, text, **conditions).sample
+            loss = mse_loss(prediction.float(), flow.velocity)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return [loss.detach()]
+
+        return Workload(run, (model, optimizer, latents, text, conditions))
+
+    def ours(model: Any) -> Workload:
+        add_adapter(model, design)
+        return workload(model, events=events, frame_times=times)
+
+    def stock(model: Any) -> Workload:
+        lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(LORA_TARGETS))
+        model.requires_grad_(False).add_adapter(lora)
+        return workload(model)
+
+    note = (
+        f"Forward, backward and fused AdamW, with checkpointing and a float32 LoRA of rank {design.lora_rank} on the "
+        "same projections. Ours also trains the event branch; stock has no events."
+    )
+    return Contest(model_contenders(trial, rig, ours, stock), note=note)

@@ -1,0 +1,152 @@
+"""Measuring a contest. Contenders warm up and then take turns, so that a machine's drift affects all alike."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.profiler import profile
+
+from mev_wan.diagnostics.bench.contest import Contest, Outputs, UnavailableError, Workload
+from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
+from mev_wan.diagnostics.bench.rig import Rig
+
+SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are timed several at once, or synchronising would dominate
+
+
+def run_trial(
+    make_contest: Callable[[Trial, Rig], Contest], trial: Trial, rig: Rig, deadline: float = math.inf
+) -> Measurement:
+    """Set a contest up on seeded inputs and measure it. A failure is recorded in the result, not raised."""
+    start = time.monotonic()
+    try:
+        if trial.compiled:
+            torch.compiler.reset()  # or a second size would get slower kernels, for dynamic shapes
+        torch.cuda.empty_cache()
+        with torch.random.fork_rng([rig.device] if rig.on_gpu else []):
+            torch.manual_seed(0)
+            measurement = measure(make_contest(trial, rig), trial, rig, deadline)
+    except Exception as error:  # even the inputs may not fit, and the next trial's may
+        measurement = Measurement(trial=trial, reason=explain(error))
+    measurement.wall_seconds = time.monotonic() - start
+    return measurement
+
+
+def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf) -> Measurement:
+    """Past `deadline`, on `time.monotonic`'s clock, no contender is set up and no further round begins."""
+    expected = contest.reference() if callable(contest.reference) else None
+    timings = [Timing(name=contender.name, setting=contender.setting) for contender in contest.contenders]
+    entrants = []
+    for contender, timing in zip(contest.contenders, timings, strict=True):
+        with _recording_failure(timing):
+            if contender.compiles and not trial.compiled:
+                raise UnavailableError("left out, to save the time of compiling")
+            if time.monotonic() > deadline:
+                raise UnavailableError("the time budget ran out")
+            workload = contender.build()
+            outputs, timing.peak_bytes = _warm_up(workload, trial.warmups, rig, contest.in_process)
+            if contest.reference == contender.name:
+                expected = outputs
+            elif expected is not None:
+                timing.error = relative_error(outputs, expected)
+            entrants.append(_Entrant(workload, timing, rig))
+
+    for turn in range(trial.repeats):
+        if turn and time.monotonic() > deadline:
+            break
+        for entrant in reversed(entrants) if turn % 2 else entrants:
+            entrant.take_turn()
+    return Measurement(trial=trial, timings=timings, note=contest.note)
+
+
+def relative_error(actual: Outputs, expected: Outputs) -> float:
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(actual, expected, strict=True)]
+    return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
+
+
+def explain(error: Exception) -> str:
+    """The error as one line with no paths, since results are shared and compilers name the user's folders."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    line = next(iter(str(error).strip().splitlines()), "")
+    line = line if isinstance(error, UnavailableError) else f"{type(error).__name__}: {line}"
+    return re.sub(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^\s/\\'\"]+){2,}", "<path>", line)[:200]
+
+
+class _Entrant:
+    def __init__(self, workload: Workload, timing: Timing, rig: Rig) -> None:
+        self.workload, self.timing, self.rig = workload, timing, rig
+        self.calls = 1
+
+    def take_turn(self) -> None:
+        if self.timing.reason:
+            return
+        with _recording_failure(self.timing), self.workload.context():
+            seconds = self._sample()
+            if not self.timing.seconds and seconds < SHORTEST_SAMPLE:
+                self.calls = math.ceil(SHORTEST_SAMPLE / seconds)
+                seconds = self._sample()
+            self.timing.seconds.append(seconds / self.workload.steps)
+
+    def _sample(self) -> float:
+        self.rig.synchronize()
+        start = time.perf_counter()
+        for _ in range(self.calls):
+            self.workload.run()
+        self.rig.synchronize()
+        return (time.perf_counter() - start) / self.calls
+
+
+def _warm_up(workload: Workload, runs: int, rig: Rig, watch_memory: bool) -> tuple[Outputs, int | None]:
+    with workload.context():
+        for _ in range(runs - 1):
+            workload.run()
+        return run_watching_memory(workload, rig) if watch_memory else (workload.run(), None)
+
+
+@contextmanager
+def _recording_failure(timing: Timing) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # compilers and drivers raise all sorts, and the other contenders must still run
+        timing.seconds, timing.reason = [], explain(error)
+
+
+def run_watching_memory(workload: Workload, rig: Rig) -> tuple[Outputs, int]:
+    """One run's outputs, and its peak in bytes: all that the workload holds, plus the most that the run allocates."""
+    storages = [x.untyped_storage() for x in _tensors(workload.holds) if x.device.type == rig.device.type]
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    if rig.on_gpu:
+        torch.cuda.reset_peak_memory_stats(rig.device)
+        before = torch.cuda.memory_allocated(rig.device)
+        outputs = workload.run()
+        return outputs, held + torch.cuda.max_memory_allocated(rig.device) - before
+    with _quiet_profile(profile_memory=True) as profiler:  # the CPU's allocator keeps no statistics of its own
+        outputs = workload.run()
+    changes = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return outputs, held + max(accumulate((event.nbytes() for event in changes), initial=0))
+
+
+@contextmanager
+def _quiet_profile(**options: Any) -> Iterator[Any]:
+    """Without the variable, the profiler prints a line at every start and stop."""
+    with patch.dict(os.environ, KINETO_LOG_LEVEL="6"), profile(**options) as profiler:
+        yield profiler
+
+
+def _tensors(holder: object) -> Iterator[Tensor]:
+    if isinstance(holder, Tensor):
+        yield holder
+    elif isinstance(holder, nn.Module | torch.optim.Optimizer):
+        yield from _tensors(vars(holder))
+    elif isinstance(holder, dict | list | tuple):
+        for part in holder.values() if isinstance(holder, dict) else holder:
+            yield from _tensors(part)
