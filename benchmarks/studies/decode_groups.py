@@ -20,7 +20,7 @@ from mev_wan.data.clips import read_clips
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.picture import PLANAR_RGB, SCALER
 from mev_wan.timeline import event_groups, frame_event_indices
-from mev_wan.training.caching.release import find_annotations, find_videos
+from mev_wan.training.cache.sources import find_annotations, find_videos
 
 
 def ours(footage: Footage, take: Take, clips: list[np.ndarray], clip: np.ndarray) -> Iterator[np.ndarray]:

@@ -13,8 +13,8 @@ from mev_wan.errors import InputError
 if TYPE_CHECKING:
     from mev_wan.data import Subset
     from mev_wan.models.sampling import Sampling
-    from mev_wan.training.cache import Manifest
-    from mev_wan.training.caching.buckets import Buckets
+    from mev_wan.training.cache.manifest import Manifest
+    from mev_wan.training.cache.plan import Buckets
 
 SKIPS_SHOWN = 10
 
@@ -51,8 +51,8 @@ def run(arguments: Namespace) -> None:
     from mev_wan.data import Footage, read_exclusions
     from mev_wan.data.annotations.takes import PROMPT_KEYS
     from mev_wan.models.folder import ModelFolder
-    from mev_wan.training.caching.release import find_annotations, find_videos
-    from mev_wan.training.plan import plan_groups
+    from mev_wan.training.cache.plan import plan_groups
+    from mev_wan.training.cache.sources import find_annotations, find_videos
 
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InputError(f"{arguments.out}: not a folder")
@@ -79,7 +79,7 @@ def run(arguments: Namespace) -> None:
     footage = Footage(arguments.videos or find_videos(arguments.annotations, arguments.revision))
 
     from mev_wan.runtime import Ranks
-    from mev_wan.training.prepare import prepare
+    from mev_wan.training.cache.prepare import prepare
 
     manifest = prepare(plan, footage, model, arguments.out, arguments.device)
     if Ranks.from_environment().rank == 0:
@@ -87,7 +87,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _buckets(arguments: Namespace, settings: "Sampling") -> "Buckets":
-    from mev_wan.training.caching.buckets import Buckets
+    from mev_wan.training.cache.plan import Buckets
 
     if arguments.sizes and (arguments.height or arguments.width):
         raise InputError("give --sizes, or --height and --width, but not both")
@@ -118,8 +118,8 @@ def _parts(text: str, pattern: str, option: str, example: str) -> tuple[str, ...
 
 
 def _report(manifest: "Manifest", out: Path) -> None:
-    from mev_wan.training.cache import MANIFEST
-    from mev_wan.training.plan import describe_speedups
+    from mev_wan.training.cache.manifest import MANIFEST
+    from mev_wan.training.cache.plan import describe_speedups
 
     samples = manifest.samples
     print(f"{out}: {len(samples)} groups from {len({sample.take for sample in samples})} takes")

@@ -10,7 +10,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.training.cache import read_manifest
+    from mev_wan.training.cache.manifest import read_manifest
     from mev_wan.training.recipe import read_recipe
 
     recipe = read_recipe(arguments.recipe, arguments.overrides)

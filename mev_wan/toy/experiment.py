@@ -13,8 +13,8 @@ from mev_wan.timeline import Timeline
 from mev_wan.toy import world
 from mev_wan.toy.dataset import write_dataset
 from mev_wan.toy.judge import Score, Verdict, judge, score
-from mev_wan.training.plan import plan_groups
-from mev_wan.training.prepare import prepare
+from mev_wan.training.cache.plan import plan_groups
+from mev_wan.training.cache.prepare import prepare
 from mev_wan.training.recipe import RECIPES, read_recipe
 from mev_wan.training.train import train
 

@@ -16,8 +16,8 @@ from mev_wan.files.stored import open_tensors
 from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import latent_frame_times
-from mev_wan.training.cache import TENSOR, Manifest, Sample, tensor_path
-from mev_wan.training.caching.store import is_finished
+from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, tensor_path
+from mev_wan.training.cache.store import is_finished
 from mev_wan.training.order import BatchOrder, Draw
 from mev_wan.training.recipe import Recipe
 from mev_wan.training.signals import STOP_SIGNALS

@@ -14,7 +14,7 @@ from mev_wan.data import write_video
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.vae import decode_latents
 from mev_wan.progress import track
-from mev_wan.training.cache import Sample
+from mev_wan.training.cache.manifest import Sample
 from mev_wan.training.data import Batch, CachedBatches
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.order import Draw

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mev_wan.training.cache import Sample
+from mev_wan.training.cache.manifest import Sample
 
 
 class Draw(NamedTuple):

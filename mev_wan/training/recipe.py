@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from mev_wan.models.adapters.settings import AdapterDesign
-from mev_wan.training.recipe_files import RECIPES, Folder, Section, read_recipe_file
+from mev_wan.training.engine.recipes import RECIPES, Folder, Section, read_recipe_file
 
 
 class DataSettings(Section):

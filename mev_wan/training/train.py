@@ -19,9 +19,10 @@ from mev_wan.models.adapters.weights import adapter_parameters, add_adapter, bas
 from mev_wan.models.folder import ENCODERS, ModelFolder
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-from mev_wan.training.cache import Manifest, Sample, content_key, read_manifest
-from mev_wan.training.caching.held_out import CacheSplit
+from mev_wan.training.cache.held_out import CacheSplit
+from mev_wan.training.cache.manifest import Manifest, Sample, content_key, read_manifest
 from mev_wan.training.data import CachedBatches, make_loader
+from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.monitors import FixedNoiseLoss, Gates, Progress, SampleVideos
 from mev_wan.training.order import BatchOrder
@@ -29,7 +30,6 @@ from mev_wan.training.preflight import Preflight
 from mev_wan.training.recipe import Recipe
 from mev_wan.training.run_folder import RunFolder, RunRecord
 from mev_wan.training.supervisor import Monitor, Supervisor
-from mev_wan.training.trainer import make_trainer
 
 logger = logging.getLogger(__name__)
 

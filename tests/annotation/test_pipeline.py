@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mev_wan.training.cache import read_manifest
+from mev_wan.training.cache.manifest import read_manifest
 from tests.annotation.scoring.folders import write_joint_folder
 from tests.annotation.scripted import Scripted
 from tests.docs.pages import DOCS, run_page

@@ -11,8 +11,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
 from mev_wan.data import write_video
-from mev_wan.training.cache import read_manifest
-from mev_wan.training.caching import release
+from mev_wan.training.cache import sources
+from mev_wan.training.cache.manifest import read_manifest
 
 SMALL = "--model", "wan", "--out", "c", "--num-frames", 5, "--height", 16, "--width", 16
 
@@ -40,7 +40,7 @@ def hub(toy_release, tmp_path, monkeypatch):
                 link.symlink_to(shutil.copy(toy_release / name, tmp_path / f"blob{names.index(name)}"))
         return str(tmp_path / "snapshot")
 
-    monkeypatch.setattr(release, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(sources, "snapshot_download", snapshot_download)
     return calls
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from mev_wan.data import read_annotations, read_video
 from mev_wan.evaluation import read_results
-from mev_wan.training.cache import read_manifest
+from mev_wan.training.cache.manifest import read_manifest
 from tests.docs.pages import DOCS, run_page
 
 GUIDES = DOCS / "guides"

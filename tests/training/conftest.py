@@ -2,8 +2,8 @@ import pytest
 
 from mev_wan.data import Footage
 from mev_wan.models.folder import ModelFolder
-from mev_wan.training.plan import plan_groups
-from mev_wan.training.prepare import prepare
+from mev_wan.training.cache.plan import plan_groups
+from mev_wan.training.cache.prepare import prepare
 
 
 def make_cache(release, model, out, num_frames=9, height=32, **grouping):

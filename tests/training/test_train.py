@@ -14,10 +14,10 @@ from mev_wan.errors import DivergenceError, StoppedError
 from mev_wan.files.stored import write_stored
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.training import preflight
-from mev_wan.training.cache import MANIFEST, TENSOR, read_manifest, tensor_path
+from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
+from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.recipe import RECIPES, read_recipe
 from mev_wan.training.train import train
-from mev_wan.training.trainer import make_trainer
 from tests.fixtures import locked_by_another_process, write_stock_folder
 
 

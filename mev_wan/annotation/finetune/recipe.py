@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from mev_wan.annotation.segmenting.prompts import SCHEMAS, Target
-from mev_wan.training import recipe_files
+from mev_wan.training.engine import recipes
+from mev_wan.training.engine.recipes import Folder, Section, read_recipe_file
 from mev_wan.training.recipe import ScheduleSettings, ValidationSettings
-from mev_wan.training.recipe_files import Folder, Section, read_recipe_file
 
-RECIPES = recipe_files.RECIPES / "segmenter"
+RECIPES = recipes.RECIPES / "segmenter"
 
 
 class DataSettings(Section):

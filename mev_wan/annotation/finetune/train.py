@@ -18,11 +18,11 @@ from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
 from mev_wan.files.locks import locked
 from mev_wan.training.data import outlive_stop_signals
+from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.monitors import Progress
 from mev_wan.training.recipe import ParallelSettings, Recipe
 from mev_wan.training.run_folder import RunRecord
 from mev_wan.training.supervisor import Monitor
-from mev_wan.training.trainer import make_trainer
 from mev_wan.vlm.local.chat import load
 from mev_wan.vlm.local.folder import fetch, folder_version
 

@@ -14,10 +14,10 @@ from mev_wan.data.splits import CONFIRMED, FRACTIONS, Split, content_of, refuse_
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text
 from mev_wan.files.stored import read_stored
-from mev_wan.training.cache import MANIFEST, Sample, read_manifest
-from mev_wan.training.caching import ledger
-from mev_wan.training.caching.store import write_record
-from mev_wan.training.plan import Plan
+from mev_wan.training.cache import ledger
+from mev_wan.training.cache.manifest import MANIFEST, Sample, read_manifest
+from mev_wan.training.cache.plan import Plan
+from mev_wan.training.cache.store import write_record
 
 ALL_TRAIN = (1.0, 0.0, 0.0)  # the fractions of a cache with no split
 IN_TEST = "it is in the test split"

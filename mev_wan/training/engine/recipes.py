@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from mev_wan.errors import InputError, describe, located
 from mev_wan.files.documents import RepeatedKey, load_yaml
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, or clone
 MAX_BYTES = 1 << 20
 MAX_BASES = 8

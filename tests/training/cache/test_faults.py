@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 from mev_wan import InputError
 from mev_wan.data import Footage
 from mev_wan.runtime import Ranks
-from mev_wan.training.cache import MANIFEST, TENSOR, read_manifest, tensor_path
-from mev_wan.training.caching import encoders, encoding
+from mev_wan.training.cache import encoders, encoding
+from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
 from tests.fixtures import locked_by_another_process
 
 KILLED = """
@@ -35,7 +35,7 @@ main(sys.argv[1:])
 RANK = """
 import os, sys
 from mev_wan.cli import main
-from mev_wan.training.caching import encoding
+from mev_wan.training.cache import encoding
 
 rank, port, other_port, *words = sys.argv[1:]
 write = encoding.write_tensor

@@ -17,7 +17,7 @@ from mev_wan.models.folder import ENCODERS, ModelFolder
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.vae import encode_frames
 from mev_wan.runtime import is_out_of_memory, pick_device
-from mev_wan.training.cache import content_key
+from mev_wan.training.cache.manifest import content_key
 
 ON_DEVICE, BY_LAYER, ON_CPU = "whole", "one layer at a time", "on the CPU"
 

@@ -11,7 +11,7 @@ from mev_wan.errors import DivergenceError, InputError
 from mev_wan.files.atomic import atomic_path, clear_partial
 from mev_wan.files.locks import locked
 from mev_wan.files.stored import open_tensors, save_tensors, write_stored
-from mev_wan.training.cache import TENSOR, tensor_path
+from mev_wan.training.cache.manifest import TENSOR, tensor_path
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 
 from mev_wan import InputError, MEVWanPipeline
 from mev_wan.models.folder import ModelFolder
-from mev_wan.training.caching import encoders
+from mev_wan.training.cache import encoders
 
 FRAMES = np.zeros((1, 5, 16, 16, 3), np.uint8)
 

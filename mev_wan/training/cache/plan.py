@@ -1,6 +1,7 @@
-"""Which groups of events a dataset yields, and why the rest is left out. Needs no model and no video."""
+"""Which groups of events a dataset yields, in which buckets, and why the rest is left out. Needs no model or video."""
 
-from collections.abc import Collection, Set
+import math
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,45 @@ from mev_wan.data import Skipped, Splits, Subset, Take, read_annotations
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
 from mev_wan.files.stored import read_stored
-from mev_wan.models.sampling import Sampling
+from mev_wan.models.sampling import Sampling, VideoGrid
 from mev_wan.timeline import EventGroup, Timeline, event_groups
-from mev_wan.training.caching.buckets import Buckets
-from mev_wan.training.caching.connectives import cut_captions
+from mev_wan.training.cache.connectives import cut_captions
+
+
+@dataclass(frozen=True)
+class Buckets:
+    sizes: tuple[tuple[int, int], ...]  # height and width
+    lengths: tuple[int, ...]  # in frames
+    fps: float
+
+    @classmethod
+    def of(cls, settings: Sampling, sizes: Iterable[tuple[int, int]] = (), lengths: Iterable[int] = ()) -> "Buckets":
+        """Where none is named, the settings' own."""
+        return cls(
+            tuple(sorted(set(sizes))) or ((settings.height, settings.width),),
+            tuple(sorted(set(lengths))) or (settings.num_frames,),
+            settings.fps,
+        )
+
+    def check(self, grid: VideoGrid) -> None:
+        for height, width in self.sizes:
+            for length in self.lengths:
+                grid.check(Sampling().replace(height=height, width=width, num_frames=length))
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        """The nearest aspect ratio, and of equal ones the nearest area."""
+
+        def distance(size: tuple[int, int]) -> tuple[float, float]:
+            rows, columns = math.log(size[0] / height), math.log(size[1] / width)
+            return round(abs(rows - columns), 9), abs(rows + columns)
+
+        return min(self.sizes, key=distance)
+
+    def length_for(self, group: EventGroup, max_speedup: float | None) -> int:
+        """The nearest to the group's own length among those that keep to the cap, or else the longest."""
+        natural = (group.end - group.start) * self.fps
+        allowed = [n for n in self.lengths if max_speedup is None or group.speedup(n, self.fps) <= max_speedup]
+        return min(allowed, key=lambda length: (abs(length - natural), -length), default=self.lengths[-1])
 
 
 @dataclass(frozen=True)

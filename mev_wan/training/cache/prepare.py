@@ -9,16 +9,15 @@ from mev_wan.errors import InputError, located
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.runtime import Ranks
-from mev_wan.training.cache import MANIFEST, Manifest, Sample
-from mev_wan.training.caching import ledger
-from mev_wan.training.caching.disk import missing_keys
-from mev_wan.training.caching.encoders import Encoders
-from mev_wan.training.caching.encoding import clip_work, encode_clips, encode_texts
-from mev_wan.training.caching.held_out import CacheSplit
-from mev_wan.training.caching.jobs import Jobs
-from mev_wan.training.caching.store import claimed, write_record
-from mev_wan.training.caching.survey import survey_takes
-from mev_wan.training.plan import Plan
+from mev_wan.training.cache import ledger
+from mev_wan.training.cache.encoders import Encoders
+from mev_wan.training.cache.encoding import clip_work, encode_clips, encode_texts, missing_keys
+from mev_wan.training.cache.held_out import CacheSplit
+from mev_wan.training.cache.manifest import MANIFEST, Manifest, Sample
+from mev_wan.training.cache.plan import Plan
+from mev_wan.training.cache.samples import Jobs
+from mev_wan.training.cache.store import claimed, write_record
+from mev_wan.training.cache.survey import survey_takes
 
 
 def prepare(plan: Plan, footage: Footage, model: ModelFolder, out: Path, device: str | None = None) -> Manifest:

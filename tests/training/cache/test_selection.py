@@ -12,10 +12,9 @@ from mev_wan import InputError
 from mev_wan.data import Footage, Subset, write_video
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
-from mev_wan.training.cache import MANIFEST, TENSOR, read_manifest, tensor_path
-from mev_wan.training.caching.buckets import Buckets
-from mev_wan.training.plan import plan_groups
-from mev_wan.training.prepare import prepare
+from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
+from mev_wan.training.cache.plan import Buckets, plan_groups
+from mev_wan.training.cache.prepare import prepare
 
 SETTINGS = Sampling(height=16, width=16, num_frames=5)
 

@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 
 from mev_wan import Event
 from mev_wan.data import read_annotations
-from mev_wan.training.cache import TENSOR, read_manifest, tensor_path
-from mev_wan.training.caching.connectives import cut_captions
+from mev_wan.training.cache.connectives import cut_captions
+from mev_wan.training.cache.manifest import TENSOR, read_manifest, tensor_path
 
 
 @pytest.mark.parametrize(

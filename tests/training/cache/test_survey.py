@@ -3,8 +3,8 @@ import json
 import numpy as np
 
 from mev_wan.data import Footage, write_video
-from mev_wan.training.cache import read_manifest
-from mev_wan.training.caching.survey import SURVEYS
+from mev_wan.training.cache.manifest import read_manifest
+from mev_wan.training.cache.survey import SURVEYS
 from tests.fixtures import delay_picture
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from mev_wan.errors import InputError
-from mev_wan.training.caching.release import find_annotations
+from mev_wan.training.cache.sources import find_annotations
 
 
 def test_a_release_s_json_comes_before_its_tables_and_parquet_before_csv(tmp_path):

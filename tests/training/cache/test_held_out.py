@@ -13,7 +13,7 @@ from mev_wan.data import write_video
 from mev_wan.data.splits import join_copies
 from mev_wan.files.content import hash_file
 from mev_wan.models.adapters.settings import find_adapter
-from mev_wan.training.cache import read_manifest, tensor_path
+from mev_wan.training.cache.manifest import read_manifest, tensor_path
 from mev_wan.training.data import CachedBatches
 from mev_wan.training.module import EventFlowMatching
 

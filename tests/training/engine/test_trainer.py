@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from mev_wan import InputError
 from mev_wan.runtime import Ranks
+from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.recipe import read_recipe
 from mev_wan.training.signals import requeue_slurm_job
-from mev_wan.training.trainer import make_trainer
 
 JOB = {"JOB_ID": 71, "JOB_NAME": "mev", "NTASKS": 4, "TASKS_PER_NODE": 4, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
 STEP = {"STEP_NUM_TASKS": 4, "TASK_PID": 1}
@@ -80,7 +80,7 @@ def test_the_batch_script_gives_miopen_a_folder_on_each_node(tmp_path):
     (tmp_path / "srun").write_text('#!/bin/sh\necho "$MIOPEN_USER_DB_PATH $MIOPEN_CUSTOM_CACHE_DIR $1"\n')
     (tmp_path / "srun").chmod(0o755)
     environment = {"PATH": str(tmp_path), "USER": "me", "SLURM_JOB_ID": "7"}
-    script = Path(__file__).parents[2] / "examples" / "train.sbatch"
+    script = Path(__file__).parents[3] / "examples" / "train.sbatch"
     lines = subprocess.check_output(["/bin/bash", script], env=environment, text=True).splitlines()
     assert lines == [f"/tmp/miopen-me-7 /tmp/miopen-me-7 {word}" for word in ("mkdir", "--kill-on-bad-exit=1")]
 
