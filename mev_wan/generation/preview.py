@@ -45,7 +45,7 @@ def frame_attention(timeline: Timeline, settings: Sampling, stride: int = 4, pre
         rerope = PRESETS[str(preset)]()
     timeline = timeline.scaled_to(settings.num_frames / settings.fps)
     times = torch.tensor(latent_frame_times(settings.num_frames, settings.fps, stride), dtype=torch.float32)
-    spans = [(event.start, event.end) for event in timeline.events]
+    spans = [event.weighted_span for event in timeline.events]
     bound = rerope.bind(EventCondition.from_captions([[torch.ones(1, 1)] * len(spans)], [spans]), times[None])
     bias = bound.bias[0, :, : len(spans)]
     shares = bias.softmax(-1).nan_to_num() * bound.presence[0, :, None]
@@ -77,7 +77,7 @@ def draw(attention: Attention, title: str) -> Figure:
         if len(reached := np.flatnonzero(weights)):
             frames, times = slice(reached[0], reached[-1] + 1), edges[reached[0] : reached[-1] + 2]
             strips.append(_steps(times, tops[frames, index], -shares[frames]))
-            humps.append(_steps(times, index + 0.4, -0.8 * weights[frames]))
+            humps.append(_steps(times, index + 0.4, -0.8 * weights[frames] / max(1, attention.weights.max())))
             colours.append(COLOURS[index % len(COLOURS)])
     for axes, shapes in ((above, strips), (below, humps)):
         axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)

@@ -22,7 +22,7 @@ class TimeWindow(NamedTuple):
         """Anchor each frame at the start of its event: the latest starter in an overlap, and none in a gap."""
         if events is None or frame_times is None:
             return cls(frames)
-        start, end = events.spans.to(frame_times)[:, None].unbind(-1)
+        start, end = events.spans.to(frame_times)[:, None, :, :2].unbind(-1)
         now, valid = frame_times[..., None], events.token_mask.any(-1).to(frame_times.device)
         playing = valid[:, None] & (start <= now) & (now < end)
         latest_start = torch.where(playing, start, -math.inf).amax(-1)

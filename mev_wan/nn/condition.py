@@ -14,25 +14,32 @@ class EventCondition(NamedTuple):
 
     tokens: Tensor  # [B,E,S,C]
     token_mask: Tensor  # bool [B,E,S]
-    spans: Tensor  # seconds [B,E,2], half-open
+    spans: Tensor  # seconds [B,E,2], half-open; or [B,E,3], with each event's weight last
 
     @classmethod
     def from_captions(
         cls, captions: Sequence[Sequence[Tensor]], spans: Sequence[Sequence[Sequence[float]]]
     ) -> "EventCondition":
-        """Pad a ragged batch: for each sample, its captions' [length, C] tokens and their (start, end)."""
+        """Pad a ragged batch: for each sample, its captions' [length, C] tokens and their (start, end).
+
+        A span may be (start, end, weight), where the weight multiplies the attention to its caption.
+        """
         every = [caption for sample in captions for caption in sample]
         shape = len(captions), max(map(len, captions)), max(map(len, every))
         tokens = every[0].new_zeros(*shape, every[0].shape[-1])
         token_mask = torch.zeros(shape, dtype=torch.bool)
-        padded_spans = torch.zeros(*shape[:2], 2)
+        padded_spans = torch.tensor([0.0, 0.0, 1.0]).repeat(*shape[:2], 1)
         for b, sample in enumerate(zip(captions, spans, strict=True)):
             for e, (caption, span) in enumerate(zip(*sample, strict=True)):
                 if not -math.inf < span[0] < span[1] < math.inf:
                     raise ValueError(f"event {e} of sample {b} must end after it starts, but spans {tuple(span)}")
+                if len(span) > 2 and not 0 < span[2] < math.inf:
+                    raise ValueError(f"event {e} of sample {b} must have a weight above 0, not {span[2]}")
                 tokens[b, e, : len(caption)] = caption
                 token_mask[b, e, : len(caption)] = True
-                padded_spans[b, e] = torch.as_tensor(span)
+                padded_spans[b, e, : len(span)] = torch.as_tensor(span)
+        if (padded_spans[..., 2] == 1).all():
+            padded_spans = padded_spans[..., :2].contiguous()
         return cls(tokens, token_mask, padded_spans).to(tokens.device)
 
     def to(
@@ -45,6 +52,12 @@ class EventCondition(NamedTuple):
     def keep(self, samples: Tensor) -> "EventCondition":
         """The condition with no events for the samples where bool `samples` [B] is false."""
         return self._replace(token_mask=self.token_mask & samples[:, None, None])
+
+    def weigh(self, bias: Tensor) -> Tensor:
+        """`bias` [B,F,E] plus the log of each event's weight."""
+        if self.spans.shape[-1] == 2:
+            return bias
+        return bias + self.spans[:, None, :, 2].where(self.token_mask.any(-1)[:, None], 1).to(bias.dtype).log()
 
     def at_least_two(self) -> "EventCondition":
         """Pad to two events of two tokens: the compiler makes a graph of its own for any smaller size."""

@@ -52,10 +52,10 @@ class ReRoPE(nn.Module):
     def bind(self, events: EventCondition, frame_times: Tensor) -> BoundEvents:
         events = events.at_least_two()
         tokens, lengths = events.packed()
-        offset, bias = self(events.spans, frame_times, lengths > 0)
+        offset, bias = self(events.spans[..., :2], frame_times, lengths > 0)
         # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
         presence = (bias.amax(-1) - self._bias(bias.new_full((), 0.5))).exp().clamp(max=1)
-        return BoundEvents(tokens, lengths, offset, bias, presence)
+        return BoundEvents(tokens, lengths, offset, events.weigh(bias), presence)
 
     def _bias(self, delta: Tensor) -> Tensor:
         if not self.window:

@@ -11,6 +11,7 @@ from mev_wan.errors import InputError
 
 MAX_EVENTS = 1_000
 MAX_SECONDS = 1_000_000
+MAX_WEIGHT = 1_000
 
 _STOPS = ".!?…。！？"
 _PAUSES = ",;:，；： "
@@ -18,16 +19,26 @@ _PAUSES = ",;:，；： "
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """`caption` happens from `start` up to, but not including, `end`."""
+    """`caption` happens from `start` up to, but not including, `end`.
+
+    `weight` multiplies the attention to the caption: above 1 for a stronger event, below 1 for a weaker one.
+    """
 
     caption: str
     start: float
     end: float
+    weight: float = 1.0
 
     def __post_init__(self) -> None:
         _check_text("caption", self.caption)
         if not self.caption.strip():
             raise InputError("the caption is empty")
+        if type(self.weight) is not float or self.weight != 1:
+            if isinstance(self.weight, bool) or not isinstance(self.weight, Real):
+                raise InputError(f"weight must be a number, not {type(self.weight).__name__}")
+            if not 1 / MAX_WEIGHT <= self.weight <= MAX_WEIGHT:  # NaN fails this too
+                raise InputError(f"weight must be between {1 / MAX_WEIGHT} and {MAX_WEIGHT:,}, not {self.weight}")
+            object.__setattr__(self, "weight", float(self.weight))
         if type(self.start) is type(self.end) is float and 0 <= self.start < self.end <= MAX_SECONDS:
             return  # nearly every event of a dataset
         for name in ("start", "end"):
@@ -43,6 +54,11 @@ class Event:
     @property
     def duration(self) -> float:
         return self.end - self.start
+
+    @property
+    def weighted_span(self) -> tuple[float, float, float]:
+        """As `EventCondition.from_captions` takes it."""
+        return self.start, self.end, self.weight
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -74,8 +90,12 @@ class Timeline:
         return Timeline(self.prompt, stretch(self.events, 0.0, self.duration, seconds))
 
     def to_dict(self) -> dict[str, Any]:
-        """What a timeline file holds."""
-        events = [{"caption": event.caption, "start": event.start, "end": event.end} for event in self.events]
+        """What a timeline file holds. A weight of 1 is left out."""
+        events = [
+            {"caption": event.caption, "start": event.start, "end": event.end}
+            | ({} if event.weight == 1 else {"weight": event.weight})
+            for event in self.events
+        ]
         return {"prompt": self.prompt, "events": events}
 
     def flat_prompt(self) -> str:
@@ -89,9 +109,9 @@ class Timeline:
         return f"{opening}{'' if closed else '.'} {story}"
 
 
-def event_order(event: Event) -> tuple[float, float, str]:
+def event_order(event: Event) -> tuple[float, float, str, float]:
     """A total order, so that the order in which events were given never shows."""
-    return event.start, event.end, event.caption
+    return event.start, event.end, event.caption, event.weight
 
 
 def stretch(events: Iterable[Event], start: float, end: float, seconds: float) -> list[Event]:
@@ -102,7 +122,7 @@ def stretch(events: Iterable[Event], start: float, end: float, seconds: float) -
     for event in events:
         first, last = ((time - start) / (end - start) * seconds for time in (event.start, event.end))
         last = max(last, math.ulp(0.0))  # rounding must not empty a very short span
-        stretched.append(Event(event.caption, min(first, math.nextafter(last, 0.0)), last))
+        stretched.append(Event(event.caption, min(first, math.nextafter(last, 0.0)), last, event.weight))
     return stretched
 
 

@@ -8,7 +8,15 @@ from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
 from mev_wan.timeline import subtitles
 from mev_wan.timeline.events import Event, Timeline
-from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, span_end, text_field
+from mev_wan.timeline.fields import (
+    as_mapping,
+    known_fields,
+    list_field,
+    seconds_field,
+    span_end,
+    text_field,
+    weight_field,
+)
 from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, from_longlive, from_prompt_relay, from_tie
 
 MAX_BYTES = 1 << 20
@@ -109,10 +117,10 @@ def _relay_text(text: str) -> str:
 
 
 def _event(entry: object, previous_end: float) -> Event:
-    fields = known_fields(entry, ("caption", "start", "end", "duration"))
+    fields = known_fields(entry, ("caption", "start", "end", "duration", "weight"))
     start, end, duration = (seconds_field(fields, key) for key in ("start", "end", "duration"))
     if start is None:
         if end is not None:
             raise InputError("has an end but no start")
         start = previous_end
-    return Event(text_field(fields, "caption"), start, span_end(start, end, duration))
+    return Event(text_field(fields, "caption"), start, span_end(start, end, duration), weight_field(fields))

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mev_wan.nn import ReRoPE
+from mev_wan.nn import EventCondition, ReRoPE
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 durations = st.lists(st.floats(0.3, 6), min_size=1, max_size=21)
@@ -107,3 +107,13 @@ def test_times_stay_float32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         inside = ReRoPE()(*arguments)
     torch.testing.assert_close(inside, ReRoPE()(*arguments), rtol=0, atol=0)
+
+
+def test_a_weight_adds_its_log_to_the_bias_and_changes_nothing_else():
+    captions, times = [[torch.randn(2, 4)] * 2, [torch.randn(3, 4)]], torch.linspace(0, 3, 9).expand(2, -1)
+    plain, weighted = (
+        ReRoPE().bind(EventCondition.from_captions(captions, [[(0, 1, weight), (2, 3)], [(0, 3)]]), times)
+        for weight in (1, 0.25)
+    )
+    plain.bias[0, :, 0] += math.log(0.25)
+    torch.testing.assert_close(weighted, plain)

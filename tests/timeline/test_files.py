@@ -128,3 +128,17 @@ def test_unreadable_files_are_named(read, tmp_path, name):
         read_timeline(tmp_path / name)
     with pytest.raises(InputError, match="save the file as UTF-8"):
         read('{"prompt": "café"}', name, "cp1252")
+
+
+def test_a_weight_is_kept_and_stored_only_where_it_is_not_one(read):
+    timeline = read("events:\n- {caption: up, duration: 1, weight: 2.5}\n- {caption: down, duration: 1, weight: 1}")
+    assert timeline.events == (Event("up", 0, 1, weight=2.5), Event("down", 1, 2))
+    assert [event.weight for event in timeline.scaled_to(5).events] == [2.5, 1]
+    assert timeline.to_dict()["events"][1] == {"caption": "down", "start": 1.0, "end": 2.0}
+    assert read(json.dumps(timeline.to_dict()), "t.json") == timeline
+
+
+@pytest.mark.parametrize("weight", ["0", "-1", "nan", "1e9", "strong", "true", "[2]", ""])
+def test_a_weight_must_be_a_positive_number(read, weight):
+    with pytest.raises(InputError, match="event 1: weight must be"):
+        read(f"events:\n- caption: up\n  duration: 1\n  weight: {weight}")

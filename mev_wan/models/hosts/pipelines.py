@@ -78,7 +78,7 @@ def encode_timelines(
     tokens = _encode_captions(pipe, captions, max_sequence_length or _default(pipe, "max_sequence_length"))
     events = EventCondition.from_captions(
         [[tokens[event.caption] for event in timeline.events] for timeline in timelines],
-        [[(event.start, event.end) for event in timeline.events] for timeline in timelines],
+        [[event.weighted_span for event in timeline.events] for timeline in timelines],
     )
     times = latent_frame_times(num_frames, fps, getattr(pipe, host_of(pipe.transformer).frame_stride)).tolist()
     padding = times[:1] * (-len(times) % frames_a_patch(pipe.transformer))  # CogVideoX 1.5 drops these from the front

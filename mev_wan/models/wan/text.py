@@ -65,7 +65,7 @@ class TimelineEncoding(WanPipeline):
         text = pad_texts([next(embeddings) for _ in timelines], length)
         events = EventCondition.from_captions(
             [[next(embeddings) for _ in timeline.events] for timeline in timelines],
-            [[(event.start, event.end) for event in timeline.events] for timeline in timelines],
+            [[event.weighted_span for event in timeline.events] for timeline in timelines],
         )
         times = latent_frame_times(settings.num_frames, settings.fps, self.vae_scale_factor_temporal)
         frame_times = torch.tensor(times, dtype=torch.float32, device=text.device).expand(len(timelines), -1)

@@ -240,3 +240,10 @@ def test_a_missing_vocabulary_is_refused_and_an_unknown_config_key_is_not(stock_
     (copy / "tokenizer" / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
         MEVWanPipeline.from_pretrained(copy)
+
+
+def test_an_event_of_weight_two_counts_as_two_of_it(pipe):
+    first, second = TIMELINE.events[0], Event("it stretches", 0.3, 0.8)
+    doubled = sample(pipe, Timeline("a hill", [first, second, second]))
+    weighted = sample(pipe, Timeline("a hill", [first, Event("it stretches", 0.3, 0.8, weight=2)]))
+    assert relative_error(weighted, doubled) < 1e-5 < relative_error(weighted, sample(pipe, TIMELINE))
