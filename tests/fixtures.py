@@ -129,7 +129,10 @@ def baseline_cache(toy_release, stock_folder, tmp_path_factory):
 
     out = tmp_path_factory.mktemp("baselines")
     words = toy_release / "annotations" / "mev.json", "--videos", toy_release, "--model", stock_folder, "--out", out
-    assert main(["prepare", *map(str, words), "--height=16", "--width=48", "--num-frames=9", "--baselines"]) == 0
+    assert (
+        main(["prepare", *map(str, words), "--height=16", "--width=48", "--num-frames=9", "--baselines", "--paper"])
+        == 0
+    )
     return out
 
 

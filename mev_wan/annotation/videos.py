@@ -10,15 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mev_wan.data import Footage, Skipped, Take
+from mev_wan.data.footage import videos_folder
 from mev_wan.data.video.decoding import video_seconds
 from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError, printable
-
-
-def videos_folder(footage: Path) -> Path:
-    """Where `Footage(footage)` looks."""
-    return footage / "videos" if (footage / "videos").is_dir() else footage
 
 
 def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,22 +20,38 @@ SKIPS_SHOWN = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("annotations", metavar="ANNOTATIONS", help="a file, a folder or a Hub dataset's id")
-    parser.add_argument("--videos", type=Path, metavar="DIR", help="tar shards or video files (default: the release's)")
+    parser.add_argument(
+        "annotations",
+        metavar="ANNOTATIONS",
+        help="a folder of clips and captions, an annotation file or a Hub dataset's id",
+    )
+    parser.add_argument(
+        "--videos", type=Path, metavar="DIR", help="tar shards or video files (default: beside the annotations)"
+    )
     add_time_unit_option(parser)
     parser.add_argument("--revision", help="of a Hub dataset: a branch, tag or commit")
     parser.add_argument("--out", required=True, type=Path, metavar="CACHE", help="what it already holds is reused")
-    add_model_options(parser, "4n+1 frames for each group (default: the model's)")
+    add_model_options(parser, "4n+1 frames in the longest group (default: the model's)")
 
     def add_list(option: str, metavar: str, help: str) -> None:
         parser.add_argument(option, type=_items, action="extend", default=[], metavar=f"{metavar},...", help=help)
 
     add_list("--sizes", "HxW", "size buckets: each video goes to the nearest aspect ratio")
     add_list("--lengths", "FRAMES", "length buckets: each group goes to the nearest to its own length")
-    parser.add_argument("--min-events", type=int, default=2, help="in a group (default: 2)")
-    parser.add_argument("--max-events", type=int, default=5, help="in a group (default: 5)")
-    parser.add_argument("--longest-only", action="store_true", help="leave out groups that lie within another")
-    parser.add_argument("--max-speedup", type=float, help="leave out groups that would play faster than this")
+    parser.add_argument(
+        "--paper",
+        action=BooleanOptionalAction,
+        help="squeeze every run of 2 to 5 events into one length, as the paper does, and do not keep the real speed "
+        "(default: off for a new cache, otherwise as the cache was made)",
+    )
+    parser.add_argument("--min-events", type=int, help="in a group (default: 1, or 2 with --paper)")
+    parser.add_argument("--max-events", type=int, help="in a group (default: any number, or 5 with --paper)")
+    parser.add_argument("--longest-only", action="store_true", help="with --paper, leave out groups inside another")
+    parser.add_argument(
+        "--max-speedup",
+        type=float,
+        help="cut a take that would play faster than this (default: 1.15); with --paper, leave such groups out",
+    )
     add_list("--prompts", "LENGTH", "the global captions to cache (default: short,middle,long)")
     parser.add_argument("--baselines", action="store_true", help="also cache the flat and Ultra-Wan baselines' texts")
     parser.add_argument("--split", type=Path, metavar="FILE", help="a split manifest to make or extend, and keep to")
@@ -50,21 +66,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from mev_wan.data import Footage, read_exclusions
     from mev_wan.data.annotations.takes import PROMPT_KEYS
-    from mev_wan.models.folder import ModelFolder
+    from mev_wan.timeline.events import MAX_EVENTS
+    from mev_wan.training.cache.ledger import has_paper_groups
     from mev_wan.training.cache.plan import plan_groups
-    from mev_wan.training.cache.sources import find_annotations, find_videos
+    from mev_wan.training.cache.sources import find_annotations, find_model, find_videos
 
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InputError(f"{arguments.out}: not a folder")
-    model = ModelFolder.find(arguments.model)
+    model = find_model(arguments.model)
     settings = model.sampling.replace(height=arguments.height, width=arguments.width, num_frames=arguments.num_frames)
     buckets = _buckets(arguments, settings)
     buckets.check(model.grid)
+    paper = has_paper_groups(arguments.out) if arguments.paper is None else arguments.paper
+    if not paper and not arguments.lengths:
+        buckets = buckets.with_shorter_lengths(model.grid.frame_stride)
+    min_events, max_events = (2, 5) if paper else (1, MAX_EVENTS)
     plan = plan_groups(
         find_annotations(arguments.annotations, arguments.revision),
         settings,
-        arguments.min_events,
-        arguments.max_events,
+        min_events if arguments.min_events is None else arguments.min_events,
+        max_events if arguments.max_events is None else arguments.max_events,
         arguments.longest_only,
         arguments.max_speedup,
         arguments.baselines,
@@ -75,8 +96,10 @@ def run(arguments: Namespace) -> None:
         time_unit=arguments.time_unit,
         excluded=read_exclusions(arguments.exclude) if arguments.exclude else set(),
         restored=read_exclusions(arguments.restore) if arguments.restore else set(),
+        real_speed=not paper,
     )
-    footage = Footage(arguments.videos or find_videos(arguments.annotations, arguments.revision))
+    videos = arguments.videos or find_videos(arguments.annotations, arguments.revision)
+    footage = Footage(videos, beside=arguments.videos is None or videos == Path(arguments.annotations))
 
     from mev_wan.runtime import Ranks
     from mev_wan.training.cache.prepare import prepare
@@ -84,6 +107,8 @@ def run(arguments: Namespace) -> None:
     manifest = prepare(plan, footage, model, arguments.out, arguments.device)
     if Ranks.from_environment().rank == 0:
         _report(manifest, arguments.out)
+        if paper and not arguments.paper:
+            print("This cache keeps to the paper's groups; --no-paper keeps the real speed instead", file=sys.stderr)
 
 
 def _buckets(arguments: Namespace, settings: "Sampling") -> "Buckets":

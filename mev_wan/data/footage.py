@@ -12,7 +12,7 @@ from mev_wan.data.annotations.mev_metadata import Member, read_members
 from mev_wan.data.annotations.takes import SOURCE_VIDEO, Take
 from mev_wan.data.video.catalog import Catalog
 from mev_wan.data.video.decoding import video_seconds
-from mev_wan.data.video.media import Media
+from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
 from mev_wan.data.video.picture import corrections
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
@@ -22,14 +22,22 @@ from mev_wan.timeline.frames import check_positive
 _INSIDE = 1e-3  # seconds before an event's end: a file may run on past it
 
 
-class Footage:
-    """`videos_dir` is a release's root, its folder of tar shards, or a folder of loose files. Thread-safe."""
+def videos_folder(footage: Path) -> Path:
+    return footage / "videos" if (footage / "videos").is_dir() else footage
 
-    def __init__(self, videos_dir: str | Path) -> None:
+
+class Footage:
+    """`videos_dir` is a release's root, its folder of tar shards, or a folder of loose files. Thread-safe.
+
+    Where it has a `videos/` folder only that is searched, unless clips may lie `beside` their annotations.
+    """
+
+    def __init__(self, videos_dir: str | Path, *, beside: bool = False) -> None:
         given = Path(videos_dir).absolute()
         if not given.is_dir():
             raise InputError(f"{videos_dir}: not a folder")
-        folder = given / "videos" if (given / "videos").is_dir() else given
+        has_clips = beside and any(file.suffix.lower() in VIDEO_SUFFIXES for file in given.iterdir())
+        folder = given if has_clips else videos_folder(given)
         places = product((given, folder.parent), ("events.csv", "events.parquet"))
         tables = [table for root, name in places if (table := root / "metadata" / name).exists()]
         self._members = read_members(tables[0]) if tables else {}

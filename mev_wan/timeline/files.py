@@ -1,6 +1,7 @@
 """Timeline files: a prompt and a list of events in YAML or JSON, subtitles, or other tools' prompt files."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ MAX_TIMELINES = 10_000
 SIDECAR_KEY = "mev_wan_version"  # marks the record that is written beside a video
 
 _YAML_KEY = re.compile(r"^[ \t{\"']*(events|(local_|smart_)?prompts?)[ \t\"']*:|\A[\s\[]*\{", re.I | re.MULTILINE)
+_EVENT_LINE = re.compile(r"^[ \t(\[*-]*(\d|(caption|start)[ \t]*:|\{)", re.I | re.MULTILINE)
 
 
 class NamedTimeline(NamedTuple):
@@ -57,6 +59,18 @@ def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[N
             with located(place):
                 found.append(NamedTimeline(name, f"{path}: {place}", parse_timeline(document, switch_frames)))
         return found
+
+
+def read_caption_or_timeline(path: Path, seconds: Callable[[], float]) -> Timeline:
+    """The text beside a clip. A plain caption is one event. It, or `a | b`, fills the clip's `seconds()`."""
+    text = decode_text(read_bytes(path, MAX_BYTES)).strip()
+    if path.suffix.lower() != ".txt" or subtitles.SIGNATURE.match(text) or _YAML_KEY.search(text):
+        return parse_timeline(_document(path))
+    if "|" in text or RELAY_HEADING.search(text):
+        return parse_timeline(_document(path)).scaled_to(seconds())
+    if len(_EVENT_LINE.findall(text)) > 1:
+        raise InputError("its lines look like events, not like one caption; write them under `events:` in YAML")
+    return Timeline("", [Event(" ".join(text.split()), 0.0, seconds())])
 
 
 def parse_timeline(document: object, switch_frames: str | None = None) -> Timeline:

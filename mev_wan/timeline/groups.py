@@ -1,6 +1,9 @@
-"""A training sample is a contiguous run of one video's events, squeezed or stretched into a fixed number of frames."""
+"""Training samples: contiguous runs of one video's events, either whole or cut to a length."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +12,9 @@ from numpy.typing import NDArray
 from mev_wan.errors import InputError
 from mev_wan.timeline.events import Event, Timeline, stretch
 from mev_wan.timeline.frames import allocate_frames, bind_frames, check_positive, pixel_frame_times
+
+_SLIVER = 0.05  # seconds: less than a frame
+_CONTEXT = 0.125  # the share of a group that must lie on each side of a transition, for the group to show it
 
 
 class GroupLayout(NamedTuple):
@@ -28,6 +34,12 @@ class EventGroup:
     prompt: str
     first: int
     events: tuple[Event, ...]
+    cut_from: tuple[int, ...] = ()  # in a cut group, each event's index: a long event may outlast later ones
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """Of its events in the timeline."""
+        return self.cut_from or range(self.first, self.first + len(self.events))
 
     @property
     def start(self) -> float:
@@ -82,3 +94,49 @@ def event_groups(
         for size in (sizes[-1:] if longest_only else sizes)
         if first + size <= len(events)
     ]
+
+
+def cut_groups(timeline: Timeline, seconds: float, longest: float, max_gap: float, max_events: int) -> list[EventGroup]:
+    """Groups that together show all of every event, none with more than `longest` seconds or `max_events` events.
+
+    Events with at most `max_gap` seconds between them stay together. A run that is too long is covered by groups of
+    `seconds` to `longest` each, which may overlap. An event that crosses a group's edge is shortened to fit.
+    """
+    groups = []
+    for run in _runs(timeline, max_gap):
+        for start, end in _covering_spans(run, min(seconds, longest), longest):
+            parts = {
+                index: replace(event, start=max(event.start, start), end=min(event.end, end))
+                for index, event in enumerate(run.events, run.first)
+                if min(event.end, end) - max(event.start, start) > min(_SLIVER, event.duration / 4, (end - start) / 4)
+            }
+            waiting = iter(parts)
+            while indices := tuple(islice(waiting, max_events)):
+                groups.append(EventGroup(timeline.prompt, indices[0], tuple(parts[i] for i in indices), indices))
+    return groups
+
+
+def _runs(timeline: Timeline, max_gap: float) -> Iterator[EventGroup]:
+    events, first, reached = timeline.events, 0, timeline.events[0].end
+    for index, event in enumerate(events):
+        if event.start - reached > max_gap:
+            yield EventGroup(timeline.prompt, first, events[first:index])
+            first = index
+        reached = max(reached, event.end)
+    yield EventGroup(timeline.prompt, first, events[first:])
+
+
+def _covering_spans(run: EventGroup, seconds: float, longest: float) -> list[tuple[float, float]]:
+    """Evenly spaced spans, plus one centred on each transition that lies too near their edges to be learned."""
+    first, last = run.start, run.end
+    if last - first <= longest:
+        return [(first, last)]
+    count = math.ceil((last - first) / longest)
+    length = max(seconds, (last - first) / count)
+    starts = np.linspace(first, last - length, count).tolist()
+    margin = _CONTEXT * length
+    for transition in (event.start for event in run.events):
+        shown = any(start + margin <= transition <= start + length - margin for start in starts)
+        if not shown and first + margin <= transition <= last - margin:
+            starts.append(min(max(transition - length / 2, first), last - length))
+    return [(start, start + length) for start in sorted(set(starts))]

@@ -100,7 +100,7 @@ def test_bad_input_gets_one_message_before_torch_is_even_loaded(folder, edit, op
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the real inputs are absent")
 def test_real_footage_goes_from_annotations_to_a_video(cli, folder, stock_folder):
     release = SHARED / "mini_release"
-    size = "--height", 16, "--width", 32, "--num-frames", 9
+    size = "--height", 16, "--width", 32, "--num-frames", 9, "--paper"
     status, printed = cli(
         "prepare", release / "annotations/mev.json", "--videos", release, "--model", stock_folder, "--out", "c", *size
     )

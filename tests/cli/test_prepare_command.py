@@ -13,8 +13,9 @@ from huggingface_hub.utils import filter_repo_objects
 from mev_wan.data import write_video
 from mev_wan.training.cache import sources
 from mev_wan.training.cache.manifest import read_manifest
+from tests.fixtures import edit_json
 
-SMALL = "--model", "wan", "--out", "c", "--num-frames", 5, "--height", 16, "--width", 16
+SMALL = "--model", "wan", "--out", "c", "--num-frames", 5, "--height", 16, "--width", 16, "--paper"
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,7 @@ def test_the_options_reach_the_cache(cli, toy_release, tmp_path):
     (tmp_path / "gone.txt").write_text(videos[4]["uuid"])
     (tmp_path / "split.json").write_text(json.dumps({"videos": {videos[5]["uuid"]: "validation"}}))
     options = (
-        "--model wan --out c --sizes 16x16,16x48 --lengths 5,49 --min-events 1 --prompts long --baselines "
+        "--model wan --out c --paper --sizes 16x16,16x48 --lengths 5,49 --min-events 1 --prompts long --baselines "
         "--attributes has_animal --without-attributes is_cooking --camera pan-left "
         "--min-score aesthetic_quality=0.5 --split split.json --exclude gone.txt"
     )
@@ -97,6 +98,8 @@ BAD_INPUT = {
     "toy --lengths 5 --num-frames 5": "not both",
     "toy --prompts brief": "short, middle, long, not 'brief'",
     "toy --max-speedup nan": "positive",
+    "toy --max-speedup 0.5": "at least 1",
+    "toy --max-events 0": "min_events ≤ max_events",
     "toy --min-score sharpness": "--min-score takes",
     "toy --attributes has_unicorn": "has_unicorn",
     "toy --exclude gone.txt": "gone.txt",
@@ -148,3 +151,49 @@ def test_own_footage_from_losslesscut_or_a_spreadsheet(cli, tmp_path):
         assert "2 groups from 2 takes\nSpeed-up: 0.97× to 0.97×" in printed.out
     status, printed = cli("prepare", "clips", *options, "--out", "mine", "--exclude", "gone.txt")
     assert status == 1 and "C1 could be a/C1.mp4 or b/C1.mp4" in printed.err
+
+
+def write_clip(path, frames, text=None):
+    write_video(path, np.random.default_rng(frames).integers(0, 256, (frames, 16, 16, 3), dtype=np.uint8), 16)
+    if text:
+        path.with_suffix(".txt").write_text(text)
+
+
+OWN = "--model", "wan", "--out", "c", "--height", 16, "--width", 16, "--num-frames", 33
+
+
+def test_own_clips_keep_their_speed_and_none_is_dropped_in_silence(cli, tmp_path):
+    write_clip(tmp_path / "clips/short.mp4", 16, "it sits")
+    write_clip(tmp_path / "clips/two.mp4", 32, "events: [{caption: a, duration: 1.5}, {caption: b, duration: 0.5}]")
+    write_clip(tmp_path / "clips/long.mp4", 66, "it runs | it stops")
+    write_clip(tmp_path / "clips/bare.mp4", 8)
+    status, printed = cli("prepare", "clips", *OWN)
+    assert status == 0
+    assert "bare.mp4: it has no bare.txt beside it" in printed.err
+    samples = read_manifest(tmp_path / "c").samples
+    assert [(s.take, s.shape[0], len(s.captions)) for s in samples] == [
+        *(("long.mp4", 33, events) for events in (1, 2, 1)),  # both halves, and the change between them
+        ("short.mp4", 17, 1),
+        ("two.mp4", 33, 2),
+    ]
+    assert [s.speedup for s in samples] == pytest.approx([1, 1, 1, 16 / 17, 32 / 33])
+    assert np.allclose(samples[1].spans, [(0, 33 / 32), (33 / 32, 33 / 16)])
+
+
+def test_a_spreadsheet_finds_its_clips_and_a_cache_keeps_its_way_of_grouping(cli, tmp_path):
+    write_clip(tmp_path / "shoot/day 1/a.mp4", 24)
+    (tmp_path / "shoot/sheet.csv").write_text("video,start,end,caption\na,0,0.5,x\na,0.5,1,y\na,1,1.5,z")
+    for flags, lengths in (([], [25]), (["--paper"], [33] * 3), ([], [33] * 3), (["--no-paper"], [25]), ([], [25])):
+        status, printed = cli("prepare", "shoot/sheet.csv", *OWN, *flags)
+        assert status == 0
+        assert [sample.shape[0] for sample in read_manifest(tmp_path / "c").samples] == lengths
+        assert ("--no-paper" in printed.err) == (not flags and len(lengths) == 3)
+
+
+@pytest.mark.parametrize("config", [{"in_channels": 36}, {"in_channels": 36, "image_dim": 1280}])
+def test_an_image_to_video_model_is_refused_before_any_work(cli, stock_folder, toy_release, tmp_path, config):
+    shutil.copytree(stock_folder, tmp_path / "i2v", ignore=shutil.ignore_patterns("*.safetensors"))
+    edit_json(tmp_path / "i2v/transformer/config.json", **config)
+    status, printed = cli("prepare", toy_release, "--model", "i2v", "--out", "c")
+    assert status == 1 and "image-to-video" in printed.err
+    assert not (tmp_path / "c").exists()

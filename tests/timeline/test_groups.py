@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event, Timeline, event_groups
+from mev_wan.timeline.groups import cut_groups
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -64,3 +65,29 @@ def test_impossible_sizes_are_refused():
         event_groups(timeline_of([(0, 1)]), 3, 2)
     with pytest.raises(InputError, match="does not fit"):
         whole([(0, 1), (1, 2)]).layout(9, max_events=1)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 200)), min_size=1, max_size=8), st.integers(1, 8))
+def test_cut_groups_show_all_of_every_event_and_nothing_else(tenths, max_events):
+    timeline = timeline_of([(start / 10, (start + length) / 10) for start, length in tenths])
+    groups = cut_groups(timeline, 5, 5.75, 2.5, max_events)
+    assert all(group.end - group.start <= 5.75 + 1e-9 and len(group.events) <= max_events for group in groups)
+    for index, event in enumerate(timeline.events):
+        parts = [part for group in groups for i, part in zip(group.indices, group.events, strict=True) if i == index]
+        assert all(p.caption == event.caption and event.start <= p.start < p.end <= event.end for p in parts)
+        times = np.linspace(event.start, event.end, 50)
+        assert all(any(p.start - 0.051 <= time <= p.end + 0.051 for p in parts) for time in times)
+
+
+@seeded
+@given(st.lists(st.integers(10, 120), min_size=2, max_size=8))
+def test_every_change_of_event_is_shown_with_time_on_both_sides(tenths):
+    edges = [edge / 10 for edge in accumulate(tenths, initial=0)]
+    groups = cut_groups(timeline_of(pairwise(edges)), 5, 5.75, 2.5, 8)
+    assert all(any(g.start + 0.6 <= edge <= g.end - 0.6 for g in groups) for edge in edges[1:-1])
+
+
+def test_a_run_that_fits_is_one_group_and_a_long_gap_parts_runs():
+    groups = cut_groups(timeline_of([(0, 1), (2, 5.5), (9, 10)]), 5, 5.75, 2.5, 8)
+    assert [(group.start, group.end, list(group.indices)) for group in groups] == [(0, 5.5, [0, 1]), (9, 10, [2])]

@@ -9,8 +9,8 @@ from pathlib import Path, PureWindowsPath
 
 from mev_wan.annotation.marks import LABELLED_BY, PERSON, TIMES, makers, spans_of
 from mev_wan.annotation.stage import Outputs, list_failures, read_earlier
-from mev_wan.annotation.videos import videos_folder
 from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take, read_annotations, write_annotations
+from mev_wan.data.footage import videos_folder
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_value

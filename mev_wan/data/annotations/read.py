@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mev_wan.data.annotations.formats import charades, losslesscut
+from mev_wan.data.annotations.formats.clip_folders import clip_entries, pair_clips
 from mev_wan.data.annotations.formats.entries import Entry, build_takes
 from mev_wan.data.annotations.formats.json_files import json_entries, timed_records
 from mev_wan.data.annotations.formats.sheets import is_parquet
@@ -39,7 +40,7 @@ def read_annotations(
     time_unit: str | None = None,
     uncaptioned: bool | Literal["marked"] = "marked",
 ) -> list[Take]:
-    """The takes of a file in any known format, of a MEV release's folder, or of a folder of LosslessCut's files.
+    """The takes of a file in any known format, of a MEV release, or of a folder of clips with their annotations.
 
     What is left out goes to `on_skip`, or to the log. `time_unit` is the unit of times whose file states none: "s",
     "ms", a rate such as "25fps", or "frames" at the file's own rate.
@@ -86,13 +87,17 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
 
 
 def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
-    """LosslessCut's projects or, with none there, CSV files. An unreadable file costs only its own video."""
-    found = sorted(file for file in folder.rglob("*") if not file.name.startswith(".") and file.is_file())
+    """LosslessCut's projects; else CSV files; else a text beside each clip. A broken file loses only its own video."""
+    found = sorted(file for file in folder.rglob("*") if not _is_hidden(file.relative_to(folder)) and file.is_file())
+    captions = [text for texts in pair_clips(found).values() for text in texts]
     projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
     for table in tables if projects else ():
         yield Skipped(str(table.relative_to(folder)), "a CSV beside LosslessCut projects; give it a folder of its own")
-    if not (files := projects or tables):
-        raise InputError(f"holds no LosslessCut project (.llc), no .csv file and no {RELEASE_FILES[0]}")
+    if not (files := projects or tables) and not captions:
+        raise InputError(
+            "holds no LosslessCut project (.llc), no .csv file, no video with a .txt of the same name, "
+            f"and no {RELEASE_FILES[0]}"
+        )
     entries = []
     for file in files:
         name = file.relative_to(folder)
@@ -104,11 +109,20 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
                     entries.append((name, entry._replace(place=str(name), line_name=f"{name}: {entry.line_name}")))
         except InputError as error:
             yield Skipped(str(name), str(error))
+    if captions and not entries:
+        yield from clip_entries(folder, found)
+    elif captions:
+        reason = f"it and the other {len(captions) - 1:,} texts beside clips are not read while {entries[0][0]} is here"
+        yield Skipped(str(captions[0].relative_to(folder)), reason)
     counts = Counter(str(entry.fields["uuid"]) for _, entry in entries)
     for name, entry in entries:
         if counts[uuid := str(entry.fields["uuid"])] > 1:  # cameras reuse names from card to card
             entry.fields["uuid"] = (name.parent / uuid).as_posix()
         yield entry
+
+
+def _is_hidden(name: Path) -> bool:
+    return any(part.startswith(".") for part in name.parts)
 
 
 def _with_stand_ins(entry: Entry | Skipped) -> Entry | Skipped:

@@ -36,7 +36,7 @@ class Subset:
         """Why `group`, one of `take`'s, is outside the subset; None if it is inside."""
         if not self:
             return None
-        records = take.records[group.first : group.first + len(group.events)] or (EventRecord(),)
+        records = [take.records[index] for index in group.indices] if take.records else [EventRecord()]
         events = [labels_of(record) for record in records]
         present = {attribute_name(flag) for event in events for flag, value in event.flags.items() if value}
         for name in self.attributes:

@@ -65,17 +65,17 @@ class _Names:
             for bare in {stem, posixpath.basename(stem), posixpath.join(folder, stem)}:
                 for spelling in (bare + suffix, bare) if suffix.lower() in COMMON_SUFFIXES else (bare + suffix,):
                     self._exact[spelling].append(item)
-                    self._folded[_fold(spelling)].append(item)
+                    self._folded[fold_name(spelling)].append(item)
                 if suffix.lower() in _RARER_SUFFIXES:
-                    self._rarer[_fold(bare)].append(item)
+                    self._rarer[fold_name(bare)].append(item)
 
     def get(self, name: str) -> list[Media]:
         name = posixpath.normpath(name.replace("\\", "/")) if name not in self._full else name
         if name in self._full:
             return [self._full[name]]
-        return self._exact.get(name) or self._folded.get(_fold(name)) or self._rarer.get(_fold(name), [])
+        return self._exact.get(name) or self._folded.get(fold_name(name)) or self._rarer.get(fold_name(name), [])
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     """One spelling for the names that macOS and Windows take for the same: in either case, with accents either way."""
     return normalize("NFC", name).casefold()

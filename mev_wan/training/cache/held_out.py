@@ -65,7 +65,7 @@ class CacheSplit:
         elif self.is_split:  # a draw of ours might differ from the manifest's
             known = earlier.videos.keys() | {id for id in splits.videos if hash_text(id) in earlier.former}
             splits.videos = {id: split for id, split in splits.videos.items() if id in known}
-        self.ledger.splits = splits
+        self.ledger.splits, self.ledger.real_speed = splits, plan.grouping.real_speed
         write_record(self.cache / ledger.LEDGER, self.ledger)
         ledger.withdraw(self.cache, {*filter(splits.is_withdrawn, self.ledger.takes)}.union(*splits.withdrawn.values()))
         refuse_unmatched(unmatched)

@@ -19,6 +19,7 @@ class Ledger(BaseModel):
     takes: dict[str, dict[str, list[str]]] = {}  # take id → content hash → keys
     splits: Splits | None = None  # as the latest `prepare` saw them
     split_paths: list[str] = []  # of the split manifest: from the cache, in case both move, and from the root
+    real_speed: bool = False  # how the latest `prepare` made its groups, which the next one keeps to
 
     def hashes_of(self, samples: Iterable[Sample]) -> dict[str, set[str]]:
         """By take id, the footage that these samples were made from."""
@@ -31,6 +32,10 @@ class Ledger(BaseModel):
 
 def read(cache: Path) -> Ledger:
     return read_stored(cache / LEDGER, Ledger) if (cache / LEDGER).exists() else Ledger()
+
+
+def has_paper_groups(cache: Path) -> bool:
+    return (cache / LEDGER).exists() and not read(cache).real_speed
 
 
 def record(cache: Path, keys: Mapping[tuple[str, str], set[str]]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,11 @@ from mev_wan.errors import InputError
 from mev_wan.files.stored import read_stored
 from mev_wan.models.sampling import Sampling, VideoGrid
 from mev_wan.timeline import EventGroup, Timeline, event_groups
+from mev_wan.timeline.groups import cut_groups
 from mev_wan.training.cache.connectives import cut_captions
+
+REAL_SPEED = 1.15  # the largest speed-up that still counts as real speed
+MAX_UNFILMED = 0.25  # seconds; frames held between per-event files would teach the model to freeze in a gap
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,14 @@ class Buckets:
             tuple(sorted(set(lengths))) or (settings.num_frames,),
             settings.fps,
         )
+
+    def with_shorter_lengths(self, stride: int) -> "Buckets":
+        """Adds lengths that shrink by a fifth at each step: enough for any clip to play near its real speed, and few
+        enough for clips to share batches."""
+        lengths = [self.lengths[0]]
+        while (steps := lengths[0] // stride) > 1:
+            lengths.insert(0, stride * min(steps - 1, round(0.8 * steps)) + 1)
+        return replace(self, lengths=(*lengths, *self.lengths[1:]))
 
     def check(self, grid: VideoGrid) -> None:
         for height, width in self.sizes:
@@ -60,15 +72,22 @@ class Grouping:
     longest_only: bool
     max_speedup: float | None
     subset: Subset
+    real_speed: bool  # cut takes to fit the buckets; otherwise squeeze every run of whole events, as the paper does
 
     def groups(self, take: Take, skipped: list[Skipped]) -> list[EventGroup]:
         """The take's groups. What is left out is added to `skipped`."""
-        groups = event_groups(take.timeline, self.min_events, self.max_events, self.longest_only)
-        if not groups:
+        if len(take.timeline.events) < self.min_events:
             skipped.append(skipped_take(take, f"it has fewer than {self.min_events} events"))
+            return []
+        if self.real_speed:
+            groups = self._cut(take)
+        else:
+            groups = event_groups(take.timeline, self.min_events, self.max_events, self.longest_only)
         kept = []
         for group in groups:
-            if reason := self.subset.rejects(take, group) or self._too_fast(group):
+            if len(group.events) < self.min_events:
+                skipped.append(skipped_group(take, group, f"it has fewer than {self.min_events} events"))
+            elif reason := self.subset.rejects(take, group) or self._too_fast(group):
                 skipped.append(skipped_group(take, group, reason))
             else:
                 kept.append(group)
@@ -77,8 +96,13 @@ class Grouping:
     def length(self, group: EventGroup) -> int:
         return self.buckets.length_for(group, self.max_speedup)
 
+    def _cut(self, take: Take) -> list[EventGroup]:
+        seconds = self.buckets.lengths[-1] / self.buckets.fps
+        max_gap = MAX_UNFILMED if any(record.filename for record in take.records) else seconds / 2
+        return cut_groups(take.timeline, seconds, seconds * (self.max_speedup or REAL_SPEED), max_gap, self.max_events)
+
     def _too_fast(self, group: EventGroup) -> str | None:
-        if self.max_speedup is None:
+        if self.max_speedup is None or self.real_speed:
             return None
         speedup = group.speedup(self.length(group), self.buckets.fps)
         return f"its speed-up of {speedup:.2f} is over {self.max_speedup:g}" if speedup > self.max_speedup else None
@@ -134,16 +158,21 @@ def plan_groups(
     excluded: Set[str] = frozenset(),
     restored: Set[str] = frozenset(),
     time_unit: str | None = None,
+    real_speed: bool = False,
 ) -> Plan:
     """The split and the two lists go by content as well as by id, so `prepare` applies them after hashing."""
     if max_speedup is not None and not max_speedup > 0:
         raise InputError(f"max_speedup must be a positive number, not {max_speedup}")
+    if not 1 <= min_events <= max_events:
+        raise InputError(f"groups need 1 ≤ min_events ≤ max_events, not {min_events} and {max_events}")
+    if real_speed and max_speedup is not None and max_speedup < 1:
+        raise InputError(f"max_speedup must be at least 1 for clips at their real speed, not {max_speedup}")
     if unknown := set(prompts).difference(PROMPT_KEYS):
         raise InputError(f"the prompt lengths are {', '.join(PROMPT_KEYS)}, not {min(unknown)!r}")
     if split is not None and split.exists():
         read_stored(split, Splits)  # refused now, and not after all the footage has been hashed
     buckets = buckets or Buckets.of(settings)
-    grouping = Grouping(buckets, min_events, max_events, longest_only, max_speedup, subset or Subset())
+    grouping = Grouping(buckets, min_events, max_events, longest_only, max_speedup, subset or Subset(), real_speed)
     skipped: list[Skipped] = []
     annotated = read_annotations(annotations, on_skip=skipped.append, time_unit=time_unit, uncaptioned=False)
     grouping.subset.check(annotated)
@@ -158,7 +187,7 @@ def skipped_take(take: Take, reason: str) -> Skipped:
 
 
 def skipped_group(take: Take, group: EventGroup, reason: str) -> Skipped:
-    events = f"events {group.first + 1} to {group.first + len(group.events)}"
+    events = f"events {group.first + 1} to {group.indices[-1] + 1}"
     return Skipped(f"take {take.id}, {events} ({group.start:g} to {group.end:g} s)", reason)
 
 

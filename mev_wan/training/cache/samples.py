@@ -9,10 +9,9 @@ from mev_wan.data.splits import Split
 from mev_wan.timeline import EventGroup
 from mev_wan.training.cache.encoders import Encoders
 from mev_wan.training.cache.manifest import Sample, content_key
-from mev_wan.training.cache.plan import Plan, skipped_group, skipped_take
+from mev_wan.training.cache.plan import MAX_UNFILMED, Plan, skipped_group, skipped_take
 from mev_wan.training.cache.survey import Survey
 
-MAX_UNFILMED = 0.25  # seconds; frames held between per-event files would teach the model to freeze in a gap
 _ROUNDING = 1e-3  # seconds by which an event may end past its video, as times are written
 
 

@@ -1,4 +1,4 @@
-"""Finding a dataset's annotations and videos from one name: a file, a release's folder or a Hub dataset."""
+"""Finding what `prepare` is given by name: the model, and a dataset's annotations and videos."""
 
 import re
 from pathlib import Path
@@ -7,10 +7,24 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from mev_wan.data.annotations.read import RELEASE_FILES
+from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError
+from mev_wan.models.folder import ModelFolder
 
 _FILE_SUFFIXES = {".csv", ".json", ".jsonl", ".llc", ".parquet", ".tsv", ".txt"}
 _TABLES = ["annotations/*", "metadata/*"]
+
+
+def find_model(name: str) -> ModelFolder:
+    """Wan's 14B image-to-video models also take the image's latents and a mask, which a cache does not hold."""
+    model = ModelFolder.find(name)
+    config = model.config("transformer")
+    if config.get("image_dim") is not None or config.get("in_channels") != config.get("out_channels"):
+        raise InputError(
+            f"model {name}: it is image-to-video, which cannot be trained here; "
+            "use a text-to-video model, or Wan2.2-TI2V-5B"
+        )
+    return model
 
 
 def find_annotations(source: str, revision: str | None = None) -> Path:
@@ -24,15 +38,17 @@ def find_annotations(source: str, revision: str | None = None) -> Path:
     documents = [file for file in known[:1] if file.suffix == ".json"] or sorted(path.glob("annotations/*.json"))
     if len(documents) > 1:
         raise InputError(f"{source}: the annotations could be {documents[0]} or {documents[1]}; name the file")
-    return next(iter(documents or known), path)  # with neither, perhaps a folder of LosslessCut's files
+    return next(iter(documents or known), path)  # with neither, perhaps a folder of clips
 
 
 def find_videos(source: str, revision: str | None = None) -> Path:
-    """The root of the release that `source` is, or lies in."""
+    """The folder that `source` is or lies in. For a file in a release's subfolder, the release."""
     path = _download(source, revision, [*_TABLES, "videos/*"]) if _is_on_hub(source) else Path(source).absolute()
-    root = path.parent.parent if path.is_file() and path.parent.name in ("annotations", "metadata") else path
-    if not (root / "videos").is_dir() and not any(root.glob("*.llc")):  # LosslessCut saves beside the video
-        raise InputError(f"{source}: name the folder of its videos with --videos")
+    root = path.parent if path.is_file() else path
+    if path.is_file() and root.name in ("annotations", "metadata") and (root.parent / "videos").is_dir():
+        return root.parent
+    if not (root / "videos").is_dir() and not any(file.suffix.lower() in VIDEO_SUFFIXES for file in root.rglob("*")):
+        raise InputError(f"{source}: there are no videos in {root}; name their folder with --videos")
     return root
 
 

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
-from torch import Tensor
 
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.files.atomic import atomic_path, clear_partial
 from mev_wan.files.locks import locked
 from mev_wan.files.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.cache.manifest import TENSOR, tensor_path
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @contextmanager
@@ -31,7 +34,7 @@ def is_finished(cache: Path, key: str) -> bool:
         return False
 
 
-def write_tensor(cache: Path, key: str, tensor: Tensor) -> None:
+def write_tensor(cache: Path, key: str, tensor: "Tensor") -> None:
     if not tensor.isfinite().all():
         raise DivergenceError("an encoder gave a value that is not finite, which was not cached")
     with _resumable(path := tensor_path(cache, key)), atomic_path(path, durable=True) as draft:

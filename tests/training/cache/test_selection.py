@@ -12,6 +12,7 @@ from mev_wan import InputError
 from mev_wan.data import Footage, Subset, write_video
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
+from mev_wan.timeline import Event, EventGroup
 from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
 from mev_wan.training.cache.plan import Buckets, plan_groups
 from mev_wan.training.cache.prepare import prepare
@@ -171,3 +172,12 @@ def test_an_exclusion_holds_even_if_the_run_then_fails(data):
         data.prepare(excluded={"a", "b"})
     assert not (data.cache / MANIFEST).exists()
     assert data.stored() == keys(manifest)
+
+
+@pytest.mark.parametrize(("longest", "fps"), [(81, 16), (49, 16), (121, 24)])
+def test_a_clip_of_a_second_or_more_plays_within_a_sixth_of_its_speed(longest, fps):
+    buckets = Buckets.of(Sampling(num_frames=longest, fps=fps)).with_shorter_lengths(4)
+    assert all(length % 4 == 1 for length in buckets.lengths) and len(buckets.lengths) <= 13
+    for seconds in np.linspace(1, longest / fps, 200):
+        group = EventGroup("", 0, (Event("a", 0, seconds),))
+        assert group.speedup(buckets.length_for(group, None), fps) == pytest.approx(1, abs=0.16)
