@@ -76,13 +76,6 @@ def disturb_adapter(model):
     return model
 
 
-def adapter_tensors(model):
-    """What the model's adapter file would hold."""
-    from mev_wan.models.adapters.weights import PROBE, adapter_parameters, base_probe
-
-    return {name: weight.detach() for name, weight in adapter_parameters(model).items()} | {PROBE: base_probe(model)}
-
-
 @contextmanager
 def locked_by_another_process(folder):
     script = (

@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
         defaults, grid, preset = planner.defaults, planner.grid, planner.event_preset
     elif arguments.adapter not in (None, "none"):
         _, config = find_adapter(arguments.adapter)
-        defaults, preset = config.sampling, config.design.event_preset
+        defaults, preset = config.sampling or defaults, config.design.event_preset
     if preset == "flat":
         raise InputError("this adapter is the flat baseline: it takes one prompt, and binds no event to any frame")
 

@@ -83,6 +83,4 @@ def accelerate(
         except (ValueError, RuntimeError, ImportError) as error:
             raise InputError(f"attention back end {attention_backend}: {str(error).splitlines()[0]}") from None
     if compile:
-        # Training, validation and each guidance pass take a graph, and again when a second bucket's shape comes.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         transformer.compile_repeated_blocks(fullgraph=True)

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 from mev_wan.errors import InputError, describe, located
 from mev_wan.files.content import Sources, hash_file, hash_value
 from mev_wan.files.stored import open_tensors
-from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, find_adapter
-from mev_wan.models.folder import NANO, ModelFolder
+from mev_wan.models.adapters.settings import SHIPPED, WEIGHTS, AdapterConfig, find_adapter
+from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.timeline import Timeline
@@ -109,10 +109,11 @@ class Planner:
         adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
         if adapter != "none":
             folder, config = find_adapter(adapter)
-            config.check_shape(folder, self.model.name, self.model.config("transformer"))
-            self.defaults, self.adapter = config.sampling, config
-            adapter = "nano" if folder == NANO / "adapter" else folder.resolve()
-        self.stored_shift = (self.adapter or self.model).flow_shift
+            config.check_shape(folder, self.model.name, self.model.config("transformer"), setup.allow_other_base)
+            self.defaults, self.adapter = config.sampling or self.defaults, config
+            named = {path: name for name, path in SHIPPED.items()}.get(folder)
+            adapter = named or (folder.resolve() if Path(adapter).expanduser().exists() else adapter)
+        self.stored_shift = (self.adapter and self.adapter.flow_shift) or self.model.flow_shift
         loras = tuple(lora.found() for lora in setup.loras)
         self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
 

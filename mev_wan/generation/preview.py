@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from mev_wan.data.annotations.statistics import save
+from mev_wan.models.adapters.branch import BINDINGS
 from mev_wan.models.sampling import Sampling
-from mev_wan.nn import EventCondition, ReRoPE
+from mev_wan.nn import EventCondition
 from mev_wan.timeline import Timeline, latent_frame_times
 
 MOST_LABELS = 40
@@ -33,16 +34,12 @@ class Attention(NamedTuple):
     edges: NDArray[np.float64]  # [F+1], in seconds: what each latent frame holds
     weights: NDArray[np.float32]  # [F,E]: exp(bias), which multiplies the attention to each caption
     shares: NDArray[np.float32]  # [F,E]: a frame's attention if all captions suit it equally; it fades in a gap
-    windowed: bool
+    biased: bool
 
 
-def frame_attention(timeline: Timeline, settings: Sampling, stride: int = 4, preset: str | None = None) -> Attention:
-    """`preset` is the adapter's. With no adapter, the window is the default's."""
-    rerope = ReRoPE()
-    if preset not in (None, "default"):
-        from mev_wan.models.wan.transformer import PRESETS  # only the baselines are worth importing diffusers for
-
-        rerope = PRESETS[str(preset)]()
+def frame_attention(timeline: Timeline, settings: Sampling, stride: int = 4, binding: str | None = None) -> Attention:
+    """`binding` is the adapter's event preset. With no adapter it is the default."""
+    rerope = BINDINGS[binding or "default"]()
     timeline = timeline.scaled_to(settings.num_frames / settings.fps)
     times = torch.tensor(latent_frame_times(settings.num_frames, settings.fps, stride), dtype=torch.float32)
     spans = [event.weighted_span for event in timeline.events]
@@ -85,8 +82,8 @@ def draw(attention: Attention, title: str) -> Figure:
     above.set_yticks([0.5], ["each frame's events\n(grey: the prompt alone)"], fontsize=9)
     _label_events(below, timeline)
     note = "Outline: the event's span. Height: the weight of its caption."
-    if not attention.windowed:
-        note = "This adapter has no window: all frames see all captions, and the rotation alone carries the timing."
+    if not attention.biased:
+        note = "This adapter has no bias: all frames see all captions, and the rotation alone carries the timing."
     below.set_xlabel(f"seconds\n{note}")
     for axes in (above, below):
         axes.tick_params(axis="y", length=0)

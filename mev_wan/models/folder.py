@@ -37,7 +37,7 @@ class ModelFolder:
             folder = cls(str(path.resolve()), path.resolve())
         else:
             patterns = ["*index.json", "sampling.json", "*config.json"]
-            folder = cls(str(name), _download(str(name), patterns, hub_options), hub_options)
+            folder = cls(str(name), download("model", str(name), patterns, hub_options), hub_options)
         if not (folder.path / "model_index.json").is_file():
             raise InputError(
                 f"model {name}: no model_index.json, so it is not a diffusers pipeline "
@@ -54,7 +54,9 @@ class ModelFolder:
         """The folder, with these components' files in it and whole. Pickled weights are never fetched."""
         if self.hub_options is not None:
             kinds = ("json", "safetensors", "model")  # the last is a SentencePiece vocabulary
-            _download(self.name, [f"{part}/*.{kind}" for part in components for kind in kinds], self.hub_options)
+            download(
+                "model", self.name, [f"{part}/*.{kind}" for part in components for kind in kinds], self.hub_options
+            )
         tokenizer = self.path / "tokenizer"
         # Given no vocabulary, transformers makes an empty one, which reads every word as unknown.
         if "tokenizer" in components and not [*tokenizer.glob("tokenizer.json"), *tokenizer.glob("*.model")]:
@@ -136,11 +138,11 @@ class ModelFolder:
         return hash_model_files(root, files)
 
 
-def _download(repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
+def download(kind: str, repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
     try:
         return Path(str(snapshot_download(repo, allow_patterns=patterns, **hub_options)))
     except HFValidationError:
-        raise InputError(f"model {repo}: no such folder, and not the name of a Hub repo") from None
+        raise InputError(f"{kind} {repo}: no such folder, and not the name of a Hub repo") from None
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"model {repo}: no such folder, and the Hub did not supply it ({cause})") from None
+        raise InputError(f"{kind} {repo}: no such folder, and the Hub did not supply it ({cause})") from None

@@ -43,3 +43,8 @@ def _has_weight_hook(module: nn.Module) -> bool:
     hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", {})
     accelerate_offload = getattr(getattr(module, "_hf_hook", None), "offload", False)
     return accelerate_offload or "group_offloading" in hooks or "layerwise_casting" in hooks
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether the module must be called, and not just have its weights read. Offload hooks replace `forward`."""
+    return "forward" in vars(module) or bool(module._forward_pre_hooks or module._forward_hooks)

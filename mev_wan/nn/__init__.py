@@ -1,7 +1,7 @@
 """Layers that bind captions to frames, for any video model. They need torch alone."""
 
-from mev_wan.nn.attention import TemporalCrossAttention
+from mev_wan.nn.attention import LowRankEventAttention, TemporalCrossAttention
 from mev_wan.nn.condition import BoundEvents, EventCondition
 from mev_wan.nn.rerope import ReRoPE
 
-__all__ = ["BoundEvents", "EventCondition", "ReRoPE", "TemporalCrossAttention"]
+__all__ = ["BoundEvents", "EventCondition", "LowRankEventAttention", "ReRoPE", "TemporalCrossAttention"]

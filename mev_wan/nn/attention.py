@@ -1,6 +1,7 @@
-"""The gated temporal cross-attention from video tokens to event captions."""
+"""The gated temporal cross-attention from video tokens to event captions: a whole layer, and a low-rank one."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -84,9 +85,7 @@ class TemporalCrossAttention(nn.Module):
             token_offset=token_offset,
         )
 
-        tokens_per_frame = tokens_per_frame or x.shape[1] // events.presence.shape[1]
-        frames = (torch.arange(x.shape[1], device=x.device) + token_offset) // tokens_per_frame
-        strength = self.gate.tanh() * events.presence[:, frames, None]
+        strength = _strength(self.gate, events, x.shape[1], tokens_per_frame, token_offset)
         return self.out(attended.flatten(2)) * strength.to(x.dtype)
 
     def project(self, tokens: Tensor) -> Keys:
@@ -95,3 +94,64 @@ class TemporalCrossAttention(nn.Module):
             raise ValueError(f"event tokens are {tokens.shape[-1]} wide, but context_dim is {self.key.in_features}")
         rows, shape = tokens.flatten(1, 2), (*tokens.shape[:3], self.num_heads, -1)
         return Keys(self.key_norm(self.key(rows)).view(shape), self.value(rows).view(shape))
+
+
+class LowRankEventAttention(nn.Module):
+    """The same gated attention inside a host's text attention, whose queries, keys and values it reuses.
+
+    Each of those, and its own result, gets a low-rank update that starts at zero. The host then projects the sum of
+    both attentions' results, so this layer holds no copy of its weights and repeats none of its products.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        rank: int = 8,
+        *,
+        gate_init: float = GATE_INIT,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (LowRankUpdate(dim, rank).to(device, dtype) for _ in range(4))
+        self.gate = nn.Parameter(torch.full((1,), gate_init, device=device))
+
+    def forward(
+        self,
+        q: Tensor,
+        attended: Tensor,
+        keys: Keys,
+        events: BoundEvents,
+        tokens_per_frame: int | None = None,
+        token_offset: int = 0,
+    ) -> Tensor:
+        """The host's result `attended` for its queries q, both [B,N,H,d], plus this layer's. `keys` are `project`'s."""
+        place: dict[str, Any] = {"tokens_per_frame": tokens_per_frame, "token_offset": token_offset}
+        own = event_attention(self.query(q), *keys, events.lengths, events.offset, events.bias, **place)
+        strength = _strength(self.gate, events, q.shape[1], tokens_per_frame, token_offset)
+        return torch.addcmul(attended, self.out(own), strength[..., None].to(attended.dtype))
+
+    def project(self, k: Tensor, v: Tensor) -> Keys:
+        """From the host's keys and values for the captions, [B,E,S,H,d]. They are the same at every denoising step."""
+        return Keys(self.key(k), self.value(v))
+
+
+class LowRankUpdate(nn.Module):
+    """x + x·downᵀ·upᵀ, across the heads of x [..., H, d]."""
+
+    def __init__(self, dim: int, rank: int) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.empty(rank, dim))
+        self.up = nn.Parameter(torch.zeros(dim, rank))
+        nn.init.kaiming_uniform_(self.down, a=math.sqrt(5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, len(self.up))
+        return torch.addmm(rows, rows @ self.down.to(x.dtype).T, self.up.to(x.dtype).T).view(x.shape)
+
+
+def _strength(gate: Tensor, events: BoundEvents, tokens: int, tokens_per_frame: int | None, offset: int) -> Tensor:
+    """tanh(gate) for each token [B,N,1], fading to zero where no event is near."""
+    tokens_per_frame = tokens_per_frame or tokens // events.presence.shape[1]
+    frames = torch.arange(offset, offset + tokens, device=events.presence.device) // tokens_per_frame
+    return (gate.tanh() * events.presence)[:, frames, None]

@@ -16,4 +16,6 @@ class RotaryRMSNorm(nn.RMSNorm):
     eps: float
 
     def forward(self, x: Tensor, cos: Tensor | None = None, sin: Tensor | None = None) -> Tensor:
+        if x.ndim != 3:
+            return super().forward(x)
         return rms_norm_rope(x, self.weight, cos, sin, self.eps)

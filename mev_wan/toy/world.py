@@ -28,9 +28,9 @@ def is_held_out(captions: list[str]) -> bool:
     return len(captions) > 1 and zlib.crc32("|".join(captions).encode()) % 8 == 0
 
 
-def random_timeline(rng: np.random.Generator, held_out: bool = False) -> Timeline:
+def random_timeline(rng: np.random.Generator, held_out: bool = False, max_events: int = MAX_EVENTS) -> Timeline:
     """Back-to-back events of half a second or more: 1–4 for training, or 2–4 in a sequence that training never sees."""
-    count = int(rng.integers(2 if held_out else 1, MAX_EVENTS + 1))
+    count = int(rng.integers(2 if held_out else 1, max_events + 1))
     while True:
         captions = rng.choice(list(CAPTIONS), count).tolist()
         if all(a != b for a, b in pairwise(captions)) and is_held_out(captions) == held_out:

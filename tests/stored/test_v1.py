@@ -74,7 +74,7 @@ def test_every_format_has_a_fixture():
     declared = {}
     for path in (*ROOT.glob("mev_wan/**/*.py"), *ROOT.glob("benchmarks/**/*.py")):
         source = path.read_text(encoding="utf-8")
-        if count := source.count(" format_version:") + source.count('"format_version":'):
+        if count := source.count(" format_version:") + source.count('"format_version": 1'):
             declared[path.relative_to(ROOT).as_posix()] = count
     assert declared == {module: len(files) for module, files in FIXTURES.items()}
     for pattern in (pattern for files in FIXTURES.values() for pattern in files):

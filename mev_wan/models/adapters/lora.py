@@ -15,7 +15,9 @@ from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from mev_wan.models.offload import is_offloaded
+from mev_wan.errors import InputError
+from mev_wan.models.adapters.branch import is_quantised
+from mev_wan.models.offload import is_hooked, is_offloaded
 
 MAX_ROUNDING = 0.05  # the share of an update that merging it in half precision may lose
 ROWS_CHECKED = 16
@@ -35,8 +37,10 @@ class LoraLinear(nn.Linear):
     def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__(base.in_features, base.out_features, device="meta")
         self.weight, self.bias, self.scale = base.weight, base.bias, alpha / rank
+        self.quantised = None if type(base) is nn.Linear else base  # GGUF's and bitsandbytes' layers unpack themselves
         down = nn.init.kaiming_uniform_(torch.empty(rank, self.in_features), a=math.sqrt(5))
-        self.event_down = nn.Parameter(down.to(base.weight.device, base.weight.dtype))
+        dtype = base.weight.dtype if base.weight.element_size() > 1 else torch.float32
+        self.event_down = nn.Parameter(down.to(base.weight.device, dtype))
         self.event_up = nn.Parameter(self.event_down.new_zeros(self.out_features, rank))
 
     @property
@@ -48,17 +52,21 @@ class LoraLinear(nn.Linear):
         dtype = torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
         base = [weight for weight in (self.weight, self.bias) if weight is not None]
         frozen = all(type(w) is nn.Parameter and w.dtype == dtype and not w.requires_grad for w in base)
-        if frozen and not torch.compiler.is_compiling():
+        if frozen and self.quantised is None and not torch.compiler.is_compiling():
             rows, factors = rows.to(dtype), (self.event_down.to(dtype), (self.event_up * self.scale).to(dtype))
             y = _FrozenLinearWithLora.apply(rows, *factors, self.weight, self.bias)
             # The large product comes after everything is saved, so a checkpoint that ends here never recomputes it.
             y.detach().addmm_(rows.detach(), self.weight.T)
         else:
-            y = add_update(super().forward(rows), rows, self.update)
+            y = add_update((self.quantised or super().forward)(rows), rows, self.update)
         return y.view(*x.shape[:-1], self.out_features)
 
     def plain(self, merged: bool) -> nn.Linear:
         """An ordinary layer with the base's weights, or with the update merged into a copy of them."""
+        if merged and is_quantised(self.weight):
+            raise InputError("an adapter cannot be merged into quantised weights: save it with save_event_adapter")
+        if self.quantised is not None:
+            return self.quantised
         layer = nn.Linear(self.in_features, self.out_features, device="meta")
         layer.weight = nn.Parameter(merge(self.weight, [self.update])) if merged else self.weight
         layer.bias = self.bias
@@ -86,9 +94,9 @@ class _FrozenLinearWithLora(torch.autograd.Function):
 
 
 def add_update(y: Tensor, rows: Tensor, update: Update) -> Tensor:
-    """Add, in place, what the update makes of rows [N, in] to y [N, out]."""
+    """y [N, out] plus what the update makes of rows [N, in]."""
     low = linear(rows.to(y.dtype), update.down.to(y.dtype))
-    return y.addmm_(low, update.up.to(y.dtype).T, alpha=update.scale)
+    return torch.addmm(y, low, update.up.to(y.dtype).T, alpha=update.scale)
 
 
 def merge(weight: Tensor, updates: Sequence[Update]) -> Tensor:
@@ -98,12 +106,18 @@ def merge(weight: Tensor, updates: Sequence[Update]) -> Tensor:
     return weight
 
 
-def add_lora(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> None:
-    """Give a new LoRA to each linear layer whose name ends in one of `targets`, beneath any style LoRA."""
-    endings = tuple(f".{target}" for target in targets)
+def add_lora(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> list[str]:
+    """Give a new LoRA to each linear layer whose name ends in one of `targets`, beneath any style LoRA.
+
+    Returns the targets that match no layer.
+    """
+    matched = set()
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear) and f".{name}".removesuffix(".base_layer").endswith(endings):
+        found = {target for target in targets if f".{name}".removesuffix(".base_layer").endswith(f".{target}")}
+        if found and isinstance(layer, nn.Linear) and ".event_attn" not in name:
             model.set_submodule(name, LoraLinear(layer, rank, alpha))
+            matched |= found
+    return [target for target in targets if target not in matched]
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
@@ -163,12 +177,7 @@ def merged_lora(model: nn.Module, device: torch.device) -> Iterator[None]:
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether the layer's `weight` and `bias` alone give its result."""
     plain = type(layer) is MergedLinear or (type(layer) is nn.Linear and type(layer.weight) is nn.Parameter)
-    return plain and not _is_hooked(layer)
-
-
-def _is_hooked(layer: nn.Module) -> bool:
-    """Offload hooks replace `forward` on the instance, and fetch the weights only there."""
-    return "forward" in vars(layer) or bool(layer._forward_pre_hooks or layer._forward_hooks)
+    return plain and not is_hooked(layer)
 
 
 def _updates(layer: Any) -> list[Update]:
@@ -178,7 +187,7 @@ def _updates(layer: Any) -> list[Update]:
     base = getattr(layer, "base_layer", layer)
     if type(base) not in (nn.Linear, LoraLinear) or type(base.weight) is not nn.Parameter:
         return []
-    if _is_hooked(layer) or _is_hooked(base):
+    if is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None) is not None:
         return []
     own = [base.update] if isinstance(base, LoraLinear) else []
     if base is layer:

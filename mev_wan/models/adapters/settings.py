@@ -1,5 +1,6 @@
 """An adapter's files, which can be read, checked and written without loading a model."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.files.content import hash_value
 from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
-from mev_wan.models.folder import NANO
+from mev_wan.models.folder import NANO, download
 from mev_wan.models.sampling import Sampling, WindowSize
 
 if TYPE_CHECKING:
@@ -18,52 +19,75 @@ CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
+SHIPPED = {"nano": NANO / "adapter"}
+PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
 
 
 class AdapterDesign(BaseModel):
-    """What an adapter adds to its base."""
+    """What an adapter adds to its base. The presets other than "default" start from the paper's design."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     lora_rank: int = Field(default=32, ge=0, le=4096)  # 0: the branch alone
     lora_alpha: PositiveFloat = 32
+    lora_targets: tuple[str, ...] | None = None  # endings of linear layers' names; None for attention and feed-forward
     event_preset: Literal["default", "paper", "hard-mask", "plain-rope", "flat"] = "default"  # flat: the LoRA alone
+    branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: a whole layer; 0: no branch
+    captions_in_text: bool = True  # the captions also join the host's text attention, as with no adapter
+    given_frames: bool = True  # it is trained to go on from clean frames, and to lead into them
     window: WindowSize | None = None  # latent frames that self-attention reads; None for all
 
+    @model_validator(mode="before")
+    @classmethod
+    def _preset_defaults(cls, given: Any) -> Any:
+        is_baseline = isinstance(given, dict) and given.get("event_preset", "default") != "default"
+        return PAPER_DESIGN | given if is_baseline else given
+
     @model_validator(mode="after")
-    def _adds_something(self) -> Self:
-        if self.event_preset == "flat" and not self.lora_rank:
-            raise ValueError("the flat preset is a LoRA alone, so lora_rank cannot be 0")
+    def _is_coherent(self) -> Self:
+        if not self.lora_rank and (self.event_preset == "flat" or self.branch_rank == 0):
+            raise ValueError("with no branch the adapter is a LoRA alone, so lora_rank cannot be 0")
+        if self.branch_rank is not None and not self.captions_in_text and self.event_preset != "flat":
+            raise ValueError("only a whole branch (branch_rank null) works without captions_in_text")
         return self
 
 
-class AdapterHeader(BaseModel):
-    """What an adapter's settings hold on any host."""
+class AdapterConfig(BaseModel):
+    """`adapter.json`."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     host: str = WAN  # diffusers' class for the base's transformer
     base: str
     base_shape: dict[str, int]
     design: AdapterDesign
     trained_on: list[str] | None = None  # `video_mark`s of its training videos; None where it does not know them
+    flow_shift: PositiveFloat | None = None  # of its training, and of sampling unless `sampling` has a shift
+    sampling: Sampling | None = None  # None: the base's
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, given: Any) -> Any:
+        """Every branch was whole then, and alone read the captions."""
+        if isinstance(given, dict) and given.get("format_version") == 1 and isinstance(given.get("design"), dict):
+            return given | {"format_version": 2, "design": PAPER_DESIGN | given["design"]}
+        return given
 
     def was_trained_on(self, *names: str) -> bool:
         """Whether it knows a training video by any of these ids or content hashes."""
         return not {*map(video_mark, names)}.isdisjoint(self.trained_on or ())
 
-    def check_shape(self, folder: Path, base: str, transformer_config: dict[str, Any]) -> None:
+    def check_shape(
+        self, folder: Path, base: str, transformer_config: dict[str, Any], other_base: bool = False
+    ) -> None:
+        """Wan's image models differ from its text models only in their input, so they count as another base."""
         for key, value in self.base_shape.items():
-            if (found := transformer_config.get(key)) != value:
-                raise InputError(f"{folder}: made for {self.base} ({key} {value}), not for {base} ({key} {found})")
-
-
-class AdapterConfig(AdapterHeader):
-    """A Wan adapter also says how to sample with it."""
-
-    flow_shift: PositiveFloat
-    sampling: Sampling
+            if (found := transformer_config.get(key)) != value and not (other_base and key == "in_channels"):
+                hint = "; to try it there, pass allow_other_base=True (--allow-other-base)" * (key == "in_channels")
+                hint = "; to try it there, pass allow_other_base=True (--allow-other-base)" * (key == "in_channels")
+                fault = f"made for {self.base} ({key} {value}), not for {base} ({key} {found}){hint}"
+                raise InputError(f"{folder}: {fault}")
 
 
 def video_mark(name: str) -> str:
@@ -71,26 +95,28 @@ def video_mark(name: str) -> str:
     return hash_value(name)[:16]
 
 
-def find_adapter(name: str | Path) -> tuple[Path, AdapterConfig]:
-    """A Wan adapter's folder and settings."""
-    folder, _ = find_adapter_for(WAN, name)
-    return folder, read_stored(folder / CONFIG, AdapterConfig)
-
-
-def find_adapter_for(host: str, name: str | Path) -> tuple[Path, AdapterHeader]:
-    """The folder ("nano" is the shipped one) and its settings, once its weights' file is seen to be whole."""
-    folder = NANO / "adapter" if name == "nano" else Path(name).expanduser()
+def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple[Path, AdapterConfig]:
+    """The folder and settings of a path, a Hub repo or a shipped adapter, once its weights are seen to be whole."""
+    folder = SHIPPED.get(name) if isinstance(name, str) else None
+    folder = folder or Path(name).expanduser()
+    if isinstance(name, str) and not folder.exists() and is_repo_id(name):
+        folder = download("adapter", name, [CONFIG, WEIGHTS], hub_options)
     if not (folder / CONFIG).is_file():
         hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter" / CONFIG).is_file() else ""
-        raise InputError(f"{folder}: not an adapter folder, which holds {CONFIG} and {WEIGHTS}{hint}")
-    header = read_stored(folder / CONFIG, AdapterHeader)
-    if header.host != host:
-        raise InputError(f"{folder}: made for {header.base}, a {header.host}, and not for a {host}")
+        raise InputError(f"{name}: not an adapter folder, which holds {CONFIG} and {WEIGHTS}{hint}")
+    config = read_stored(folder / CONFIG, AdapterConfig)
+    if config.host != host:
+        raise InputError(f"{name}: made for {config.base}, a {config.host}, and not for a {host}")
     with open_tensors(folder / WEIGHTS, "numpy"):
-        return folder, header
+        return folder, config
 
 
-def write_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, "Tensor"]) -> None:
+def is_repo_id(name: str) -> bool:
+    """`owner/name`, unless the owner is a folder here: then it is a mistyped path, which need not be sent anywhere."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
+
+
+def write_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, "Tensor"]) -> None:
     if broken := first_not_finite(tensors):
         raise DivergenceError(f"{broken} is not finite, so the adapter was not saved")
     write_stored(folder / CONFIG, config)

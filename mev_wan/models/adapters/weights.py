@@ -1,4 +1,4 @@
-"""An adapter's weights: a LoRA on its host's projections, and the whole event branch."""
+"""An adapter's weights, on any host: a LoRA on its projections, and the event branch."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,40 +10,51 @@ from torch import Tensor, nn
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.stored import open_tensors
+from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.lora import add_lora, remove_lora
 from mev_wan.models.adapters.settings import (
     CONFIG,
     WEIGHTS,
+    AdapterConfig,
     AdapterDesign,
-    AdapterHeader,
     first_not_finite,
     write_adapter,
 )
 from mev_wan.models.offload import is_offloaded
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
-FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
+EXPERT_PREFIXES = ("", "transformer_2.")  # of each tensor's name, for Wan2.2's high-noise and low-noise experts
 PROBE = "base_probe"
-_NOT_THE_BASES = (".event_", ".lora_", ".lokr_", ".to_qkv.", ".to_kv.", ".to_added_kv.")
 PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
+_FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
+_NOT_THE_BASES = (".event_", ".lora_", ".lokr_", ".to_qkv.", ".to_kv.", ".to_added_kv.")
 
 
-def add_adapter(model: MEVWanTransformer3DModel, design: AdapterDesign) -> None:
-    """Give Wan an untrained adapter in the place of any that it has, and make that alone trainable."""
+def add_adapter(model: Any, design: AdapterDesign) -> None:
+    """Give `MEVWanTransformer3DModel` an untrained adapter in the place of any that it has."""
     model.unfuse_qkv_projections()  # a fused copy would miss the LoRA, even once that is merged
-    model.add_event_branch(None if design.event_preset == "flat" else design.event_preset)
+    preset = None if design.event_preset == "flat" else design.event_preset
+    model.set_event_branch(preset, design.branch_rank, design.captions_in_text)
     complete_adapter(model, design, LORA_TARGETS)
 
 
-def complete_adapter(model: Any, design: AdapterDesign, lora_targets: Sequence[str]) -> None:
+def complete_adapter(model: Any, design: AdapterDesign, usual_targets: Sequence[str]) -> None:
     """Put a new LoRA beside the model's event branch, and freeze all but those two."""
     remove_lora(model)
     if design.lora_rank:
-        add_lora(model, lora_targets, design.lora_rank, design.lora_alpha)
+        unmatched = add_lora(model, design.lora_targets or usual_targets, design.lora_rank, design.lora_alpha)
+        if design.lora_targets and unmatched:
+            raise InputError(f"lora_targets: no linear layer's name ends in {unmatched[0]}")
     model.requires_grad_(False)
     for parameter in adapter_parameters(model).values():
         parameter.requires_grad_()
+    model.event_design, model.event_trained_on = design, None
+
+
+def design_of(model: nn.Module) -> AdapterDesign:
+    if (design := getattr(model, "event_design", None)) is None:
+        raise InputError("this transformer has no event branch: call add_event_branch or load_event_adapter first")
+    return design
 
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -52,18 +63,50 @@ def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def base_probe(model: Any) -> Tensor:
-    """A few values from each of the base's matrices. Unlike a hash, they tell bases apart in any dtype."""
+    """A few values from each of the base's matrices. Unlike a hash, they tell bases apart in any dtype.
+
+    A quantised matrix gives zeros, which are not compared: Wan's modulation tables are never quantised.
+    """
     unstyled = model.style_offsets.originals if hasattr(model, "style_offsets") else {}
     matrices = {
-        _file_name(name): unstyled.get(_file_name(name), weight).detach().flatten()
+        _file_name(name): unstyled.get(_file_name(name), weight)
         for name, weight in model.named_parameters()
         if weight.ndim > 1 and not any(part in name for part in _NOT_THE_BASES)
     }
-    return torch.stack([w[torch.arange(16) * len(w) // 16].float().cpu() for _, w in sorted(matrices.items())])
+    rows = [
+        torch.zeros(16) if is_quantised(w) else w.detach().flatten()[torch.arange(16) * w.numel() // 16].float().cpu()
+        for _, w in sorted(matrices.items())
+    ]
+    return torch.stack(rows)
 
 
-def save_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]) -> None:
+def adapter_tensors(*experts: nn.Module) -> dict[str, Tensor]:
+    """What the adapter's file holds, for one transformer or for Wan2.2's two."""
+    tensors: dict[str, Tensor] = {}
+    for prefix, model in zip(EXPERT_PREFIXES, experts, strict=False):
+        design_of(model)
+        if is_offloaded(model):
+            raise InputError("save the event adapter before enabling offload or layerwise casting")
+        if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
+            raise InputError(
+                "a style LoRA is fused, so this adapter would not load on its base: call unfuse_lora() first"
+            )
+        own = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
+        tensors |= {prefix + name: tensor for name, tensor in (own | {PROBE: base_probe(model)}).items()}
+    return tensors
+
+
+def split_experts(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """A file's tensors for each transformer that it holds an adapter for, without their prefix."""
+    prefix = EXPERT_PREFIXES[1]
+    second = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return [{name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}, *filter(None, [second])]
+
+
+def save_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor]) -> None:
     """Write a new folder, all or nothing."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: it already holds something; choose another folder")
     with atomic_path(folder, durable=True) as draft:
         write_adapter(draft, config, tensors)
 
@@ -71,43 +114,65 @@ def save_adapter(folder: Path, config: AdapterHeader, tensors: dict[str, Tensor]
 def load_adapter(
     model: Any,
     folder: Path,
-    config: AdapterHeader,
+    config: AdapterConfig,
     base: str,
     allow_other_base: bool = False,
     add: Callable[[Any, AdapterDesign], None] = add_adapter,
 ) -> None:
-    """Check the adapter against `model`, known to the user as `base`, and only then change the model."""
-    if is_offloaded(model):
-        raise InputError("load the event adapter before enabling offload or layerwise casting")
-    config.check_shape(folder, base, model.config)
+    """Check the adapter against `model`, known to the user as `base`, and only then change the model.
+
+    `model` may be a list of Wan2.2's two experts. One expert alone takes the half that was trained on it.
+    """
+    models = model if isinstance(model, list) else [model]
     with open_tensors(folder / WEIGHTS) as file:
-        weights = file.get_tensors()
-    probe, expected_probe = weights.pop(PROBE, torch.empty(0)), base_probe(model)
-    same_base = probe.shape == expected_probe.shape and bool(
-        ((probe - expected_probe).norm(dim=1) <= PROBE_TOLERANCE * probe.norm(dim=1)).all()
-    )
-    if not same_base and not allow_other_base:
-        raise InputError(
-            f"{folder}: made for {config.base}, and {base} has other weights; "
-            "to try it on a fine-tune of that base, pass allow_other_base=True (--allow-other-base)"
-        )
+        halves = split_experts(file.get_tensors())
+    if len(halves) < len(models):
+        raise InputError(f"{folder}: it was trained on one transformer, and {base} has two experts")
+    if len(halves) > len(models) and not (halves := [half for half in halves if _is_base(model, half)][:1]):
+        raise InputError(f"{folder}: made for the two experts of {config.base}, and {base} is neither")
+    for expert, weights in zip(models, halves, strict=True):
+        if is_offloaded(expert):
+            raise InputError("load the event adapter before enabling offload or layerwise casting")
+        config.check_shape(folder, base, expert.config, allow_other_base)
+        if not allow_other_base and not _is_base(expert, weights):
+            raise InputError(
+                f"{folder}: made for {config.base}, and {base} has other weights; "
+                "to try it on a fine-tune of that base, pass allow_other_base=True (--allow-other-base)"
+            )
+        weights.pop(PROBE, None)
+        _check_tensors(expert, weights, config.design, add, folder / WEIGHTS)
+    for expert, weights in zip(models, halves, strict=True):
+        with torch.random.fork_rng(devices=[]):  # the new layers' random start is overwritten at once
+            add(expert, config.design)
+        expert.event_trained_on = config.trained_on
+        with torch.no_grad():
+            for name, parameter in adapter_parameters(expert).items():
+                parameter.copy_(weights[name])
+
+
+def _is_base(model: Any, weights: dict[str, Tensor]) -> bool:
+    stored, found = weights.get(PROBE, torch.empty(0)), base_probe(model)
+    if stored.shape != found.shape:
+        return False
+    known = stored.any(1) & found.any(1)
+    return bool(known.any() and ((stored - found).norm(dim=1) <= PROBE_TOLERANCE * stored.norm(dim=1))[known].all())
+
+
+def _check_tensors(
+    model: Any, weights: dict[str, Tensor], design: AdapterDesign, add: Callable[..., None], path: Path
+) -> None:
     with torch.device("meta"):
-        twin = type(model).from_config(model.config)
-        add(twin, config.design)
+        twin = type(model).from_config({k: v for k, v in model.config.items() if k != "quantization_config"})
+        add(twin, design)
     shapes = {name: parameter.shape for name, parameter in adapter_parameters(twin).items()}
     for name in sorted(shapes.keys() | weights.keys()):
         if name not in weights or shapes.get(name) != weights[name].shape:
-            raise InputError(f"{folder / WEIGHTS}: {name} is missing, or does not fit the settings in {CONFIG}")
+            raise InputError(f"{path}: {name} is missing, or does not fit the settings in {CONFIG}")
     if broken := first_not_finite(weights):
-        raise InputError(f"{folder / WEIGHTS}: {broken} is not finite")
-
-    add(model, config.design)
-    with torch.no_grad():
-        for name, parameter in adapter_parameters(model).items():
-            parameter.copy_(weights[name])
+        raise InputError(f"{path}: {broken} is not finite")
 
 
 def _file_name(name: str) -> str:
-    for in_model, in_file in FILE_NAMES.items():
+    for in_model, in_file in _FILE_NAMES.items():
         name = name.replace(in_model, in_file)
     return name

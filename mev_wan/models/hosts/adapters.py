@@ -9,19 +9,11 @@ from pydantic import ValidationError
 from torch import nn
 
 from mev_wan.errors import InputError, describe
-from mev_wan.models.adapters.settings import AdapterDesign, AdapterHeader, find_adapter_for
-from mev_wan.models.adapters.weights import (
-    PROBE,
-    adapter_parameters,
-    base_probe,
-    complete_adapter,
-    load_adapter,
-    save_adapter,
-)
+from mev_wan.models.adapters.branch import BINDINGS
+from mev_wan.models.adapters.settings import PAPER_DESIGN, AdapterConfig, AdapterDesign, find_adapter
+from mev_wan.models.adapters.weights import adapter_tensors, complete_adapter, design_of, load_adapter, save_adapter
 from mev_wan.models.hosts.branch import attach_branch
 from mev_wan.models.hosts.descriptions import host_of
-from mev_wan.models.offload import is_offloaded
-from mev_wan.models.wan.transformer import PRESETS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +27,9 @@ def add_event_branch(
     """
     alpha = (lora_rank or 1) if lora_alpha is None else lora_alpha
     try:
-        design = AdapterDesign.model_validate({"event_preset": preset, "lora_rank": lora_rank, "lora_alpha": alpha})
+        design = AdapterDesign.model_validate(
+            PAPER_DESIGN | {"event_preset": preset, "lora_rank": lora_rank, "lora_alpha": alpha}
+        )
     except ValidationError as error:
         raise InputError(describe(error)) from None
     _add_adapter(unwrap_module(transformer), design)
@@ -46,41 +40,27 @@ def save_event_adapter(transformer: nn.Module, folder: str | Path, base: str | N
     """Write a new folder. `base` names the model in messages; by default it is where the model was loaded from."""
     model, folder = unwrap_module(transformer), Path(folder).expanduser()
     host, design = host_of(model), design_of(model)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: it already holds something; choose another folder")
-    if is_offloaded(model):
-        raise InputError("save the event adapter before enabling offload or layerwise casting")
-    if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
-        raise InputError("a style LoRA is fused, so this adapter would not load on its base: call unfuse_lora() first")
     shape = {key: model.config[key] for key in host.shape_keys}
-    header = AdapterHeader(host=host.name, base=base or _base_name(model), base_shape=shape, design=design)
-    weights = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
-    save_adapter(folder, header, weights | {PROBE: base_probe(model)})
+    header = AdapterConfig(host=host.name, base=base or _base_name(model), base_shape=shape, design=design)
+    save_adapter(folder, header, adapter_tensors(model))
 
 
 def load_event_adapter(transformer: Model, adapter: str | Path, allow_other_base: bool = False) -> Model:
     """Load an adapter's folder in place, instead of any other. One that is refused changes nothing."""
     model = unwrap_module(transformer)
-    folder, header = find_adapter_for(host_of(model).name, adapter)
+    folder, header = find_adapter(adapter, host_of(model).name)
     load_adapter(model, folder, header, f"this {type(model).__name__}", allow_other_base, _add_adapter)
     return transformer
 
 
-def design_of(transformer: nn.Module) -> AdapterDesign:
-    if (design := getattr(transformer, "event_design", None)) is None:
-        raise InputError("this transformer has no event branch: call add_event_branch or load_event_adapter first")
-    return design
-
-
 def _add_adapter(model: Any, design: AdapterDesign) -> None:
     host = host_of(model)
-    attach_branch(model, host, None if design.event_preset == "flat" else PRESETS[design.event_preset]())
+    attach_branch(model, host, None if design.event_preset == "flat" else BINDINGS[design.event_preset]())
     # Fused projections would miss the LoRA. CogVideoX's own way to undo them fails unless there are some.
     if getattr(model, "original_attn_processors", None):
         model.unfuse_qkv_projections()
     AttentionMixin.unfuse_qkv_projections(model)
     complete_adapter(model, design, host.lora_targets)
-    model.event_design = design
 
 
 def _base_name(model: Any) -> str:

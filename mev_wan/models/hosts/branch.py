@@ -11,9 +11,10 @@ from diffusers import FasterCacheConfig
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.branch import copy_of_attention
 from mev_wan.models.hosts.descriptions import Host, frames_a_patch
 from mev_wan.models.offload import is_offloaded
-from mev_wan.nn import BoundEvents, EventCondition, ReRoPE, TemporalCrossAttention
+from mev_wan.nn import BoundEvents, EventCondition, ReRoPE
 
 Forward = Callable[..., Any]
 
@@ -24,32 +25,15 @@ def attach_branch(model: Any, host: Host, rerope: ReRoPE | None) -> None:
     cached = any(getattr(getattr(module, "_diffusers_hook", None), "hooks", None) for module in (model, *blocks))
     if cached or is_offloaded(model):
         raise InputError("add the event branch before enabling offload, layerwise casting or a step cache")
-    branches = [rerope and _new_branch(block, host, model.config.num_attention_heads) for block in blocks]
+    branches = [
+        rerope and copy_of_attention(block, host.start_from, model.config.num_attention_heads) for block in blocks
+    ]
     for block, branch in zip(blocks, branches, strict=True):
         block.event_attn = branch
         _set_forward(block, partial(_run_block, type(block).forward, block))
     model.rerope = rerope
     forward = type(model).forward
     _set_forward(model, partial(_run_model, forward, model, host, tuple(signature(forward).parameters)[1:]))
-
-
-def _new_branch(block: nn.Module, host: Host, heads: int) -> TemporalCrossAttention:
-    layers = {part: block.get_submodule(path) for part, path in host.start_from.items()}
-    sources: dict[str, Any] = {part: getattr(layer, "base_layer", layer) for part, layer in layers.items()}  # no LoRA
-    like = sources["query"].weight
-    if like.element_size() == 1:
-        raise InputError("the event branch starts from the model's weights, so add it before quantising them")
-    with torch.device(like.device):
-        branch = TemporalCrossAttention(sources["query"].in_features, heads, sources["key"].in_features)
-    for layer in branch.children():
-        layer.to(like.dtype)  # all but the gate, which stays float32
-    for part, source in sources.items():
-        for name, weight in branch.get_submodule(part).named_parameters():
-            if (given := getattr(source, name, None)) is not None:
-                weight.detach().view(-1, *given.shape).copy_(given.detach())  # one head's norm serves every head
-            elif name == "bias":
-                weight.detach().zero_()
-    return branch
 
 
 def _set_forward(module: nn.Module, forward: Forward) -> None:

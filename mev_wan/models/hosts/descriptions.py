@@ -9,6 +9,7 @@ from diffusers.utils.torch_utils import unwrap_module
 from torch import nn
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.branch import attention_sources
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,10 @@ class Host:
         return self.model.__name__
 
 
-def _projections(attention: str) -> dict[str, str]:
-    parts = {"query": "to_q", "key": "to_k", "value": "to_v", "out": "to_out.0"}
-    norms = {"query_norm": "norm_q", "key_norm": "norm_k"}
-    return {part: f"{attention}.{layer}" for part, layer in (parts | norms).items()}
-
-
 LTX_VIDEO = Host(
     LTXVideoTransformer3DModel,
     text_projection="caption_projection",
-    start_from=_projections("attn2"),
+    start_from=attention_sources("attn2"),
     latent_frames=lambda arguments: arguments.get("num_frames"),
     frame_stride="vae_temporal_compression_ratio",
     fps=lambda config: 25,
@@ -48,7 +43,7 @@ LTX_VIDEO = Host(
 COGVIDEOX = Host(
     CogVideoXTransformer3DModel,
     text_projection="patch_embed.text_proj",
-    start_from=_projections("attn1") | {"norm": "norm1.norm"},  # its one attention reads both text and video
+    start_from=attention_sources("attn1") | {"norm": "norm1.norm"},  # its one attention reads both text and video
     latent_frames=lambda arguments: arguments["hidden_states"].shape[1],
     frame_stride="vae_scale_factor_temporal",
     fps=lambda config: 16 if config.patch_size_t else 8,  # 1.5 has patches in time

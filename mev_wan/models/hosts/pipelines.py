@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mev_wan.errors import InputError
-from mev_wan.models.hosts.adapters import design_of
+from mev_wan.models.adapters.weights import design_of
 from mev_wan.models.hosts.descriptions import frames_a_patch, host_of
 from mev_wan.models.sampling import VideoGrid, frames_for
 from mev_wan.nn import EventCondition

@@ -1,4 +1,4 @@
-"""Wan's block, with the event branch between its text attention and its feed-forward layer."""
+"""Wan's block on the fused ops, with the event branch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,131 +6,152 @@ from typing import Any
 
 import torch
 from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
-from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from diffusers.models.activations import GELU
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from mev_kernels import event_attention
 from mev_kernels.block import gated_residual, modulated_norm, residual_norm
+from mev_wan.models.adapters.branch import WAN_SOURCES, copy_of_attention
+from mev_wan.models.adapters.lora import is_plain_linear
+from mev_wan.models.offload import is_hooked
+from mev_wan.models.wan.attention import FusedSelfAttnProcessor, TextAttention
 from mev_wan.models.wan.context import BlockContext, TextGroups
-from mev_wan.models.wan.layers import FusedGELU, FusedSelfAttnProcessor, ResidualLayerNorm
-from mev_wan.nn import TemporalCrossAttention
+from mev_wan.nn import LowRankEventAttention, TemporalCrossAttention
 from mev_wan.nn.attention import Keys
 from mev_wan.nn.norm import RotaryRMSNorm
 
+MAX_GRAPHS = 64  # training, validation and each guidance pass take a graph, and again for each bucket's shape
+
 
 class MEVWanBlock(WanTransformerBlock):
-    event_attn: TemporalCrossAttention | None
+    """A low-rank branch works inside the text attention. A whole one comes between that and the feed-forward layer."""
+
+    event_attn: LowRankEventAttention | TemporalCrossAttention | None
     # diffusers sets these two. The block checkpoints itself, so that a compiled block holds its own checkpoint.
     gradient_checkpointing = False
     _gradient_checkpointing_func: Callable[..., tuple[Tensor, Tensor, Tensor]]
     _compiled: Callable[..., Tensor] | None = None
 
-    @classmethod
-    def adopt(cls, block: WanTransformerBlock) -> None:
-        """Turn a stock block into one of ours in place, so that diffusers alone says how a block is built."""
-        block.__class__ = cls
-        block.event_attn = None
-        block.attn1.set_processor(FusedSelfAttnProcessor())
-        block.ffn.net[0].__class__ = FusedGELU
-        for norm in (block.attn1.norm_q, block.attn1.norm_k, block.attn2.norm_q, block.attn2.norm_k):
-            norm.__class__ = RotaryRMSNorm
-        if isinstance(block.norm2, nn.LayerNorm):
-            block.norm2.__class__ = ResidualLayerNorm
+    def __init__(
+        self, dim: int, ffn_dim: int, heads: int, cross_attn_norm: bool, eps: float, image_dim: int | None
+    ) -> None:
+        super().__init__(dim, ffn_dim, heads, cross_attn_norm=cross_attn_norm, eps=eps, added_kv_proj_dim=image_dim)
+        self.attn1.set_processor(FusedSelfAttnProcessor())
+        self.attn2 = TextAttention(dim, heads, dim // heads, eps, 0.0, image_dim, dim // heads, WanAttnProcessor())
+        for attn in (self.attn1, self.attn2):
+            attn.norm_q, attn.norm_k = RotaryRMSNorm(dim, eps), RotaryRMSNorm(dim, eps)
+        self.ffn.net[0] = FusedGELU(dim, ffn_dim, approximate="tanh")
+        self.event_attn = None
 
-    def new_event_branch(self) -> TemporalCrossAttention:
-        """Start the branch as a copy of the text attention, which already knows how to read a caption."""
-        text, like = self.attn2, self.attn2.norm_q.weight
-        with torch.device(like.device):
-            branch = TemporalCrossAttention(text.inner_dim, text.heads, eps=text.norm_q.eps)
-        sources: dict[nn.Module, Any] = {
-            branch.norm: self.norm2,
-            branch.query: text.to_q,
-            branch.key: text.to_k,
-            branch.value: text.to_v,
-            branch.query_norm: text.norm_q,
-            branch.key_norm: text.norm_k,
-            branch.out: text.to_out[0],
-        }
-        for part, source in sources.items():
-            part.to(like.dtype)  # all but the gate, which stays float32
-            for name, weight in getattr(source, "base_layer", source).named_parameters():
-                if name in ("weight", "bias"):  # without any LoRA
-                    part.get_parameter(name).detach().copy_(weight.detach())
-        return branch
+    def set_event_branch(self, rank: int | None) -> None:
+        """A new, untrained branch: low-rank, whole for None, or none for 0."""
+        like, heads = self.attn2.norm_q.weight, self.attn2.heads
+        if rank is None:
+            self.event_attn = copy_of_attention(self, WAN_SOURCES, heads, self.attn2.norm_q.eps)
+        else:
+            self.event_attn = (
+                LowRankEventAttention(len(like), rank, device=like.device, dtype=like.dtype) if rank else None
+            )
 
     def project(self, context: BlockContext) -> BlockContext:
         """Add this block's keys and values, which do not depend on the step."""
         text, events, branch = context.text, context.events, self.event_attn
-        return context._replace(
-            text_keys=self._text_keys(text) if isinstance(text, TextGroups) else None,
-            event_keys=None if events is None or branch is None else branch.project(events.tokens),
-        )
+        if isinstance(text, TextGroups):
+            rows = self.attn2.project(text.tokens)
+            context = context._replace(text_keys=Keys(rows.k[:, text.rows], rows.v[:, text.rows]))
+        if events is None or branch is None:
+            return context
+        if isinstance(branch, TemporalCrossAttention):
+            return context._replace(event_keys=branch.project(events.tokens))
+        count, length = events.tokens.shape[1:3]  # the captions are the text's last rows
+        k, v = (x[:, x.shape[1] - count * length :].unflatten(1, (count, length)) for x in rows)
+        return context._replace(event_keys=branch.project(k, v))
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Beneath the hooks of diffusers' step caches and group offload, which the compiler refuses to trace."""
-        self._compiled = torch.compile(MEVWanBlock._checkpointed, *args, **kwargs)
+        compiled = torch.compile(MEVWanBlock._checkpointed, *args, **kwargs)
+        self._compiled = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)(compiled)
 
     def forward(
         self,
         hidden_states: Tensor,
-        encoder_hidden_states: BlockContext,
+        encoder_hidden_states: BlockContext | Tensor,
         temb: Tensor,
         rotary_emb: tuple[Tensor, Tensor],
     ) -> Tensor:
+        """`temb` is [B,6,D], or [B,T,6,D] for T frames or tokens with a timestep each."""
+        context = encoder_hidden_states
+        context = context if isinstance(context, BlockContext) else BlockContext(context, None)
         run = self._compiled or MEVWanBlock._checkpointed
-        return run(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+        return run(self, hidden_states, context, temb if temb.ndim == 4 else temb[:, None], rotary_emb)
 
-    def _checkpointed(self, *arguments: Any) -> Tensor:
+    def _checkpointed(self, x: Tensor, *arguments: Any) -> Tensor:
         # With the last sum outside the checkpoint, recomputation stops before the product that it would add.
         if self.gradient_checkpointing and torch.is_grad_enabled():
-            return gated_residual(*self._gradient_checkpointing_func(self._run, *arguments))
-        return gated_residual(*self._run(*arguments))
+            return gated_residual(*self._gradient_checkpointing_func(self._run, x, *arguments)).view(x.shape)
+        return gated_residual(*self._run(x, *arguments)).view(x.shape)
 
     def _run(
         self, x: Tensor, context: BlockContext, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The stream, the feed-forward layer's update and its gate. temb is [B, 1 or N, 6, D]."""
+        """The hidden states, the feed-forward layer's update and its gate, grouped as in `by_timestep`."""
+        shape = x.shape
+        x, temb = by_timestep(x, temb)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(2)
 
-        text, events, text_keys, event_keys, shard, window = context
-        # Another processor, such as stock's, is given only what it knows unless more was asked for.
-        extras = {name: value for name, value in (("shard", shard), ("window", window)) if value is not None}
-        place: dict[str, Any] = (
-            {} if shard is None else {"tokens_per_frame": shard.tokens_per_frame, "token_offset": shard.offset}
-        )
-
-        update = self.attn1(modulated_norm(x, 1 + scale, shift, self.norm1.eps), None, None, rotary_emb, **extras)
-        if isinstance(self.norm2, ResidualLayerNorm):
-            x, normed = self.norm2(x, update, gate)
+        # Another processor, such as stock's, gets these only when they are in use.
+        extras = {name: value for name in ("shard", "window") if (value := getattr(context, name)) is not None}
+        normed = modulated_norm(x, 1 + scale, shift, self.norm1.eps).view(shape)
+        update = self.attn1(normed, None, None, rotary_emb, **extras).reshape(x.shape)
+        if isinstance(self.norm2, nn.LayerNorm) and not is_hooked(self.norm2):
+            x, normed = residual_norm(x, update, gate, self.norm2.weight, self.norm2.bias, self.norm2.eps)
         else:
-            x = normed = gated_residual(x, update, gate)
+            x = gated_residual(x, update, gate)
+            normed = self.norm2(x.view(shape))
 
-        if isinstance(text, TextGroups):
-            update = self._attend_to_text(normed, text, text_keys or self._text_keys(text), place)
-        else:
-            update = self.attn2(normed, text, None, None)
-        if events is not None and self.event_attn is not None:
+        if context.text_keys is None and context.event_keys is None:
+            context = self.project(context)
+        update = self._attend_to_text(normed.view(shape), context).reshape(x.shape)
+        if context.events is not None and isinstance(self.event_attn, TemporalCrossAttention):
             x = x + update
-            update = self.event_attn(x, events, keys=event_keys, **place)
+            update = self.event_attn(x.view(shape), context.events, keys=context.event_keys, **context.place)
 
-        x, normed = residual_norm(x, update, None, 1 + ffn_scale, ffn_shift, self.norm3.eps)
-        return x, self.ffn(normed), ffn_gate.contiguous()  # a view would keep all six
+        x, normed = residual_norm(x, update.view(x.shape), None, 1 + ffn_scale, ffn_shift, self.norm3.eps)
+        # Without the copy, the gate would keep all six modulation tensors alive.
+        return x, self.ffn(normed.view(shape)).reshape(x.shape), ffn_gate.contiguous()
 
-    def _attend_to_text(self, x: Tensor, text: TextGroups, keys: Keys, place: dict[str, Any]) -> Tensor:
-        attn = self.attn2
-        q = attn.norm_q(attn.to_q(x)).unflatten(-1, (attn.heads, -1))
-        place = place if text.bias.shape[1] > 1 else {}  # with no captions, all tokens are as one frame
-        return attn.to_out[0](event_attention(q, *keys, text.lengths, None, text.bias, **place).flatten(2))
-
-    def _text_keys(self, text: TextGroups) -> Keys:
-        attn = self.attn2
-        k, v = attn.norm_k(attn.to_k(text.tokens)), attn.to_v(text.tokens)
-        return Keys(k[:, text.rows].unflatten(-1, (attn.heads, -1)), v[:, text.rows].unflatten(-1, (attn.heads, -1)))
+    def _attend_to_text(self, x: Tensor, context: BlockContext) -> Tensor:
+        if not isinstance(context.text, TextGroups):
+            return self.attn2(x, context.text, None, None)
+        add_branch = None
+        if context.events is not None and isinstance(self.event_attn, LowRankEventAttention):
+            add_branch = partial(self.event_attn, keys=context.event_keys, events=context.events, **context.place)
+        return self.attn2(x, context.text.tokens, context=context, add_branch=add_branch)
 
 
-# diffusers' step caches look up how to read a block's result by its class.
-TransformerBlockRegistry.register(MEVWanBlock, TransformerBlockMetadata(return_hidden_states_index=0))
+def by_timestep(x: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
+    """With a timestep for each frame, x [B,F·P,D] as [B·F,P,D] and temb [B,F,…] as [B·F,1,…]: nothing is repeated
+    for each token. Otherwise both stay as they are."""
+    if temb.shape[1] in (1, x.shape[1]):
+        return x, temb
+    return x.reshape(len(x) * temb.shape[1], -1, x.shape[2]), temb.flatten(0, 1)[:, None]
+
+
+class FusedGELU(GELU):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """In sampling, cuBLAS applies the activation as it writes the product, which spares a pass over it."""
+        eager_on_nvidia = hidden_states.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
+        fusible = eager_on_nvidia and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
+        if not (fusible and is_plain_linear(self.proj) and self.proj.bias.dtype == hidden_states.dtype):
+            return super().forward(hidden_states)
+        rows = torch._addmm_activation(self.proj.bias, hidden_states.flatten(0, -2), self.proj.weight.T, use_gelu=True)
+        return rows.unflatten(0, hidden_states.shape[:-1])
+
+
+def checkpoint_keeping_attention(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Gradient checkpointing that keeps self-attention's output: recomputing it is two thirds of a forward pass."""
+    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keep_attention)
 
 
 _aten = torch.ops.aten
@@ -142,6 +163,5 @@ _ATTENTIONS = [
 ]
 _keep_attention = partial(create_selective_checkpoint_contexts, _ATTENTIONS)
 
-
-def checkpoint_keeping_attention(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keep_attention)
+# diffusers' step caches look up how to read a block's result by its class.
+TransformerBlockRegistry.register(MEVWanBlock, TransformerBlockMetadata(return_hidden_states_index=0))

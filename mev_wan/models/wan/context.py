@@ -29,6 +29,14 @@ class BlockContext(NamedTuple):
     event_keys: Keys | None = None
     shard: Shard | None = None
     window: WindowPlan | None = None
+    image: Tensor | None = None  # an image model's embedded picture
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """Where this rank's tokens lie among the frames, as `event_attention` takes it."""
+        if self.shard is None:
+            return {}
+        return {"tokens_per_frame": self.shard.tokens_per_frame, "token_offset": self.shard.offset}
 
 
 class Prompt(NamedTuple):
@@ -51,9 +59,10 @@ class Prompt(NamedTuple):
 def collapse_padding(text: Tensor) -> TextGroups:
     """Wan pads text [B,S,C] with zero rows and attends to them. n equal keys act as one key with a bias of log n."""
     total = text.shape[1]
-    lengths = (text.any(-1) * torch.arange(1, total + 1, device=text.device)).amax(1)
+    is_text = text.any(-1) | text.requires_grad  # each row of learned text has a gradient of its own
+    lengths = (is_text * torch.arange(1, total + 1, device=text.device)).amax(1)
     # Inside a compiled graph the shape cannot follow the data, so there only the attention skips the padding.
-    kept = total if torch.compiler.is_compiling() else min(total, max(2, int(lengths.max())))
+    kept = total if torch.compiler.is_compiling() or text.requires_grad else min(total, max(2, int(lengths.max())))
     tokens = torch.cat([text[:, :kept], torch.zeros_like(text[:, :1])], 1)
     prompt_rows, ones = torch.arange(kept, device=text.device), torch.ones_like(lengths)
     bias = torch.stack([ones, total - lengths], 1).to(torch.promote_types(text.dtype, torch.float32)).log()
@@ -62,7 +71,7 @@ def collapse_padding(text: Tensor) -> TextGroups:
 
 
 def with_captions(text: TextGroups, events: BoundEvents) -> TextGroups:
-    """Each caption joins the prompt's softmax, within its window. This binds events with no training."""
+    """Each caption joins the prompt's softmax, under its event's bias. This binds events with no training."""
     _, count, length, _ = events.tokens.shape
     rows = text.tokens.shape[1] + torch.arange(count * length, device=text.rows.device).view(count, length)
     width = max(length, text.rows.shape[1])

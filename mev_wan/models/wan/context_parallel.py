@@ -3,6 +3,7 @@ for all the tokens of some of the heads. Slices may be uneven and may start in m
 
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
@@ -28,8 +29,11 @@ class Shard(NamedTuple):
         return sum(self.sizes[: self.rank])
 
     def cut(self, x: Tensor) -> Tensor:
-        """This rank's part of x [B,N,…]. What holds for all tokens, [B,1,…], stays."""
-        return x if x.shape[1] == 1 else x[:, self.offset : self.offset + self.sizes[self.rank]].contiguous()
+        """This rank's part of x [B,N,…]. x may have a row for each frame, and one row for all tokens stays."""
+        if x.shape[1] == 1:
+            return x
+        tokens = torch.arange(self.offset, self.offset + self.sizes[self.rank], device=x.device)
+        return x[:, tokens // (sum(self.sizes) // x.shape[1])]
 
     def gather(self, x: Tensor) -> Tensor:
         """[B,n,C] to [B,N,C] on every rank. Backwards it sums, which the ranks' average of gradients then undoes."""

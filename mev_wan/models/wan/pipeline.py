@@ -19,9 +19,9 @@ from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import write_text
 from mev_wan.models.adapters.lora import merged_lora, remove_lora
-from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, find_adapter
 from mev_wan.models.adapters.styles import find_style, fit_style, read_style
-from mev_wan.models.adapters.weights import load_adapter
+from mev_wan.models.adapters.weights import adapter_tensors, design_of, load_adapter, save_adapter
 from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder
 from mev_wan.models.sampling import (
     FILENAME,
@@ -168,24 +168,38 @@ class MEVWanPipeline(TimelineEncoding):
             self.load_lora_into_transformer(style.factors, model, name, self, hotswap=hotswap)
             model.style_offsets.add(model, name, style.offsets)
 
-    def load_event_adapter(self, adapter: str | Path, allow_other_base: bool = False) -> None:
-        """Load an adapter's folder (or "nano"), in the place of any other, and take on its sampling settings."""
-        folder, config = find_adapter(adapter)
-        if self.transformer_2 is not None:
-            raise InputError(f"{folder}: an adapter fits one transformer, and {self.base_name} has two")
-        load_adapter(self.transformer, folder, config, self.base_name, allow_other_base)
+    def load_event_adapter(self, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any) -> None:
+        """Load a folder, a Hub repo or "nano", in the place of any other adapter, and take on its sampling settings."""
+        folder, config = find_adapter(adapter, **hub_options)
+        load_adapter(self._experts, folder, config, self.base_name, allow_other_base)
         self._base = self._base or _BaseSettings(self.sampling, self._advice, self.flat, self._own_scheduler[1])
         self.flat, self.adapter_window = config.design.event_preset == "flat", config.design.window
-        self.use_settings(config.sampling, config.flow_shift)
+        self.use_settings(config.sampling or self._base.sampling, config.flow_shift or self._base.shift)
+        self._advice = {} if config.sampling else self._base.advice
+
+    def save_event_adapter(self, folder: str | Path) -> None:
+        """Write the adapter alone to a new folder, with the pipeline's sampling settings as they are now."""
+        first = self._experts[0]
+        config = AdapterConfig(
+            base=self.base_name,
+            base_shape={key: first.config[key] for key in SHAPE_KEYS},
+            design=design_of(first),
+            trained_on=first.event_trained_on,
+            flow_shift=scheduler_shift(self.scheduler),
+            sampling=self.sampling.replace(shift=self._chosen_shift()),
+        )
+        save_adapter(Path(folder).expanduser(), config, adapter_tensors(*self._experts))
 
     def unload_event_adapter(self) -> None:
         """Go back to the base model and its settings. Style LoRAs stay."""
-        if self._base is None:
-            return
-        remove_lora(self.transformer)
-        self.transformer.add_event_branch(None)
-        self.use_settings(self._base.sampling, self._base.shift)
-        self._advice, self.flat, self.adapter_window, self._base = self._base.advice, self._base.flat, None, None
+        for model in self._experts:
+            if getattr(model, "event_design", None) is not None:
+                remove_lora(model)
+                model.add_event_branch(None)
+                model.event_design = None
+        if self._base is not None:
+            self.use_settings(self._base.sampling, self._base.shift)
+            self._advice, self.flat, self.adapter_window, self._base = self._base.advice, self._base.flat, None, None
 
     def use_settings(self, sampling: Sampling, flow_shift: float) -> None:
         """A shift that the user has set on the scheduler stays."""
@@ -193,6 +207,11 @@ class MEVWanPipeline(TimelineEncoding):
         if self._chosen_shift() is None:
             self.scheduler = make_scheduler(self.scheduler, None, flow_shift)
             self._own_scheduler = self.scheduler, flow_shift
+
+    @property
+    def _experts(self) -> list[Any]:
+        """The transformer, or Wan2.2's two."""
+        return [model for model in (self.transformer, self.transformer_2) if model is not None]
 
     def _chosen_shift(self) -> float | None:
         """The scheduler's shift, if the user has set it. A scheduler of another class starts at 1 by itself."""
@@ -238,7 +257,7 @@ class MEVWanPipeline(TimelineEncoding):
             raise InputError("a batch holds timelines or plain prompts, not both")
         if prompts and kwargs.get("prompt_embeds") is not None:
             raise InputError("give a prompt or prompt_embeds, not both")
-        transformer = self.transformer_2 if self.transformer is None else self.transformer
+        transformer = self._experts[0]
         if not hasattr(transformer, "prepare"):
             raise InputError("this pipeline needs MEVWanTransformer3DModel.from_wan(transformer, event_preset=None)")
         grid = VideoGrid.from_configs({} if self.vae is None else self.vae.config, transformer.config)

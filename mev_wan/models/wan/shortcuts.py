@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import FasterCacheConfig, MagCacheConfig, PyramidAttentionBroadcastConfig, TextKVCacheConfig
+from diffusers import FasterCacheConfig, MagCacheConfig, TextKVCacheConfig
 
 from mev_kernels.window import MIN_WINDOW
 from mev_wan.errors import InputError
@@ -67,5 +67,3 @@ def check_step_cache(config: Any) -> None:
         raise InputError("TextKVCache is not for Wan, and the pipeline already projects the text's keys only once")
     if isinstance(config, FasterCacheConfig) and not config.is_guidance_distilled:
         raise InputError("Wan runs guidance's halves apart, so FasterCache needs is_guidance_distilled=True")
-    if isinstance(config, PyramidAttentionBroadcastConfig) and config.cross_attention_block_skip_range:
-        raise InputError("text attention here bypasses the layer that is hooked: drop cross_attention_block_skip_range")

@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from inspect import signature
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from accelerate import dispatch_model, init_empty_weights
-from diffusers import FirstBlockCacheConfig, WanTransformer3DModel
+from diffusers import FirstBlockCacheConfig, GGUFQuantizationConfig, WanTransformer3DModel
 from diffusers.configuration_utils import register_to_config
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
@@ -19,10 +19,14 @@ from torch.distributed import ProcessGroup
 
 from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError
+from mev_wan.extras import require
+from mev_wan.models.adapters.branch import BINDINGS, is_quantised
 from mev_wan.models.adapters.lora import lora_layers
+from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.styles import TensorOffsets
 from mev_wan.models.offload import is_offloaded
-from mev_wan.models.wan.block import MEVWanBlock, checkpoint_keeping_attention
+from mev_wan.models.wan.attention import FusedSelfAttnProcessor
+from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
 from mev_wan.models.wan.context import (
     BlockContext,
     Prompt,
@@ -31,25 +35,16 @@ from mev_wan.models.wan.context import (
     with_captions,
 )
 from mev_wan.models.wan.context_parallel import Shard
-from mev_wan.models.wan.layers import FusedSelfAttnProcessor
 from mev_wan.models.wan.shortcuts import check_step_cache
 from mev_wan.nn import EventCondition, ReRoPE
-from mev_wan.nn.baselines import HardMask, PlainRoPE
-
-PRESETS: dict[str, Callable[[], ReRoPE]] = {
-    "default": ReRoPE,
-    "paper": partial(ReRoPE, window=False),
-    "hard-mask": HardMask,
-    "plain-rope": PlainRoPE,
-}
 
 
 class MEVWanTransformer3DModel(WanTransformer3DModel):
     """Wan with a gated temporal cross-attention in each block. Without events it gives stock Wan's result.
 
-    `event_preset` is "default" (ReRoPE and its window), "paper" (the rotation alone), a baseline ("hard-mask",
-    "plain-rope"), or None for no branch at all.
-    With no branch, captions share the softmax of Wan's text attention, each within its window.
+    `event_preset` names the binding: "default" (ReRoPE and its bias), "paper" (the rotation alone), a baseline
+    ("hard-mask", "plain-rope"), or None for no branch. `event_rank` is the branch's, or None for a whole layer.
+    With `captions_in_text`, or with no branch, the captions also join Wan's own text attention.
     """
 
     _no_split_modules: ClassVar = ["MEVWanBlock"]
@@ -77,37 +72,64 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         rope_max_seq_len: int = 1024,
         pos_embed_seq_len: int | None = None,
         event_preset: str | None = "default",
+        event_rank: int | None = None,
+        captions_in_text: bool = False,
     ) -> None:
         # diffusers reads the config's keys off this signature, and has already stored their values.
-        super().__init__(**{key: value for key, value in _settings(self.config).items() if key != "event_preset"})
-        for block in self.blocks:
-            MEVWanBlock.adopt(block)
+        super().__init__(**_stock_settings(self.config) | {"num_layers": 0})
+        self.register_to_config(num_layers=num_layers)
+        sizes = num_attention_heads * attention_head_dim, ffn_dim, num_attention_heads
+        self.blocks.extend(MEVWanBlock(*sizes, cross_attn_norm, eps, added_kv_proj_dim) for _ in range(num_layers))
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
-        self.add_event_branch(event_preset)
+        self.text_binding = ReRoPE()
+        self.set_event_branch(event_preset, event_rank, captions_in_text)
 
     @classmethod
     def from_wan(cls, stock: WanTransformer3DModel, event_preset: str | None = "default") -> "MEVWanTransformer3DModel":
-        """A model that shares `stock`'s weights, and so costs only the branch's memory. `stock` keeps working."""
+        """A model that shares `stock`'s weights, quantised or not, and so costs only the branch's memory."""
         if is_offloaded(stock):
             raise InputError("this transformer has offload or casting hooks: enable them after converting it")
         with init_empty_weights(include_buffers=False):
-            model = cls(**_settings(stock.config) | {"event_preset": None})
-        weights = stock.state_dict()
-        if strange := sorted(weights.keys() ^ model.state_dict().keys()):
+            model = cls(**_stock_settings(stock.config), event_preset=None)
+        weights = dict(stock.named_parameters())
+        if strange := sorted(weights.keys() ^ dict(model.named_parameters()).keys()):
             raise InputError(
                 f"from_wan takes a stock Wan transformer, and this one differs at {strange[0]}: "
-                "load LoRAs, quantise and fuse projections afterwards"
+                "load LoRAs and fuse projections afterwards"
             )
-        model.load_state_dict(weights, assign=True)
+        for name, weight in weights.items():
+            owner, _, attribute = name.rpartition(".")
+            layer = stock.get_submodule(owner)
+            if isinstance(layer, nn.Linear) and (type(layer) is not nn.Linear or is_quantised(layer.weight)):
+                model.set_submodule(owner, layer)
+            else:
+                setattr(model.get_submodule(owner), attribute, nn.Parameter(weight.detach(), weight.requires_grad))
         model.rope = copy.deepcopy(stock.rope)
         for ours, theirs in zip(model.attn_processors.values(), stock.attn_processors.values(), strict=True):
             ours._attention_backend = getattr(theirs, "_attention_backend", None)
-        model.register_to_config(_name_or_path=stock.config.get("_name_or_path", ""))
+        kept = {key: stock.config[key] for key in ("_name_or_path", "quantization_config") if key in stock.config}
+        model.register_to_config(**kept)
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            if hasattr(stock, name):
+                setattr(model, name, getattr(stock, name))
         model.add_event_branch(event_preset)
         if device_map := getattr(stock, "hf_device_map", None):
             dispatch_model(model, device_map, force_hooks=True)
         return model.train(stock.training)
+
+    @classmethod
+    def from_single_file(
+        cls, path: str | Path, event_preset: str | None = None, **kwargs: Any
+    ) -> "MEVWanTransformer3DModel":
+        """A safetensors or GGUF checkpoint in one file. `config` and `subfolder` say where its settings are."""
+        if (suffix := Path(path).suffix) not in (".safetensors", ".gguf"):
+            raise InputError(f"{path}: a transformer must be a .safetensors or .gguf file; pickles are never loaded")
+        if suffix == ".gguf":
+            require("gguf", "quantised")
+            dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
+            kwargs.setdefault("quantization_config", GGUFQuantizationConfig(compute_dtype=dtype))
+        return cls.from_wan(WanTransformer3DModel.from_single_file(str(path), **kwargs), event_preset)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "MEVWanTransformer3DModel":
@@ -142,13 +164,21 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         self.style_offsets.follow(self)
 
     def add_event_branch(self, preset: str | None = "default") -> None:
-        """Give each block a new, untrained branch, in the place of any that it has. None removes it."""
-        if preset is not None and preset not in PRESETS:
-            raise InputError(f"unknown event preset {preset!r}: choose from {', '.join(PRESETS)}")
-        self.rerope = PRESETS[preset or "default"]()
+        """Give each block a new, untrained branch in this preset's usual design, in the place of any that it has.
+
+        None removes it.
+        """
+        if preset is not None and preset not in BINDINGS:
+            raise InputError(f"unknown event preset {preset!r}: choose from {', '.join(BINDINGS)}")
+        design = AdapterDesign.model_validate({"event_preset": preset or "default"})
+        self.set_event_branch(preset, design.branch_rank, design.captions_in_text)
+
+    def set_event_branch(self, preset: str | None, rank: int | None, captions_in_text: bool) -> None:
+        preset = None if rank == 0 else preset
+        self.rerope = BINDINGS[preset or "default"]()
         for block in self.blocks:
-            block.event_attn = None if preset is None else block.new_event_branch()
-        self.register_to_config(event_preset=preset)
+            block.set_event_branch(0 if preset is None else rank)
+        self.register_to_config(event_preset=preset, event_rank=rank, captions_in_text=captions_in_text)
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Callable[..., Tensor] | None = None) -> None:
         """By default the backward pass recomputes each block, all but its self-attention."""
@@ -186,6 +216,7 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """Stock's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
+        `timestep` is [B], or [B,F] for each latent frame, or [B,N] for each token.
         A `TimeWindow` under "window" in `attention_kwargs` limits self-attention.
         """
         self.style_offsets.follow(self)
@@ -201,7 +232,7 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         if prompt.events is not None and (prompt.frame_times is None or prompt.frame_times.shape != (batch, frames)):
             raise InputError(f"events need frame_times of shape {[batch, frames]}: each latent frame's time in seconds")
 
-        # Wan2.2 has a timestep for each token. The text is embedded with its context, so none goes in here.
+        # The text is embedded with its context, so none goes in here.
         temb, modulation, _, image = self.condition_embedder(
             timestep.flatten(), prompt.text[:, :0], encoder_hidden_states_image, timestep[0].numel()
         )
@@ -219,8 +250,10 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         for block, context in zip(self.blocks, self._contexts(prompt, image), strict=True):
             x = block(x, context._replace(shard=shard, window=plan), modulation, rotary_emb)
 
+        shape = x.shape
+        x, temb = by_timestep(x, temb)
         shift, scale = (self.scale_shift_table.to(x.device) + temb.to(x.device)[:, :, None]).unbind(2)
-        x = self.proj_out(modulated_norm(x, 1 + scale, shift, self.norm_out.eps))
+        x = self.proj_out(modulated_norm(x, 1 + scale, shift, self.norm_out.eps).view(shape))
         if shard is not None:
             x = shard.gather(x)
         sizes = dict(zip("tyx", self.config.patch_size, strict=True), f=frames, h=rows)
@@ -230,10 +263,11 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
     def _contexts(self, prompt: Prompt, image: Tensor | None) -> list[BlockContext]:
         """What each block attends to, with its keys already projected if the prompt can keep them."""
         eager = not torch.compiler.is_compiling()
-        memo = prompt.memo if eager and image is None and not torch.is_grad_enabled() else None
+        plain = all(type(block.attn2.processor) is WanAttnProcessor for block in self.blocks)
+        memo = prompt.memo if eager and plain and not torch.is_grad_enabled() else None
         if memo is not None and id(self) in memo:
-            return memo[id(self)]
-        contexts = [self._context(prompt, image)] * len(self.blocks)
+            return [context._replace(image=image) for context in memo[id(self)]]
+        contexts = [self._context(prompt, image, plain)] * len(self.blocks)
         if memo is not None:
             weights = [block.attn2.norm_k.weight for block in self.blocks]
             # An offloaded or sharded block has its weights only during its own pass.
@@ -246,27 +280,26 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
                 mark_varying_sizes(context)
         return contexts
 
-    def _context(self, prompt: Prompt, image: Tensor | None) -> BlockContext:
-        text, embed, events = prompt.text, self.condition_embedder.text_embedder, None
+    def _context(self, prompt: Prompt, image: Tensor | None, plain: bool) -> BlockContext:
+        """This is where a timeline becomes attention. `plain` says that no one has replaced the text's processor."""
+        text, embed, config = prompt.text, self.condition_embedder.text_embedder, self.config
+        events = captions = None
         if prompt.events is not None and prompt.frame_times is not None:
-            condition = prompt.events.to(text.device, text.dtype)
-            events = self.rerope.bind(condition, prompt.frame_times.to(text.device))
-        plain = self.config.added_kv_proj_dim is None and image is None
-        plain = plain and all(type(block.attn2.processor) is WanAttnProcessor for block in self.blocks)
-
-        groups = collapse_padding(text) if plain and not text.requires_grad else None  # each row has its own gradient
-        if events is not None and self.config.event_preset is None:
-            if groups is None:
-                raise InputError("events need an event branch, or else stock Wan's text attention on frozen text")
-            groups, events = with_captions(groups, events), None
-        if events is not None:
-            events = events._replace(tokens=embed(events.tokens))
-        if groups is not None:
-            return BlockContext(groups._replace(tokens=embed(groups.tokens)), events)
+            timing = prompt.events.to(text.device, text.dtype), prompt.frame_times.to(text.device)
+            events = self.rerope.bind(*timing)
+            if config.captions_in_text or config.event_preset is None:
+                captions = events if config.event_preset in (None, "default") else self.text_binding.bind(*timing)
+            if config.event_preset is None:
+                events = None
+            elif config.event_rank is None:
+                events = events._replace(tokens=embed(events.tokens))
+        if plain and (image is not None or config.added_kv_proj_dim is None):
+            groups = collapse_padding(text) if captions is None else with_captions(collapse_padding(text), captions)
+            return BlockContext(groups._replace(tokens=embed(groups.tokens)), events, image=image)
+        if captions is not None:
+            raise InputError("events need Wan's own processor in its text attention, and an image model its image")
         return BlockContext(embed(text) if image is None else torch.cat([image, embed(text)], 1), events)
 
 
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in config.items() if key in signature(MEVWanTransformer3DModel.__init__).parameters
-    }
+def _stock_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key in signature(WanTransformer3DModel.__init__).parameters}

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast, UMT5EncoderModel
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.models.adapters.settings import CONFIG, AdapterConfig
-from mev_wan.models.folder import ModelFolder
+from mev_wan.models.folder import NANO, ModelFolder
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile
 from mev_wan.toy import world
 from mev_wan.toy.experiment import make_cache, train_on
@@ -49,6 +49,14 @@ def build_nano(out: Path, budget: Budget) -> None:
     with atomic_path(out) as draft:
         save_base(draft, tokenizer, text_encoder, vae, transformer)
         add_shipped_adapter(draft, budget)
+
+
+def build_one_event_base(out: Path, steps: int) -> None:
+    """nano with a transformer that has never seen one event follow another, which is the paper's premise."""
+    nano = WanPipeline.from_pretrained(NANO, dtype=torch.float32)
+    transformer = train_transformer(nano.vae, nano.tokenizer, nano.text_encoder, steps, _seeded(1), max_events=1)
+    with atomic_path(out) as draft:
+        save_base(draft, nano.tokenizer, nano.text_encoder, nano.vae, transformer)
 
 
 def save_base(

@@ -28,8 +28,10 @@ def train_transformer(
     text_encoder: UMT5EncoderModel,
     steps: int,
     rng: np.random.Generator,
+    max_events: int = world.MAX_EVENTS,
 ) -> WanTransformer3DModel:
-    timelines = [world.random_timeline(rng) for _ in range(BATCH_SIZE * (steps // USES_OF_A_CLIP + 1))]
+    count = BATCH_SIZE * (steps // USES_OF_A_CLIP + 1)
+    timelines = [world.random_timeline(rng, max_events=max_events) for _ in range(count)]
     batches = [timelines[first : first + BATCH_SIZE] for first in range(0, len(timelines), BATCH_SIZE)]
     latents = torch.cat(
         [encode_frames(vae, np.stack([world.render(t, rng) for t in batch])) for batch in track(batches, "nano: clips")]

@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 
 from mev_wan import Event, MEVWanPipeline, Timeline
 from mev_wan.models.adapters.settings import AdapterConfig, AdapterDesign
-from mev_wan.models.adapters.weights import add_adapter, save_adapter
+from mev_wan.models.adapters.weights import adapter_tensors, add_adapter, save_adapter
 from mev_wan.models.sampling import Sampling
-from tests.fixtures import adapter_tensors, disturb_adapter, relative_error
+from tests.fixtures import disturb_adapter, relative_error
 
 SAMPLING = Sampling(height=16, width=16, num_frames=5, num_inference_steps=2)
 TIMELINE = Timeline("a hill", [Event("it crawls out", 0, 0.3), Event("it stretches", 0.3, 0.8)])

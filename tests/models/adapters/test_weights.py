@@ -7,10 +7,9 @@ from safetensors.torch import load_file, save_file
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.errors import DivergenceError
 from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, AdapterDesign
-from mev_wan.models.adapters.weights import add_adapter, save_adapter
+from mev_wan.models.adapters.weights import adapter_tensors, add_adapter, save_adapter
 from mev_wan.models.sampling import Sampling
 from tests.fixtures import (
-    adapter_tensors,
     disturb_adapter,
     edit_json,
     relative_error,
@@ -60,7 +59,7 @@ def test_only_the_lora_and_the_branch_train(pipe):
     names = [name for name, weight in pipe.transformer.named_parameters() if weight.requires_grad]
     lora = [name for name in names if "event_attn" not in name]
     assert len(lora) == 2 * 10 * 2
-    assert len(names) == len(lora) + 2 * 13
+    assert len(names) == len(lora) + 2 * 9
     assert all("event_attn" not in name and 32 in pipe.transformer.get_parameter(name).shape for name in lora)
 
 
@@ -149,7 +148,7 @@ def edit_weights(path, change):
         ),
         ("adapter.json", truncate, "adapter.json: Invalid JSON"),
         ("adapter.json", lambda path: path.unlink(), "not an adapter folder"),
-        ("adapter.json", lambda path: edit_json(path, format_version=2), "cannot read format 2"),
+        ("adapter.json", lambda path: edit_json(path, format_version=3), "cannot read format 3"),
         ("adapter.json", lambda path: edit_json(path, design={"lora_rank": 5}), "does not fit the settings"),
     ],
 )

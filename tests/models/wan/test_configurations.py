@@ -60,13 +60,13 @@ def test_the_full_size_model_has_the_right_shapes(size):
             model(latents, timestep, text, events=events, frame_times=torch.empty(1, frames))[0].shape == latents.shape
         )
     dim = config["num_attention_heads"] * 128
-    branch, lora = 4 * dim * (dim + 1) + 4 * dim + 1, 32 * (8 * 2 * dim + 2 * (dim + config["ffn_dim"]))
+    branch, lora = 4 * 8 * 2 * dim + 1, 32 * (8 * 2 * dim + 2 * (dim + config["ffn_dim"]))
     assert weights == config["num_layers"] * (branch + lora)
 
 
 def test_the_transformer_is_stock_at_a_zero_gate(size, folder):
     stock = WanTransformer3DModel.from_pretrained(folder / "transformer")
-    model, (events, times) = MEVWanTransformer3DModel.from_wan(stock), random_events()
+    model, (events, times) = MEVWanTransformer3DModel.from_wan(stock, "paper"), random_events()
     timestep = 1000 * torch.rand((2, 6 * 2) if size == "5B" else 2)
     arguments = torch.randn(2, LATENTS[size][0], 6, 2, 4), timestep, torch.randn(2, 7, 24)
     for gate in (0, 1):

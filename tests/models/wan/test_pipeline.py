@@ -44,7 +44,7 @@ def test_a_plain_prompt_gives_stocks_video(pipe, stock, prompt, options):
 
 
 def test_a_timeline_gives_stocks_video_at_a_zero_gate_and_nearly_so_at_the_default(pipe, stock):
-    pipe.transformer.add_event_branch()
+    pipe.transformer.add_event_branch("paper")
     pipe.sampling = Sampling()
     expected = sample(stock, TIMELINE.prompt, num_frames=13)
     assert 1e-6 < relative_error(sample(pipe, TIMELINE), expected) < 0.01

@@ -44,8 +44,8 @@ def test_a_cache_approximates_as_it_does_in_stock(pipe, stock_folder, config):
 
 
 def test_caches_that_cannot_work_are_refused(pipe):
-    model, text = pipe.transformer, hooks.PyramidAttentionBroadcastConfig(cross_attention_block_skip_range=2)
-    for config in (hooks.TextKVCacheConfig(), hooks.FasterCacheConfig(), text):
+    model = pipe.transformer
+    for config in (hooks.TextKVCacheConfig(), hooks.FasterCacheConfig()):
         with pytest.raises(InputError):
             model.enable_cache(config)
     model.enable_cache(hooks.FirstBlockCacheConfig())

@@ -77,27 +77,49 @@ def test_a_users_attention_processor_is_not_bypassed(stock, call):
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_the_gate_starts_near_stock_and_at_zero_is_stock(stock, call, timing, preset):
-    model, expected = MEVWanTransformer3DModel.from_wan(stock, preset), stock(*call).sample
+def test_the_gate_starts_near_shut(stock, call, timing, preset):
+    """Shut, the default design is the result with no training, and the paper's is stock's."""
+    model, untrained = MEVWanTransformer3DModel.from_wan(stock, preset), MEVWanTransformer3DModel.from_wan(stock, None)
+    expected = stock(*call).sample if preset == "paper" else untrained(*call, **timing).sample
     assert 1e-5 < relative_error(model(*call, **timing).sample, expected) < 0.01
     for block in model.blocks:
         torch.nn.init.zeros_(block.event_attn.gate)
     assert relative_error(model(*call, **timing).sample, expected) < 1e-5
 
 
-def test_every_new_parameter_gets_a_gradient(stock, call, timing):
-    model = MEVWanTransformer3DModel.from_wan(stock.requires_grad_(False))
+@pytest.mark.parametrize(("preset", "count"), [("default", 9), ("paper", 13)])
+def test_every_new_parameter_gets_a_gradient(stock, call, timing, preset, count):
+    model = disturb_adapter(MEVWanTransformer3DModel.from_wan(stock.requires_grad_(False), preset))
     model(*call, **timing).sample.square().sum().backward()
     new = dict(model.named_parameters()).keys() - dict(stock.named_parameters()).keys()
-    assert len(new) == 2 * 13
+    assert len(new) == 2 * count
     assert all(model.get_parameter(name).grad.abs().sum() > 0 for name in new)
 
 
-def test_the_branch_is_a_copy_of_the_text_attention(stock):
-    block = MEVWanTransformer3DModel.from_wan(stock).blocks[1]
+def test_the_papers_branch_is_a_copy_of_the_text_attention(stock):
+    block = MEVWanTransformer3DModel.from_wan(stock, "paper").blocks[1]
     assert torch.equal(block.event_attn.key.weight, block.attn2.to_k.weight)
     assert torch.equal(block.event_attn.norm.bias, block.norm2.bias)
     assert block.event_attn.key.weight.data_ptr() != block.attn2.to_k.weight.data_ptr()
+
+
+def test_stocks_layers_keep_their_contracts(stock, call, timing):
+    model, seen = MEVWanTransformer3DModel.from_wan(stock), []
+    block, x = model.blocks[0], torch.randn(1, 3, 32)
+    for layer in (block.attn2, block.norm2):
+        layer.register_forward_hook(lambda layer, *_: seen.append(layer))
+    model(*call, **timing)
+    assert seen == [block.norm2, block.attn2]
+    assert torch.equal(block.norm2(x), stock.blocks[0].norm2(x))
+    assert relative_error(block.attn2(x, x), stock.blocks[0].attn2(x, x)) < 1e-6
+
+
+def test_a_timestep_for_each_frame_is_stocks_for_each_token(stock, call):
+    latents, _, text = call
+    timestep = 1000 * torch.rand(len(latents), latents.shape[2])
+    per_token = timestep.repeat_interleave(latents.shape[3] * latents.shape[4] // 4, 1)
+    found = MEVWanTransformer3DModel.from_wan(stock)(latents, timestep, text).sample
+    assert relative_error(found, stock(latents, per_token, text).sample) < 1e-5
 
 
 @pytest.mark.parametrize("preset", ["default", None])

@@ -1,0 +1,81 @@
+"""Wan's two attentions on the fused ops."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
+from torch import Tensor, nn
+
+from mev_kernels import event_attention
+from mev_kernels.window import WindowPlan, window_attention
+from mev_wan.models.wan.context import BlockContext, TextGroups
+from mev_wan.models.wan.context_parallel import Shard
+from mev_wan.nn.attention import Keys
+
+
+class FusedSelfAttnProcessor(WanAttnProcessor):
+    """Attention itself goes through diffusers' dispatcher, so `set_attention_backend` chooses it."""
+
+    def __call__(
+        self,
+        attn: WanAttention,
+        hidden_states: Tensor,
+        encoder_hidden_states: None,
+        attention_mask: Tensor | None,
+        rotary_emb: tuple[Tensor, Tensor] | None,
+        shard: Shard | None = None,
+        window: WindowPlan | None = None,
+    ) -> Tensor:
+        projections = attn.to_q, attn.to_k, attn.to_v
+        if attn.fused_projections and all(type(p) is nn.Linear for p in projections):  # the fused copy has no LoRA
+            q, k, v = attn.to_qkv(hidden_states).chunk(3, -1)
+        else:
+            q, k, v = (project(hidden_states) for project in projections)
+        q, k = attn.norm_q(q, *rotary_emb or ()), attn.norm_k(k, *rotary_emb or ())
+        heads = [x.unflatten(-1, (attn.heads, -1)) for x in (q, k, v)]
+        if shard is not None:
+            heads = [shard.to_heads(x) for x in heads]
+        attend = partial(dispatch_attention_fn, attn_mask=attention_mask, backend=self._attention_backend)
+        attended = attend(*heads) if window is None else window_attention(heads[0], heads[1], heads[2], window, attend)
+        if shard is not None:
+            attended = shard.to_tokens(attended)
+        return attn.to_out[0](attended.flatten(2).type_as(q))
+
+
+class TextAttention(WanAttention):
+    """Stock's cross-attention, unless it is given a `context`. Then it attends to the prompt, one key for all of the
+    padding, and each caption within its event."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: tuple[Tensor, Tensor] | None = None,
+        context: BlockContext | None = None,
+        add_branch: Callable[[Tensor, Tensor], Tensor] | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """`add_branch` takes the queries and the attention's result, and adds the low-rank event branch's to that."""
+        if context is None:
+            return super().forward(hidden_states, encoder_hidden_states, attention_mask, rotary_emb, **kwargs)
+        text, keys = context.text, context.text_keys
+        assert isinstance(text, TextGroups) and keys is not None
+        q = self._heads(self.norm_q(self.to_q(hidden_states)))
+        place = context.place if text.bias.shape[1] > 1 else {}  # with no captions, every frame attends alike
+        attended = event_attention(q, *keys, text.lengths, None, text.bias, **place)
+        if add_branch is not None:
+            attended = add_branch(q, attended)
+        if context.image is not None:
+            k, v = self.norm_added_k(self.add_k_proj(context.image)), self.add_v_proj(context.image)
+            attended = attended + dispatch_attention_fn(q, self._heads(k), self._heads(v))
+        return self.to_out[0](attended.flatten(2))
+
+    def project(self, tokens: Tensor) -> Keys:
+        """The keys and values [B,R,H,d] of embedded text [B,R,D]."""
+        return Keys(self._heads(self.norm_k(self.to_k(tokens))), self._heads(self.to_v(tokens)))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1))
