@@ -40,3 +40,8 @@ def describe(error: "ValidationError") -> str:
     place = ".".join(map(str, fault["loc"]))
     cause = fault["msg"].removeprefix("Value error, ")
     return f"{place}: {cause}" if place else cause
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -16,7 +16,7 @@ import numpy as np
 
 from mev_wan.data import write_video
 from mev_wan.evaluation import Judgement, VideoResult
-from mev_wan.evaluation.statistics.agreement import Pair, kappa
+from mev_wan.evaluation.statistics.agreement import RatingPair, kappa
 from mev_wan.evaluation.statistics.intervals import Bootstrap
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
@@ -77,7 +77,7 @@ def print_agreement(truth: list[VideoResult], results: list[VideoResult]) -> Non
     print("| verdict | units | the same | κ | pixel judge's mean | model's mean |")
     for name, units in UNITS.items():
         pairs = [
-            Pair(str(index // len(FAULTS)), float(first), float(second))
+            RatingPair(str(index // len(FAULTS)), float(first), float(second))
             for index, (known, result) in enumerate(zip(truth, results, strict=True))
             if known.judgement and result.judgement
             for first, second in zip(units(known.judgement), units(result.judgement), strict=True)

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _show(comparison: "Comparison") -> None:
-    from mev_wan.evaluation.report.wording import in_words, label
+    from mev_wan.evaluation.protocol.scoring import label
 
     blocks = [(f"{name}: {own.judged:,} videos", own.scores, "") for name, own in comparison.methods.items()]
     for one in comparison.differences:
@@ -46,6 +46,4 @@ def _show(comparison: "Comparison") -> None:
         blocks.append((title, one.scores, "+"))
     width = max(len(label(column)) for column in comparison.columns)
     for title, scores, sign in blocks:
-        print(
-            title, *(f"  {label(name):<{width}}  {in_words(value, sign)}" for name, value in scores.items()), sep="\n"
-        )
+        print(title, *(f"  {label(name):<{width}}  {value.text(sign)}" for name, value in scores.items()), sep="\n")

@@ -2,12 +2,12 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mev_wan.cli.options import add_time_unit_option
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 
 if TYPE_CHECKING:
     from mev_wan.evaluation.methods import Method
@@ -17,15 +17,23 @@ if TYPE_CHECKING:
 SHOWN = 10
 
 
+def add_subcommands(parser: ArgumentParser, **runs: Callable[[Namespace], int | None]) -> list[ArgumentParser]:
+    """A parser for each name, whose help is its function's docstring."""
+    commands, parsers = parser.add_subparsers(required=True, metavar="COMMAND"), []
+    for name, run in runs.items():
+        parsers.append(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
+        parsers[-1].set_defaults(run=run)
+    return parsers
+
+
 def add_prompt_options(parser: ArgumentParser, required: bool = True) -> None:
     shares = parser.add_mutually_exclusive_group(required=required)
-    shares.add_argument("--annotations", type=Path, metavar="FILE", help="whose durations share out each video")
+    shares.add_argument("--annotations", type=Path, metavar="FILE", help="its durations give each event's share")
     shares.add_argument("--equal-shares", action="store_true", help="give events equal times, unlike the protocol")
     add_time_unit_option(parser)
 
 
 def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
-    from mev_wan.errors import located
     from mev_wan.evaluation.protocol.prompts import place_events, read_durations
 
     if arguments.equal_shares:
@@ -70,7 +78,6 @@ def add_video_options(parser: ArgumentParser) -> None:
 
 
 def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
-    from mev_wan.evaluation.protocol.prompts import Asked
     from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
     from mev_wan.evaluation.results.read import check_judged_videos, read_results
 
@@ -80,7 +87,7 @@ def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
     if records := _records_from(arguments):
         matches, _ = match_videos(arguments.videos, records)
         for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):
-            known[match.video.resolve()] = Asked(prompt.record.global_caption, prompt.targets)
+            known[match.video.resolve()] = prompt.asked
     videos = videos_with_events(arguments.videos, known)
     if eventless := [video for video, asked in videos.items() if not asked.events]:
         print(f"No events are known for {len(eventless):,} of the videos, such as {eventless[0]}: they are taken whole")

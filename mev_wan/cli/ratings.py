@@ -3,29 +3,25 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_method_options, methods_from
+from mev_wan.cli.evaluation_options import add_method_options, add_subcommands, methods_from
 from mev_wan.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    sheet = commands.add_parser("sheet", help=_sheet.__doc__, description=_sheet.__doc__)
+    sheet, agree = add_subcommands(parser, sheet=_sheet, agree=_agree)
     add_method_options(sheet)
     sheet.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, to send to each rater")
     sheet.add_argument("--key", type=Path, metavar="FILE", help="a new file, to keep (default: DIR.key.json)")
     sheet.add_argument("--prompts", type=int, default=128, metavar="N", help="how many to draw (default: 128)")
     sheet.add_argument("--seed", type=int, default=0, help="of the draw and the shuffle (default: 0)")
-    sheet.set_defaults(run=_sheet)
 
-    agree = commands.add_parser("agree", help=_agree.__doc__, description=_agree.__doc__)
     agree.add_argument("sheets", nargs="+", metavar="[NAME=]SHEET", help="a filled CSV file for each rater")
-    agree.add_argument("--key", required=True, type=Path, metavar="FILE", help="that was written with the sheet")
+    agree.add_argument("--key", required=True, type=Path, metavar="FILE", help="the key that `sheet` wrote")
     agree.add_argument(
         "--results", nargs="+", default=[], metavar="NAME=RESULTS", help="another judge's, for the same videos"
     )
     agree.add_argument("--out", type=Path, metavar="FILE", help="a new JSON file for the figures")
     agree.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: 0)")
-    agree.set_defaults(run=_agree)
 
 
 def _sheet(arguments: Namespace) -> None:
@@ -43,10 +39,10 @@ def _sheet(arguments: Namespace) -> None:
 def _agree(arguments: Namespace) -> None:
     """Read filled sheets, and give kappa and rank correlation."""
     from mev_wan.evaluation.methods import named_sources, read_methods
+    from mev_wan.evaluation.protocol.scoring import label
     from mev_wan.evaluation.ratings.agreement import agreement, judge_answers
     from mev_wan.evaluation.ratings.questions import Key
     from mev_wan.evaluation.ratings.sheet import read_filled
-    from mev_wan.evaluation.report.wording import in_words, label
     from mev_wan.evaluation.statistics.intervals import Bootstrap
     from mev_wan.files.stored import read_stored, write_stored
 
@@ -61,8 +57,8 @@ def _agree(arguments: Namespace) -> None:
         print(f"{'questions':>16}{'same':>7}  {'kappa':<24}{'videos':>7}  rank correlation")
         for name, one in pair.metrics.items():
             same = "–" if one.same is None else f"{one.same:.0%}"
-            units = f"{one.questions:>11,}{same:>7}  {in_words(one.kappa):<24}"
-            print(f"  {label(name)}{units}{one.videos:>7,}  {in_words(one.spearman)}")
+            units = f"{one.questions:>11,}{same:>7}  {one.kappa.text():<24}"
+            print(f"  {label(name)}{units}{one.videos:>7,}  {one.spearman.text()}")
     for name, count in found.unanswered.items():
         if count:
             print(f"{name} left {count:,} of {found.questions:,} questions unanswered")

@@ -1,11 +1,10 @@
 """Draw MEV-Eval's prompt records, and make their videos here or with LongLive."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
+from mev_wan.cli.evaluation_options import add_prompt_options, add_subcommands, read_prompts, show_list
 from mev_wan.cli.generate import add_generation_options, options_from, print_path
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
 from mev_wan.errors import InputError
@@ -17,24 +16,18 @@ MAX_DRAWS = 1_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Callable[[Namespace], int | None]) -> ArgumentParser:
-        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        subparser.set_defaults(run=run)
-        return subparser
-
-    draw = command("draw", _draw)
+    draw, generate, export, collect = add_subcommands(
+        parser, draw=_draw, generate=_generate, export=_export, collect=_collect
+    )
     add_annotation_arguments(draw)
     draw.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest of `dataset split`")
     draw.add_argument("--out", required=True, type=Path, metavar="FILE", help="the records, as JSON")
     draw.add_argument("--draws", type=int, default=5, metavar="N", help="default: 5")
     draw.add_argument("--prompts", type=int, default=128, metavar="N", help="in each draw (default: 128)")
     draw.add_argument("--events", type=int, nargs=2, default=(2, 5), metavar=("MIN", "MAX"), help="default: 2 5")
-    draw.add_argument("--seed", type=int, default=0, help="the first draw's; the others count on (default: 0)")
+    draw.add_argument("--seed", type=int, default=0, help="the first draw's; each next one adds 1 (default: 0)")
     draw.add_argument("--overwrite", action="store_true", help="replace other records at --out")
 
-    generate, export = command("generate", _generate), command("export", _export)
     for subparser in (generate, export):
         subparser.add_argument("records", type=Path, metavar="RECORDS")
         add_prompt_options(subparser)
@@ -45,7 +38,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     export.add_argument("--num-frames", type=int, default=81, help="12n − 3 (default: 81)")
     export.add_argument("--config", type=Path, metavar="FILE", help="LongLive's own YAML, to complete each run's")
 
-    collect = command("collect", _collect)
     collect.add_argument("export", type=Path, metavar="EXPORT", help="the folder that `records export` wrote")
     collect.add_argument("--out", required=True, type=Path, metavar="DIR")
 
@@ -79,12 +71,10 @@ def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.protocol.videos import plan_videos
     from mev_wan.generation.generate import run_jobs
-    from mev_wan.generation.plan import Planner
     from mev_wan.generation.record import SEEN_IN_TRAINING
 
     options = options_from(arguments)
-    prompts, planner = _seeded_prompts(arguments), Planner(options.setup())
-    jobs = plan_videos(planner, prompts, arguments.out, **options.request())
+    jobs = plan_videos(_seeded_prompts(arguments), arguments.out, options)
     seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
     show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
     run_jobs(jobs, options, print_path)

@@ -3,19 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_video_options, show_list, videos_from
+from mev_wan.cli.evaluation_options import add_subcommands, add_video_options, show_list, videos_from
 from mev_wan.cli.quality import save_and_show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    layout = commands.add_parser("layout", help=_layout.__doc__, description=_layout.__doc__)
+    layout, read = add_subcommands(parser, layout=_layout, read=_read)
     add_video_options(layout)
     layout.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
-    layout.set_defaults(run=_layout)
-    read = commands.add_parser("read", help=_read.__doc__, description=_read.__doc__)
-    read.add_argument("folder", type=Path, metavar="DIR", help="that layout wrote, and VBench then ran in")
-    read.set_defaults(run=_read)
+    read.add_argument("folder", type=Path, metavar="DIR", help="the folder of `layout`, after VBench has run")
 
 
 def _layout(arguments: Namespace) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.files.content import hash_model_files
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
@@ -47,13 +47,13 @@ class FrameEncoder:
 
     @cached_property
     def version(self) -> str:
-        """What saved results know it by: a repository's name, or a folder's with a hash of its files."""
+        """Identifies the encoder in saved results: a repository's name, or a folder's name and a hash of its files."""
         folder = Path(self.model).absolute()
         files = [file for pattern in ("*config.json", "*.safetensors") for file in folder.glob(pattern)]
         return f"{folder.name}@{hash_model_files(folder, files)[:12]}" if files else self.model
 
     def load(self) -> None:
-        """Load now, so that a wrong name is not taken for the fault of the first video."""
+        """Load now, so that a wrong name is not reported as a fault of the first video."""
         _ = self._loaded
 
     @cached_property
@@ -70,8 +70,7 @@ class FrameEncoder:
                 self.model, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
             )
         except (OSError, ValueError, ImportError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.model}: cannot be loaded as an image encoder: {cause}") from None
+            raise InputError(f"{self.model}: cannot be loaded as an image encoder: {first_line(error)}") from None
         return processor, network.to(device).eval()
 
     def _encode(self, frames: NDArray[np.uint8]) -> Features:
@@ -92,7 +91,7 @@ class FrameEncoder:
                 rows = int(tokens.shape[1] ** 0.5)  # class and register tokens come before the patches
                 grid = tokens[:, -(rows**2) :].unflatten(1, (rows, rows))
                 whole = tokens[:, 0] if tokens.shape[1] > rows**2 else tokens.mean(1)
-            if tower is not network:  # CLIP and its kin; a plain ViT's pooler is often untrained
+            if tower is not network:  # CLIP and SigLIP; a plain ViT's pooler is often untrained
                 whole = getattr(network, "visual_projection", torch.nn.Identity())(output.pooler_output)
             ring = torch.ones(grid.shape[1:3], dtype=torch.bool, device=grid.device)
             ring[1:-1, 1:-1] = False

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
-from mev_wan.errors import InputError
-from mev_wan.evaluation.protocol.documents import printable
+from mev_wan.errors import InputError, printable
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt
 from mev_wan.evaluation.protocol.videos import check_sidecar
 from mev_wan.evaluation.quality.measurements import saved_scores
@@ -25,18 +24,13 @@ class Method:
     quality_settings: Mapping[str, object] = field(default_factory=dict)
 
     def scores(self, result: VideoResult) -> dict[str, float]:
-        """Lacks the judge's four where its call failed."""
+        """The judge's four scores, unless its call failed, and then any others."""
         judged = result.scores
         return {**(judged._asdict() if judged else {}), **self.more_scores.get(result.video, {})}
 
 
-def story(result: VideoResult) -> str:
-    """Names a prompt across seeds and wordings."""
-    return f"{result.uuid}_{result.event_range}"
-
-
 def named_sources(words: Sequence[str]) -> dict[str, Path]:
-    """Each word is `NAME=RESULTS`, or a bare path, which is named by its last part, or whole where those repeat."""
+    """Each word is `NAME=PATH` or a path. A path is named by its last part, or in full if two end alike."""
     if len(words) > MAX_METHODS:
         raise InputError(f"at most {MAX_METHODS} can be compared, not {len(words)}")
     sources: dict[str, Path] = {}
@@ -56,11 +50,11 @@ def named_sources(words: Sequence[str]) -> dict[str, Path]:
 def read_methods(sources: Mapping[str, Path], prompts: Iterable[Prompt] = ()) -> list[Method]:
     """The official evaluator saves no captions. They come from `prompts`, or from another method's results."""
     results = {name: read_results(source) for name, source in sources.items()}
-    known = {r.prompt_key: (r.prompt, r.events) for found in results.values() for r in found if has_captions(r)}
+    known = {r.prompt_key: (r.prompt, r.events) for found in results.values() for r in found if r.has_captions}
     known |= {prompt.record.key: (prompt.record.global_caption, prompt.targets) for prompt in prompts}
 
     def completed(result: VideoResult) -> VideoResult:
-        if has_captions(result) or result.prompt_key not in known:
+        if result.has_captions or result.prompt_key not in known:
             return result
         prompt, events = known[result.prompt_key]
         if not result.events:
@@ -68,7 +62,7 @@ def read_methods(sources: Mapping[str, Path], prompts: Iterable[Prompt] = ()) ->
         if len(events) != len(result.events):
             counts = f"{len(result.events)} events, but its record has {len(events)}"
             raise InputError(f"{result.video_path}: was judged on {counts}")
-        pairs = zip(events, result.events, strict=True)  # the judge's spans stand
+        pairs = zip(events, result.events, strict=True)  # keep the spans that the judge was given
         return replace(result, prompt=prompt, events=tuple(replace(e, start=j.start, end=j.end) for e, j in pairs))
 
     return [
@@ -99,7 +93,3 @@ def check_comparable(methods: Sequence[Method]) -> None:
                 f"({first.quality_settings.get(what)} against {second.quality_settings.get(what)}); "
                 f"run `mev-wan quality` on both with one --{what}"
             )
-
-
-def has_captions(result: VideoResult) -> bool:
-    return any(event.caption for event in result.events)

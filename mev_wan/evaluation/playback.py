@@ -13,12 +13,12 @@ from mev_wan.data.video.media import Media
 from mev_wan.data.video.read import frames_at
 from mev_wan.data.video.write import write_video
 
-FINE_CRF = 12  # people and quality models must judge the video, and not our encoder
+FINE_CRF = 12  # nearly lossless, so that raters and quality models see no artefacts of ours
 MAX_FPS = 240
 
 
 def is_h264_mp4(path: Path) -> bool:
-    """In yuv420p, which every browser plays. Reads only the header, and raises InputError for what is no video."""
+    """H.264 in yuv420p, which every browser plays. Reads only the header. Raises InputError if it is no video."""
     with open_video(Media(path)) as (container, stream):
         codec = stream.codec_context
         return "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
@@ -32,7 +32,7 @@ class Playback:
 
     @classmethod
     def open(cls, path: Path, fps: float | None = None) -> "Playback":
-        """Decodes nothing. Raises InputError for what is no video."""
+        """Decodes nothing. Raises InputError if the file is no video."""
         media = Media(path)
         with open_video(media) as (_, stream):
             fps = fps or min(float(stream.average_rate or stream.guessed_rate or 25), MAX_FPS)

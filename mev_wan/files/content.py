@@ -41,13 +41,19 @@ def hash_model_files(root: Path, files: Iterable[Path]) -> str:
     """
     digest = hashlib.sha256()
     for path in sorted(files):
-        size = path.stat().st_size
-        digest.update(f"{path.relative_to(root).as_posix()}:{size}".encode())
-        with path.open("rb") as file:
-            for position in range(0, size, max(_PIECE, size // _PIECES)):
-                file.seek(position)
-                digest.update(file.read(_PIECE))
+        digest.update(f"{path.relative_to(root).as_posix()}:{path.stat().st_size}".encode())
+        digest.update(read_samples(path, _PIECE, _PIECES))
     return digest.hexdigest()
+
+
+def read_samples(path: Path, length: int, count: int) -> bytes:
+    """About `count` evenly spaced pieces of `length` bytes, or the whole file if it is no larger than that."""
+    size, pieces = path.stat().st_size, []
+    with path.open("rb") as file:
+        for position in range(0, size, max(length, size // count)):
+            file.seek(position)
+            pieces.append(file.read(length))
+    return b"".join(pieces)
 
 
 def first_change(recorded: Mapping[str, object], current: Mapping[str, object]) -> str | None:

@@ -15,8 +15,8 @@ from mev_wan.toy.judge import Track, judge, track_ball
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel
 from mev_wan.vlm.model import parse_answer
 
-VERSION = "pixel-1"  # saved answers count only while it stays, so change it with any rule here or in `judge`
-MIN_RUN = 3  # frames; anything shorter is a blip, such as a turn leaves
+VERSION = "pixel-1"  # change it with any rule here or in `judge`, so that saved answers are not reused
+MIN_RUN = 3  # frames; a shorter run is noise, such as a turn causes
 EDGE = 2  # frames at each end of a run that belong to the transition
 JUMP = 2.5 * world.SPEED  # pixels from one frame to the next
 
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 class PixelJudge(VisionLanguageModel):
-    """Reads `Question.context`, and no prose."""
+    """Takes the events from `Question.context`, and ignores the prompt."""
 
     name = "pixel"
     concurrent = False
@@ -89,7 +89,7 @@ def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:
 
 
 def _runs(captions: Sequence[str | None]) -> list[Run]:
-    """A run goes on across blips and unreadable frames."""
+    """A run continues across noise and unreadable frames."""
     runs: list[Run] = []
     for caption, group in groupby(range(len(captions)), captions.__getitem__):
         frames = list(group)
@@ -107,7 +107,7 @@ def _assign(events: Sequence[Event], runs: Sequence[Run]) -> list[Run | None]:
     closeness = np.zeros((len(episodes), len(runs)))
     for row, episode in enumerate(episodes):
         for column, run in enumerate(runs):
-            if run.caption == episode[0].caption:  # overlap, which is negative by their distance where there is none
+            if run.caption == episode[0].caption:  # their overlap, or minus the gap between them
                 closeness[row, column] = (
                     events[-1].end + min(run.end, episode[-1].end) - max(run.first, episode[0].start)
                 )

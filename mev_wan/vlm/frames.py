@@ -57,7 +57,7 @@ class Frames:
         return [(index + 0.5) / self.fps for index in range(self.count)]
 
     def labels(self) -> list[str]:
-        """The words that go before each frame."""
+        """The timestamp text that goes before each frame."""
         return [f"Frame at {time:.2f} s:" for time in self.times]
 
     def pictures(self, max_side: int) -> Iterator[Image.Image]:

@@ -1,4 +1,4 @@
-"""What every vision-language model offers."""
+"""What a vision-language model is asked, what comes back, and how to open one by name."""
 
 import math
 import re
@@ -28,7 +28,7 @@ class Question:
     fps: float
     start: float = 0.0
     end: float | None = None
-    context: Mapping[str, Any] = field(default_factory=dict)  # JSON facts for a judge that reads no prose; never sent
+    context: Mapping[str, Any] = field(default_factory=dict)  # JSON for a model that cannot read the prompt; never sent
 
     def __post_init__(self) -> None:
         check_positive(fps=self.fps)
@@ -61,7 +61,10 @@ class Failure:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-def parse_answer(question: Question, text: str, model_version: str, sampling: Mapping[str, Any]) -> Answer | Failure:
+Outcome = Answer | Failure
+
+
+def parse_answer(question: Question, text: str, model_version: str, sampling: Mapping[str, Any]) -> Outcome:
     """Servers that ignore the schema often fence their JSON as Markdown, so a fence is allowed."""
     try:
         value = question.schema.model_validate_json(_FENCE.sub("", text.strip()))
@@ -71,22 +74,22 @@ def parse_answer(question: Question, text: str, model_version: str, sampling: Ma
 
 
 class VisionLanguageModel(ABC):
-    """Making one costs nothing: no key is read and no weights are loaded until they are needed."""
+    """The base class. A key is read, and weights are loaded, only when they are first needed."""
 
     name: str
     concurrent = True  # whether several threads may call `ask` at once
     reads_context = True  # whether `Question.context` can change an answer
 
     def settings(self) -> dict[str, Any]:
-        """All that decides an answer besides `name` and the question. Saved answers count only while it stays."""
+        """Whatever else affects an answer, besides `name` and the question. A change discards the saved answers."""
         return {}
 
     def check(self) -> None:  # noqa: B027
         """Raise `InputError` if a key, a library or a folder is missing. Quick, and calls no service."""
 
     @abstractmethod
-    def ask(self, question: Question) -> Answer | Failure:
-        """One attempt. A fault that every question would meet, such as a bad key, raises `InputError`."""
+    def ask(self, question: Question) -> Outcome:
+        """One attempt. An error that every question would hit, such as a bad key, raises `InputError`."""
 
 
 def open_model(
@@ -97,9 +100,10 @@ def open_model(
     timeout: float = 600.0,
     max_frames: int | None = None,
 ) -> VisionLanguageModel:
-    """`base_url` and `timeout` (seconds) are for services, and `device` is for local models.
+    """`spec` is `gemini:NAME`, `openai:NAME` or `local:REPO_OR_DIR`.
 
-    A stretch with more than `max_frames` frames at the question's rate is shown at a lower rate.
+    `base_url` and `timeout` (seconds) are for services, and `device` is for local models. A stretch with more than
+    `max_frames` frames at the question's rate is shown at a lower rate.
     """
     kind, _, name = (part.strip() for part in spec.partition(":"))
     kind = kind.lower()

@@ -1,25 +1,27 @@
-"""Asking many questions, and paying for none twice."""
+"""Asking many questions at once, within a rate limit and with retries. A saved answer is never asked for again."""
 
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import TemporaryFile
+from typing import Any
 
 import tenacity
 
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.frames import check_positive
-from mev_wan.vlm.model import Answer, Failure, Question, VisionLanguageModel, open_model
+from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel, open_model
 from mev_wan.vlm.store import AnswerStore
 
 MAX_CONCURRENCY = 100  # the size of httpx's pool of connections
-Outcome = Answer | Failure
+FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 60.0  # seconds
+LONGEST_RETRY_AFTER = 600.0  # a longer wait means that the quota is spent, so the call fails
+OUTAGE = 20  # after this many questions in a row fail on the service's errors, the run gives up
 
 
 def ask_all(
@@ -40,19 +42,24 @@ def ask_all(
     saved, pacer = AnswerStore(store, model), Pacer(per_minute, retries)
     keys, outcomes, pending = _look_up(saved, questions)
 
-    def settle(key: str) -> None:
-        outcomes[key] = outcome = pacer.call(lambda: model.ask(pending[key]))
-        if isinstance(outcome, Answer):
-            saved.save(key, outcome)
+    def ask(key: str) -> BaseException | None:
+        try:
+            outcomes[key] = outcome = pacer.call(lambda: model.ask(pending[key]))
+            if isinstance(outcome, Answer):
+                saved.save(key, outcome)
+        except BaseException as error:  # returned, since a ThreadPool hangs on one such as SystemExit
+            pacer.stop()
+            return error
+        return None
 
     if pending:
         model.check()
         Path(store).mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=store).close()  # find out before paying that nothing can be saved
-        threads = min(concurrency, len(pending)) if model.concurrent else 0
-        with closing(_settled(settle, list(pending), threads, pacer)) as done:
-            for _ in track(done, title, total=len(outcomes) + len(pending), initial=len(outcomes), unit="call"):
-                pass
+        TemporaryFile(dir=store).close()  # an unwritable store must fail before any call is paid for
+        with _threads(min(concurrency, len(pending)), pacer) if model.concurrent else nullcontext(map) as run:
+            counts = {"total": len(outcomes) + len(pending), "initial": len(outcomes)}
+            for error in filter(None, track(run(ask, pending), title, unit="call", **counts)):
+                raise error
     return [key if isinstance(key, Failure) else outcomes[key] for key in keys]
 
 
@@ -91,13 +98,8 @@ def _look_up(
     return keys, outcomes, pending
 
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 60.0  # seconds
-LONGEST_RETRY_AFTER = 600.0  # a longer wait means a spent quota, which a later run should meet
-OUTAGE = 20  # questions in a row that spend all their retries on the service's errors
-
-
 class Pacer:
-    """Shared by all the threads of one run."""
+    """Decides when each call may start. All the threads of a run share one."""
 
     def __init__(self, per_minute: float | None, retries: int) -> None:
         self._interval, self._retries = 60 / per_minute if per_minute else 0.0, retries
@@ -109,10 +111,10 @@ class Pacer:
         """End every wait, and start no more calls."""
         self._stopped.set()
 
-    def call(self, ask: Callable[[], Answer | Failure]) -> Answer | Failure:
-        """`ask`, repeated while it fails in a way that may pass."""
+    def call(self, ask: Callable[[], Outcome]) -> Outcome:
+        """Call `ask`, and retry it after a transient failure."""
         outcome = tenacity.Retrying(
-            retry=tenacity.retry_if_result(_may_pass),
+            retry=tenacity.retry_if_result(_is_retriable),
             stop=tenacity.stop_after_attempt(self._retries + 1),
             wait=tenacity.wait_exponential(FIRST_BACKOFF, LONGEST_BACKOFF) + tenacity.wait_random(0, FIRST_BACKOFF),
             sleep=self._sleep,
@@ -126,12 +128,12 @@ class Pacer:
                 self.stop()
         return outcome
 
-    def _attempt(self, ask: Callable[[], Answer | Failure]) -> Answer | Failure:
+    def _attempt(self, ask: Callable[[], Outcome]) -> Outcome:
         if not self._wait_for_turn():
             return self._refusal
         outcome = ask()
-        if isinstance(outcome, Failure) and outcome.retry_after and _may_pass(outcome):
-            with self._lock:  # the limit is the account's, so every thread waits
+        if isinstance(outcome, Failure) and outcome.retry_after and _is_retriable(outcome):
+            with self._lock:  # the limit applies to the account, so every thread waits
                 self._next_start = max(self._next_start, time.monotonic() + outcome.retry_after)
         return outcome
 
@@ -149,46 +151,23 @@ class Pacer:
         self._stopped.wait(min(seconds, threading.TIMEOUT_MAX))
 
 
-def _may_pass(outcome: Answer | Failure) -> bool:
+def _is_retriable(outcome: Outcome) -> bool:
     return isinstance(outcome, Failure) and outcome.transient and (outcome.retry_after or 0) <= LONGEST_RETRY_AFTER
 
 
-def _settled(settle: Callable[[str], None], keys: list[str], threads: int, pacer: Pacer) -> Generator[None, None, None]:
-    """Yields once for each key. The threads are daemons, unlike an executor's, so that a second Ctrl-C can exit."""
-    if not threads:
-        for key in keys:
-            settle(key)
-            yield
-        return
-    waiting, ended = deque(keys), SimpleQueue[BaseException | None]()
+@contextmanager
+def _threads(count: int, pacer: Pacer) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` on threads, which finishes the calls in flight on the way out.
 
-    def work() -> None:
-        while True:
-            try:
-                key = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                settle(key)
-                ended.put(None)
-            except BaseException as error:
-                pacer.stop()
-                ended.put(error)
-
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(threads)]
+    A ThreadPool's threads are daemons, unlike a ThreadPoolExecutor's, so a second Ctrl-C can end the process.
+    """
+    pool = ThreadPool(count)
     try:
-        for worker in workers:
-            worker.start()
-        for _ in keys:
-            if error := ended.get():
-                raise error
-            yield
+        yield pool.imap_unordered
     except KeyboardInterrupt:
-        pacer.stop()
         print("\nSaving the calls in flight. Press Ctrl-C again to abandon them.", file=sys.stderr)
         raise
     finally:
-        waiting.clear()
         pacer.stop()
-        for worker in filter(threading.Thread.is_alive, workers):
-            worker.join()
+        pool.close()
+        pool.join()

@@ -13,7 +13,7 @@ LIST_BOUNDS = {"minItems": "at least {} items", "maxItems": "at most {} items"}
 
 
 def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
-    """Every field is required and no other is allowed. Defaults still let a lenient reader accept less."""
+    """Every field is required and no other is allowed. Parsing the answer still uses the model's defaults."""
     schema = model.model_json_schema()
     for node in subschemas(schema):
         node.pop("default", None)
@@ -28,7 +28,7 @@ def closed_schema(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def service_schema(model: type[BaseModel], unbound: Mapping[str, str]) -> dict[str, Any]:
-    """Closed, and without the keywords in `unbound`. Their values are told in those words instead."""
+    """The closed schema, with each keyword in `unbound` moved into the description, in the words given."""
     schema = closed_schema(model)
     for node in subschemas(schema):
         if told := [words for key, text in unbound.items() if key in node and (words := text.format(node.pop(key)))]:

@@ -140,7 +140,7 @@ def test_both_kinds_of_leftover_are_listed(evaluate, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
 def test_a_stray_video_with_a_latin_1_name_is_listed(evaluate, tmp_path):
     (tmp_path / "videos" / "caf\udce9.mp4").touch()
-    assert evaluate()[0] == 0 and "caf?.mp4" in (tmp_path / "out" / "unmatched.json").read_text()
+    assert evaluate()[0] == 0 and r"caf\\udce9.mp4" in (tmp_path / "out" / "unmatched.json").read_text()
 
 
 def test_other_results_are_replaced_only_when_asked(evaluate, tmp_path):

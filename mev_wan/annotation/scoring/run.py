@@ -24,7 +24,7 @@ from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.annotations.labels import SCORES, labels_of
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.evaluation.features import FrameEncoder
-from mev_wan.evaluation.quality import Scores, quality_scores
+from mev_wan.evaluation.quality import quality_scores
 from mev_wan.files.stored import write_stored
 from mev_wan.timeline.frames import check_positive
 
@@ -47,7 +47,7 @@ class Retrieval(BaseModel):
 
 
 class Scored(NamedTuple):
-    scores: list[Scores]
+    scores: list[dict[str, float]]
     kept: int  # events that came with scores of their own
     retrieval: Retrieval | None
 
@@ -123,7 +123,7 @@ def _unscored(take: Take) -> list[int]:
     ]
 
 
-def _scores(clip: Clip, fps: float, size: tuple[int, int], encoder: FrameEncoder) -> Scores | None:
+def _scores(clip: Clip, fps: float, size: tuple[int, int], encoder: FrameEncoder) -> dict[str, float] | None:
     frames = clip.frames(fps, size)
     if len(opening := list(islice(frames, 2))) < 2:
         return None

@@ -1,4 +1,4 @@
-"""What a judge is asked about one video. The wording is ours, and the four questions are MEV-Eval's."""
+"""What a judge is asked about one video, and its answer's schema. The questions are MEV-Eval's, in our wording."""
 
 import json
 import math
@@ -16,6 +16,10 @@ from mev_wan.vlm import Question
 RUBRIC = "mev-wan-1"  # recorded in each result; a change of wording takes a new name
 FRAMES_PER_EVENT = 4
 MIN_FPS, MAX_FPS = 4, 24  # Gemini takes no more
+SECTIONS = {"event_execution": list, "event_order": dict, "temporal_grounding": list, "boundary_transition": list}
+PINNED_CHARACTERS = 100  # of evidence; a small model writes until it is stopped
+
+Json = dict[str, Any]
 
 INSTRUCTIONS = """\
 A video generator was given a scene and a numbered list of events, each with its own stretch of the video. Check what \
@@ -62,14 +66,8 @@ def question_for(video: Path, seconds: float, prompt: Prompt, pinned: bool = Fal
     )
 
 
-SECTIONS = {"event_execution": list, "event_order": dict, "temporal_grounding": list, "boundary_transition": list}
-PINNED_CHARACTERS = 100  # a small model fills any room that it is given
-
-Json = dict[str, Any]
-
-
 class JudgeAnswer(BaseModel):
-    """Kept as it came. JSON that answers none of the four questions is a failed call, not a video that scores 0."""
+    """Any JSON that answers at least one of the four questions. Other JSON is a failed call, not a score of 0."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -83,7 +81,7 @@ class JudgeAnswer(BaseModel):
 
 @cache
 def answer_schema(event_count: int, pinned: bool = False) -> type[JudgeAnswer]:
-    """`pinned` fixes each entry's ids by its place, for our own decoder; not every service takes `prefixItems`."""
+    """`pinned` fixes each entry's ids by its position, with `prefixItems`, which only local models all accept."""
 
     class MevEvalAnswer(JudgeAnswer):
         @classmethod

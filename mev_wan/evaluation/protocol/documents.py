@@ -1,11 +1,13 @@
-"""MEV-Eval's JSON files, which the official tools and people write too."""
+"""Finding, reading and writing MEV-Eval's JSON files. The official tools and people write them too."""
 
+import json
+import os
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, describe, printable
 from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.files.stored import Schema
 from mev_wan.timeline.fields import as_mapping
@@ -22,7 +24,7 @@ def read_document(path: Path) -> Any:
 
 
 def validated(schema: type[Schema], value: object) -> Schema:
-    """A null counts as absent."""
+    """`value` as a `schema`. A key whose value is null counts as absent."""
     required = [name for name, field in schema.model_fields.items() if field.is_required()]
     fields = {key: item for key, item in as_mapping(value, ", ".join(required)).items() if item is not None}
     if fields.get("format_version", 1) != 1:
@@ -33,11 +35,20 @@ def validated(schema: type[Schema], value: object) -> Schema:
         raise InputError(describe(error)) from None
 
 
-def hidden(file: Path, root: Path) -> bool:
-    """A killed writer's scratch, or what macOS leaves in an archive."""
-    return any(part.startswith(".") for part in file.relative_to(root).parts)
+def document_text(content: object) -> str:
+    """Indented as the official tools do it."""
+    return json.dumps(content, ensure_ascii=False, indent=2) + "\n"
 
 
-def printable(text: object) -> str:
-    """A file's name need not be UTF-8, and JSON can spell half a surrogate pair. Our files can hold neither."""
-    return str(text).encode(errors="replace").decode()
+def visible_files(folder: Path, pattern: str) -> list[Path]:
+    """Sorted, at any depth. Hidden ones are a killed writer's scratch, or what macOS adds to an archive."""
+    files = (file for file in folder.rglob(pattern) if not file.is_dir())
+    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+
+
+def relative_name(video: Path, folder: Path) -> str:
+    """How a file in `folder` refers to a video, so that the two can be moved together."""
+    try:
+        return printable(Path(os.path.relpath(video.parent.resolve() / video.name, folder.resolve())).as_posix())
+    except ValueError:  # on another of Windows' drives
+        return printable(video.absolute())

@@ -14,7 +14,7 @@ VARIANT_ID, VARIANT_NAME = 5, "structured_global_middle_plus_events"  # the one 
 def draw_records(
     takes: Iterable[Take], seeds: Sequence[int] = range(5), count: int = 128, min_events: int = 2, max_events: int = 5
 ) -> list[Record]:
-    """For each seed, `count` different videos and a run of events from each: first its size, then its place.
+    """For each seed, `count` different videos, and from each a run of events of random length and position.
 
     Draws are independent, so one record may be in several, and lists their seeds. The order of `takes` changes nothing.
     """
@@ -29,10 +29,10 @@ def draw_records(
         )
     records: dict[str, Record] = {}
     for seed in dict.fromkeys(seeds):
-        for take in sorted(usable, key=lambda take: _lot(seed, "video", take.id))[:count]:
+        for take in sorted(usable, key=lambda take: _random(seed, "video", take.id))[:count]:
             events = len(take.timeline.events)
-            size = min_events + _lot(seed, "size", take.id) % (min(max_events, events) - min_events + 1)
-            record = record_of(take, _lot(seed, "place", take.id) % (events - size + 1), size)
+            size = min_events + _random(seed, "size", take.id) % (min(max_events, events) - min_events + 1)
+            record = record_of(take, _random(seed, "place", take.id) % (events - size + 1), size)
             records.setdefault(record.key, record).seeds.append(seed)
     return list(records.values())
 
@@ -59,13 +59,13 @@ def record_of(take: Take, first: int = 0, size: int | None = None) -> Record:
 
 
 def _event_ids(take: Take) -> list[int]:
-    """Places stand in where the annotations do not number their events."""
+    """The annotations' own ids if they are distinct numbers, or else 1, 2, 3 and so on."""
     given = [entry.event_id or "" for entry in take.records]
     ids = [int(text) for text in given if text.isdecimal() and len(text) < 10 and text == str(int(text))]
     count = len(take.timeline.events)
     return ids if len(set(ids)) == count else list(range(1, count + 1))
 
 
-def _lot(seed: int, purpose: str, uuid: str) -> int:
-    """A hash, as no library promises the same random numbers from one version to the next."""
+def _random(seed: int, purpose: str, uuid: str) -> int:
+    """From a hash, since no library promises the same random numbers from one version to the next."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{purpose}:{uuid}".encode()).digest()[:8])

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from mev_wan.errors import InputError, located
+from mev_wan.errors import InputError, first_line, located
 from mev_wan.evaluation.protocol.prompts import Prompt
 from mev_wan.evaluation.protocol.records import Identity
 from mev_wan.files.atomic import atomic_path, write_text
@@ -32,7 +32,7 @@ BLOCK, STRIDE = 3, 4  # latent frames that LongLive makes at a time, and pixel f
 _OUTPUT = re.compile(r"rank\d+-(\d+)-0_\w+\.mp4")  # the number is the line's, from 0
 
 
-class Manifest(BaseModel):
+class LongLiveExport(BaseModel):
     format_version: Literal[1] = 1
     runs: dict[str, list[Identity]]  # for each line of NAME.jsonl
     timelines: dict[str, dict[str, Any]] = {}  # by the video's name
@@ -40,7 +40,7 @@ class Manifest(BaseModel):
 
 def export_prompts(
     prompts: Iterable[tuple[Prompt, int]], out: Path, num_frames: int = 81, config: Mapping[str, Any] | None = None
-) -> Manifest:
+) -> LongLiveExport:
     """For each run of these prompts and seeds, `NAME.jsonl` and `NAME.yaml`: LongLive's `config` with its settings."""
     blocks, rest = divmod(num_frames + STRIDE - 1, BLOCK * STRIDE)
     if rest or blocks < 1:
@@ -51,7 +51,7 @@ def export_prompts(
     for prompt, seed in prompts:
         runs[seed, switch_points(prompt, blocks)].append(prompt)
 
-    manifest = Manifest(runs={})
+    manifest = LongLiveExport(runs={})
     with atomic_path(out) as draft:
         draft.mkdir()
         for number, ((seed, switches), group) in enumerate(sorted(runs.items())):
@@ -77,13 +77,13 @@ def export_prompts(
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """With its numbers and flags as YAML types them, since LongLive reads it so."""
+    """Numbers and flags keep their YAML types, because LongLive needs them."""
     with located(path):
-        as_mapping(load_yaml(path, MAX_CONFIG_BYTES), "LongLive's settings")  # within the limits, with plain messages
+        as_mapping(load_yaml(path, MAX_CONFIG_BYTES), "LongLive's settings")  # checks the size and nesting
         try:
             return yaml.safe_load(path.read_bytes())
         except (yaml.YAMLError, ValueError) as error:
-            raise InputError(f"not plain YAML: {str(error).splitlines()[0]}") from None
+            raise InputError(f"not plain YAML: {first_line(error)}") from None
 
 
 def switch_points(prompt: Prompt, blocks: int) -> tuple[int, ...]:
@@ -100,7 +100,7 @@ def switch_points(prompt: Prompt, blocks: int) -> tuple[int, ...]:
 
 def collect_videos(export: Path, out: Path) -> tuple[list[Path], list[str]]:
     """Copy what LongLive made for an export. Returns the videos under `out`, and the lines that have none."""
-    copies, absent, manifest = {}, [], read_stored(export / MANIFEST, Manifest)
+    copies, absent, manifest = {}, [], read_stored(export / MANIFEST, LongLiveExport)
     for name, identities in manifest.runs.items():
         made: dict[int, Path] = {}
         for file in sorted((export / name).glob("*.mp4")):
@@ -116,7 +116,7 @@ def collect_videos(export: Path, out: Path) -> tuple[list[Path], list[str]]:
             raise InputError(f"{target}: it exists, and is not {source}")
     for target, source in track(copies.items(), "Copying", delay=2):
         if not target.exists():
-            if timeline := manifest.timelines.get(target.stem):  # so that it is judged on no other prompt
+            if timeline := manifest.timelines.get(target.stem):  # lets `evaluate` refuse another prompt
                 write_text(target.with_name(f"{target.name}.json"), json.dumps({"timeline": timeline}))
             with atomic_path(target) as draft:
                 shutil.copyfile(source, draft)

@@ -1,4 +1,4 @@
-"""The share of the video that each of a record's events gets."""
+"""Prompts: records whose events have been given their shares of the video, from the annotated durations."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,6 @@ from mev_wan.data.annotations.formats.json_files import json_entries
 from mev_wan.data.annotations.labels import labels_of
 from mev_wan.data.annotations.mev_metadata import add_metadata
 from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, EventRecord, Take
-from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import plain_hash
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.records import Record
@@ -22,6 +21,7 @@ from mev_wan.timeline import Event, Timeline
 from mev_wan.timeline.fields import seconds_field
 
 TOLERANCE = 0.01  # of the video, which is under a frame of 81
+INSTANT = 1e-6  # seconds; replaces a duration of 0, which no Event can have
 Annotated = list[tuple[Event, EventRecord]]
 
 logger = logging.getLogger(__name__)
@@ -43,12 +43,14 @@ class Target:
 
 
 class Asked(NamedTuple):
+    """What a video was asked to show, as far as its record, its result or the .json beside it says."""
+
     prompt: str = ""
     events: tuple[Target, ...] = ()
     timed: bool = True  # whether the events' spans are known
 
     def difference(self, other: "Asked") -> str | None:
-        """The first thing that both know and disagree on, in words."""
+        """The first disagreement, in words. Anything that either side does not know is skipped."""
         if not self.events or not other.events:
             return None
         if len(self.events) != len(other.events):
@@ -73,13 +75,17 @@ class Prompt:
     targets: tuple[Target, ...]
     sources: tuple[str, ...] = ()  # every id and hash of the video that it describes
 
+    @property
+    def asked(self) -> Asked:
+        return Asked(self.record.global_caption, self.targets)
+
     def timeline(self, seconds: float) -> Timeline:
         events = (Event(target.caption, target.start * seconds, target.end * seconds) for target in self.targets)
         return Timeline(self.record.global_caption, events)
 
 
 def with_seeds(prompts: Iterable[Prompt], seeds: Sequence[int] | None = None) -> list[tuple[Prompt, int]]:
-    """One pair for each video, draw by draw. `seeds` choose among a record's draws, or stand in where it names none."""
+    """A prompt and a seed for each video. `seeds` select among a record's draws, or are used if it lists none."""
     if not all(0 <= seed < 2**64 for seed in seeds or ()):
         raise InputError("a seed must be between 0 and 2⁶⁴ − 1")
     pairs = [
@@ -124,7 +130,7 @@ def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:
 
 
 def _annotated(record: Record, take: Take) -> Annotated:
-    """The official README calls `event_ids` ids, and its code counts them as places. The captions tell which."""
+    """The official README treats `event_ids` as ids, and its code as positions. Use whichever fits the captions."""
     events = list(zip(take.timeline.events, take.records or repeat(EventRecord()), strict=False))
 
     def pick(known: dict[str | None, tuple[Event, EventRecord]]) -> Annotated:
@@ -139,28 +145,24 @@ def _annotated(record: Record, take: Take) -> Annotated:
     if by_id:
         return max(by_id, by_place, key=same_captions)
     numbered = any(entry.event_id for _, entry in events)
-    shifted = numbered and 0 < same_captions(by_place) < record.event_count  # past an event that could not be read
+    shifted = numbered and 0 < same_captions(by_place) < record.event_count  # an unreadable event was dropped
     return [] if shifted else by_place
 
 
-INSTANT = 1e-6  # seconds; stands for a duration of 0, which no Event can have
-
-
 def read_durations(path: Path, time_unit: str | None = None) -> tuple[list[Take], list[Skipped]]:
-    """Takes whose events have the right order and durations, and perhaps no true starts or captions."""
+    """Annotations as the official evaluator reads them: an event needs only its `event_id` and `duration`."""
     skipped: list[Skipped] = []
     if path.suffix.lower() != ".json":
         return read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True), skipped
-    with collector_paused():
-        with located(path):
-            results = list(build_takes(map(_end_to_end, json_entries(path)), uncaptioned=True))
-        takes = [result for result in results if isinstance(result, Take)]
-        skipped += [result for result in results if isinstance(result, Skipped)]
-        return takes, [*skipped, *add_metadata(takes, path)]
+    with located(path):
+        results = list(build_takes(map(_end_to_end, json_entries(path)), uncaptioned=True))
+    takes = [result for result in results if isinstance(result, Take)]
+    skipped += [result for result in results if isinstance(result, Skipped)]
+    return takes, [*skipped, *add_metadata(takes, path)]
 
 
 def _end_to_end(entry: Entry | Skipped) -> Entry | Skipped:
-    """In order of id, if every event states its duration. Any other entry is read by its starts and ends."""
+    """If every event states a duration, lay the events end to end in order of id. Otherwise keep their times."""
     if isinstance(entry, Skipped) or any(isinstance(event, InputError) for event in entry.events):
         return entry
     events = [event for event in entry.events if isinstance(event, dict)]

@@ -1,6 +1,5 @@
-"""The official name of a generated video, and what it says."""
+"""Prompt records in the official layout, and the official names of their videos."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +9,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mev_wan.errors import InputError, located
-from mev_wan.evaluation.protocol.documents import read_document, validated
+from mev_wan.evaluation.protocol.documents import document_text, read_document, validated
 from mev_wan.evaluation.protocol.scoring import MAX_EVENTS
 from mev_wan.files.atomic import write_text
 
@@ -19,11 +18,17 @@ EVENT_RANGE = r"e\d{1,9}-e\d{1,9}"
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 VariantId = Annotated[int, Field(ge=0, lt=10**9)]
 
+Text = Annotated[str, Field(min_length=1)]
+MAX_STEM_BYTES = 255 - len(SUFFIX)
+
+PROMPT_FIELDS = {"global_caption", "event_captions", "event_ids"}  # two records with one key must agree on these
 _NAME = re.compile(rf"(.+?)_({EVENT_RANGE})_v(\d{{1,9}})_(.*)_seed(\d{{1,20}})")
 _UNSAFE = re.compile(r"^\.|[^\w.-]")
 
 
 class Identity(NamedTuple):
+    """What a video's official name says: its record and its seed."""
+
     uuid: str
     event_range: str
     variant_id: int
@@ -48,12 +53,6 @@ def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
     return f"{uuid}_{event_range}_v{variant_id}"
 
 
-Text = Annotated[str, Field(min_length=1)]
-MAX_STEM_BYTES = 255 - len(SUFFIX)
-
-_MEANING = {"global_caption", "event_captions", "event_ids"}
-
-
 class Record(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
@@ -71,8 +70,8 @@ class Record(BaseModel):
     event_ids: list[int] = []
 
     format_version: Literal[1] = 1
-    seeds: list[Seed] = []  # ours: the draws that hold this record, each of which makes one video with its own seed
-    source_hashes: list[str] = []  # ours: of the video that it describes, which an adapter may know by another name
+    seeds: list[Seed] = []  # our key: the draws that hold this record. Each gets one video, made with that seed
+    source_hashes: list[str] = []  # our key: the source video's hashes, to find it in an adapter's training set
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -109,7 +108,7 @@ def read_records(path: str | Path) -> list[Record]:
             with located(f"record {number}"):
                 record = validated(Record, entry)
                 if (first := records.setdefault(record.key, record)) is not record:
-                    if first.model_dump(include=_MEANING) != record.model_dump(include=_MEANING):
+                    if first.model_dump(include=PROMPT_FIELDS) != record.model_dump(include=PROMPT_FIELDS):
                         raise InputError(f"is {record.key} again, with other captions or events")
                     first.seeds = list(dict.fromkeys(first.seeds + record.seeds))
     return list(records.values())
@@ -121,4 +120,4 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
 
 def records_text(records: Iterable[Record]) -> str:
     entries = [record.model_dump(exclude=None if record.source_hashes else {"source_hashes"}) for record in records]
-    return json.dumps(entries, ensure_ascii=False, indent=2) + "\n"
+    return document_text(entries)

@@ -8,8 +8,7 @@ from functools import cache, cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from mev_wan.errors import InputError
-from mev_wan.evaluation.protocol.documents import printable
+from mev_wan.errors import InputError, printable
 
 MAX_EVENTS = 100  # the pairs grow with the square
 WORST, BEST = 1.0, 5.0
@@ -40,7 +39,7 @@ class Counts(NamedTuple):
 METRICS = Scores._fields
 
 
-class Verdict(NamedTuple):
+class YesNo(NamedTuple):
     ok: bool
     evidence: str = ""
 
@@ -54,9 +53,9 @@ class Rating(NamedTuple):
 class Judgement:
     """An answer with every unit present. `executed[0]` is event 1, and `boundaries[0]` follows it."""
 
-    executed: tuple[Verdict, ...]
-    grounded: tuple[Verdict, ...]
-    pairs: Mapping[tuple[int, int], Verdict]  # for each i < j, counted from 1
+    executed: tuple[YesNo, ...]
+    grounded: tuple[YesNo, ...]
+    pairs: Mapping[tuple[int, int], YesNo]  # for each i < j, counted from 1
     boundaries: tuple[Rating, ...]
     notes: str = ""
 
@@ -66,11 +65,11 @@ class Judgement:
         if not 1 <= event_count <= MAX_EVENTS:
             raise InputError(f"a video is judged on 1 to {MAX_EVENTS} events, not {event_count}")
         executed, grounded = (
-            {_digits(unit.get("event_id")): _verdict(unit, key) for unit in _units(answer, section)}
+            {_digits(unit.get("event_id")): _yes_no(unit, key) for unit in _units(answer, section)}
             for section, key in (("event_execution", "executed"), ("temporal_grounding", "grounded"))
         )
         pairs = {
-            (_number(unit.get("before_event_id")), _number(unit.get("after_event_id"))): _verdict(unit, "correct")
+            (_number(unit.get("before_event_id")), _number(unit.get("after_event_id"))): _yes_no(unit, "correct")
             for unit in _units(answer.get("event_order"), "pairwise_order")
         }
         ratings = {}
@@ -79,7 +78,7 @@ class Judgement:
                 score = min(BEST, max(WORST, float(unit["score"])))  # in this order, NaN becomes the worst
                 ratings[str(unit["boundary_id"]).strip()] = Rating(score, _text(unit.get("evidence")))
 
-        events, absent = range(1, event_count + 1), Verdict(False, LEFT_OUT)
+        events, absent = range(1, event_count + 1), YesNo(False, LEFT_OUT)
         return cls(
             tuple(executed.get(event, absent) for event in events),
             tuple(grounded.get(event, absent) for event in events),
@@ -107,21 +106,25 @@ class Judgement:
         return Scores(executed / events, in_order / max(pairs, 1), grounded / events, rated / (BEST * boundaries or 1))
 
 
+def label(score: str) -> str:
+    """A score's name as it is shown."""
+    return score.upper() if score in METRICS else score.replace("_", " ").capitalize()
+
+
 def _units(parent: object, key: str) -> Iterator[Mapping[str, Any]]:
     units = parent.get(key) if isinstance(parent, Mapping) else None
     return (unit for unit in (units if isinstance(units, list | tuple) else ()) if isinstance(unit, Mapping))
 
 
-def _verdict(unit: Mapping[str, Any], key: str) -> Verdict:
+def _yes_no(unit: Mapping[str, Any], key: str) -> YesNo:
     value = unit.get(key)
-    ok = (
-        value.strip().lower() in TRUE_WORDS if isinstance(value, str) else isinstance(value, int | float) and value != 0
-    )
-    return Verdict(ok, _text(unit.get("evidence")))
+    if isinstance(value, str):
+        value = value.strip().lower() in TRUE_WORDS
+    return YesNo(isinstance(value, int | float) and value != 0, _text(unit.get("evidence")))
 
 
 def _digits(value: Any) -> int | None:
-    """The official rule takes an event's id only in digits, so not as 1.0 or true, though it takes a pair's."""
+    """The official rule accepts an event's id only as digits. It rejects 1.0 and true here, but not in a pair."""
     if str(value).isdigit():
         return _number(value)
     if (number := _number(value)) is not None and number >= 0:

@@ -1,4 +1,4 @@
-"""Which record each video of a folder was made from."""
+"""The videos of prompt records: planning them under their official names, and matching a folder's to their records."""
 
 import logging
 import os
@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from mev_wan.data.video.media import VIDEO_SUFFIXES
-from mev_wan.errors import InputError, located
-from mev_wan.evaluation.protocol.documents import hidden, printable, read_document, validated
+from mev_wan.errors import InputError, located, printable
+from mev_wan.evaluation.protocol.documents import read_document, validated, visible_files
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt, Target
 from mev_wan.evaluation.protocol.records import Identity, Record, Seed, VariantId
+from mev_wan.generation.generate import Options
 from mev_wan.generation.plan import Planner, VideoJob
 from mev_wan.generation.record import SEEN_IN_TRAINING
 from mev_wan.timeline.fields import as_mapping
@@ -24,7 +25,7 @@ UNMATCHED = "unmatched.json"
 logger = logging.getLogger(__name__)
 
 
-class Sidecar(BaseModel):
+class VideoKeys(BaseModel):
     """The official keys of the `.json` beside a video."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
@@ -36,7 +37,7 @@ class Sidecar(BaseModel):
     seed: Seed
 
     @classmethod
-    def of(cls, identity: Identity) -> "Sidecar":
+    def of(cls, identity: Identity) -> "VideoKeys":
         fields: dict[str, Any] = dict(zip(cls.model_fields, identity, strict=True))
         return cls.model_construct(**fields)
 
@@ -53,6 +54,21 @@ class Unmatched(BaseModel):
     records_with_no_video: list[str] = []  # a record that names its seeds needs a video for each
 
 
+def plan_videos(prompts: Iterable[tuple[Prompt, int]], out: Path, options: Options) -> list[VideoJob]:
+    """A job for each prompt and seed. All have one length: the model's, unless `options` give `num_frames`."""
+    planner, jobs = Planner(options.setup()), []
+    request: dict[str, Any] = {"num_frames": planner.defaults.num_frames} | options.request()
+    seconds = max(request["num_frames"], 1) / planner.defaults.fps
+    for prompt, seed in prompts:
+        identity = prompt.record.identity(seed)
+        extra = VideoKeys.of(identity).model_dump(exclude={"seed"})  # the video's record has its own seed key
+        if planner.adapter and planner.adapter.was_trained_on(*prompt.sources):
+            extra[SEEN_IN_TRAINING] = True
+        target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
+        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=extra, **request))
+    return jobs
+
+
 def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
     """Looks at any depth. A sidecar wins over the video's name."""
     by_prompt: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
@@ -62,12 +78,12 @@ def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], 
     unmatched = Unmatched()
     for video in find_videos(folder):
         try:
-            said = _identify(video)
-            record = _record(said, by_prompt[said.uuid, said.prompt_variant_id])
+            keys = _identify(video)
+            record = _record(keys, by_prompt[keys.uuid, keys.prompt_variant_id])
         except InputError as error:
             unmatched.videos_with_no_record.append(printable(f"{video}: {error}"))
             continue
-        if (other := matches.setdefault((record.key, said.seed), Match(video, record, said.seed)).video) != video:
+        if (other := matches.setdefault((record.key, keys.seed), Match(video, record, keys.seed)).video) != video:
             raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
     covered = {key for key, _ in matches}
     for record in records:
@@ -79,16 +95,15 @@ def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], 
 def find_videos(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder}: not a folder")
-    files = (file for file in folder.rglob("*") if file.suffix.lower() in VIDEO_SUFFIXES and not file.is_dir())
-    if not (videos := sorted(file for file in files if not hidden(file, folder))):
+    if not (videos := [file for file in visible_files(folder, "*") if file.suffix.lower() in VIDEO_SUFFIXES]):
         raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
     return videos
 
 
-def _identify(video: Path) -> Sidecar:
-    """The name fills in what a sidecar leaves out, unless they differ on the uuid."""
+def _identify(video: Path) -> VideoKeys:
+    """The sidecar's keys. The video's name fills in those that are absent, unless it has another uuid."""
     identity = Identity.from_stem(video.stem)
-    named = Sidecar.of(identity).model_dump() if identity else {}
+    named = VideoKeys.of(identity).model_dump() if identity else {}
     if (sidecar := video.with_suffix(".json")).is_file():
         with located(sidecar.name):
             try:
@@ -99,21 +114,21 @@ def _identify(video: Path) -> Sidecar:
                     raise
                 logger.warning("%s: %s. The video's name is used", sidecar, error)
                 given = {}
-            if (uuid := given.get("uuid")) is not None:  # else it is another tool's
-                stated = {key: given[key] for key in Sidecar.model_fields if given.get(key) is not None}
-                return validated(Sidecar, named | stated if uuid == named.get("uuid") else stated)
+            if (uuid := given.get("uuid")) is not None:  # without one, the file belongs to another tool
+                stated = {key: given[key] for key in VideoKeys.model_fields if given.get(key) is not None}
+                return validated(VideoKeys, named | stated if uuid == named.get("uuid") else stated)
     if not identity:
         raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
-    return Sidecar.of(identity)
+    return VideoKeys.of(identity)
 
 
-def _record(said: Sidecar, by_range: dict[str, Record]) -> Record:
-    if not said.event_range and len(by_range) == 1:
+def _record(keys: VideoKeys, by_range: dict[str, Record]) -> Record:
+    if not keys.event_range and len(by_range) == 1:
         return next(iter(by_range.values()))
-    if said.event_range not in by_range:
-        wanted = f"uuid {said.uuid}, event_range {said.event_range or '(not given)'}, variant {said.prompt_variant_id}"
+    if keys.event_range not in by_range:
+        wanted = f"uuid {keys.uuid}, event_range {keys.event_range or '(not given)'}, variant {keys.prompt_variant_id}"
         raise InputError(f"no one record has {wanted}")
-    return by_range[said.event_range]
+    return by_range[keys.event_range]
 
 
 def videos_with_events(source: Path, known: Mapping[Path, Asked]) -> dict[Path, Asked]:
@@ -151,21 +166,3 @@ def _from_sidecar(video: Path) -> tuple[Asked, Mapping[str, Any]]:
                 events = tuple(Target(event.caption, event.start, event.end) for event in timeline.events)
                 return Asked(timeline.prompt, events), fields
     return Asked(), {}
-
-
-def plan_videos(planner: Planner, prompts: Iterable[tuple[Prompt, int]], out: Path, **options: Any) -> list[VideoJob]:
-    """A job for each prompt and seed, under its official name and with the official keys in its sidecar.
-
-    All have one length: the model's, unless `options` (those of `Planner.job`) give `num_frames`.
-    """
-    options = {"num_frames": planner.defaults.num_frames} | options
-    seconds = max(options["num_frames"], 1) / planner.defaults.fps
-    jobs = []
-    for prompt, seed in prompts:
-        identity = prompt.record.identity(seed)
-        extra = Sidecar.of(identity).model_dump(exclude={"seed"})  # every sidecar has a seed
-        if planner.adapter and planner.adapter.was_trained_on(*prompt.sources):
-            extra[SEEN_IN_TRAINING] = True
-        target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
-        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=extra, **options))
-    return jobs

@@ -23,10 +23,8 @@ QUALITY_SCORES = ("subject_consistency", "background_consistency", "temporal_fli
 CHANGE = 12  # grey levels; a codec's noise stays under it
 MOTION_ROWS = 120  # motion is counted on a grid of about this many rows
 
-Scores = dict[str, float]
 
-
-def quality_scores(frames: Iterable[NDArray[np.uint8]], encoder: FrameEncoder) -> Scores:
+def quality_scores(frames: Iterable[NDArray[np.uint8]], encoder: FrameEncoder) -> dict[str, float]:
     """The scores of uint8 frames [H,W,3], from an array or a stream."""
     [scores] = stretch_scores(frames, encoder, [(0, None)])
     if scores is None:
@@ -36,7 +34,7 @@ def quality_scores(frames: Iterable[NDArray[np.uint8]], encoder: FrameEncoder) -
 
 def stretch_scores(
     frames: Iterable[NDArray[np.uint8]], encoder: FrameEncoder, stretches: Sequence[tuple[int, int | None]]
-) -> list[Scores | None]:
+) -> list[dict[str, float] | None]:
     """The scores of each `frames[first:stop]` as a clip of its own, or None where that is under two frames.
 
     Each frame is encoded once, however the stretches overlap, and only one batch of frames is held at a time.
@@ -51,9 +49,9 @@ def stretch_scores(
             if (firsts == index).any():
                 openings[index] = vectors
             if previous is not None:
-                to_previous, pixel_scores = _likeness(vectors, previous[1]), _pixel_scores(frame, previous[0])
+                to_previous, pixel_scores = _similarity(vectors, previous[1]), _pixel_scores(frame, previous[0])
                 for stretch in np.flatnonzero((firsts < index) & (index < stops)):
-                    consistency = (to_previous + _likeness(vectors, openings[firsts[stretch]])) / 2
+                    consistency = (to_previous + _similarity(vectors, openings[firsts[stretch]])) / 2
                     totals[stretch] += [*consistency, *pixel_scores]
                     pairs[stretch] += 1
             index, previous = index + 1, (frame, vectors)
@@ -63,7 +61,7 @@ def stretch_scores(
     ]
 
 
-def _likeness(these: list[NDArray[np.float32]], those: list[NDArray[np.float32]]) -> NDArray[np.float64]:
+def _similarity(these: list[NDArray[np.float32]], those: list[NDArray[np.float32]]) -> NDArray[np.float64]:
     return np.clip([float(this @ that) for this, that in zip(these, those, strict=True)], 0, 1)
 
 

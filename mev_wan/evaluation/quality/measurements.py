@@ -1,7 +1,6 @@
-"""Scores of general quality for videos and their events: what `quality.json` and `vbench.json` hold."""
+"""Measuring the quality of many videos and their events, and the files that hold it: `quality.json`, `vbench.json`."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -9,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, printable
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.evaluation.playback import Playback
-from mev_wan.evaluation.protocol.documents import printable
+from mev_wan.evaluation.protocol.documents import relative_name
 from mev_wan.evaluation.protocol.prompts import Asked
 from mev_wan.evaluation.quality import stretch_scores
 from mev_wan.evaluation.results.read import check_unchanged
@@ -67,10 +66,6 @@ class Measurements(BaseModel):
         write_stored(file, self)
 
 
-def relative_name(video: Path, folder: Path) -> str:
-    return printable(Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix())
-
-
 def saved_scores(results: Path, videos: Sequence[Path]) -> tuple[dict[Path, dict[str, float]], dict[str, object]]:
     """The scores of `videos` in any such file in the folder `results` or one level below, and `quality`'s options."""
     files = [file for name in (QUALITY, VBENCH) for at in (name, f"[!.]*/{name}") for file in sorted(results.glob(at))]
@@ -99,7 +94,7 @@ def _mean(level: list[dict[str, float]], name: str) -> float | None:
 def measure_videos(
     videos: Mapping[Path, Asked], encoder: FrameEncoder, out: Path, fps: float | None = None
 ) -> Measurements:
-    """At each video's own rate, or at `fps`. Videos are named as seen from `out`; one that fails is listed."""
+    """At each video's own rate, or at `fps`. Paths are relative to `out`, and a video that fails is listed."""
     encoder.load()
     measured = Measurements(settings={"encoder": encoder.version, "size": encoder.size, "fps": fps})
     for video, asked in track(videos.items(), "Measuring quality"):
@@ -120,6 +115,7 @@ def measure_videos(
 
 
 def blank_entry(playback: Playback, asked: Asked, out: Path) -> MeasuredVideo:
+    """A video's entry, with no scores yet."""
     seconds = playback.seconds
     events = [
         MeasuredEvent(caption=event.caption, start=round(event.start * seconds, 4), end=round(event.end * seconds, 4))

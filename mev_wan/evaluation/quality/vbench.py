@@ -8,9 +8,9 @@ from pathlib import Path, PureWindowsPath
 
 from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
-from mev_wan.errors import InputError, describe, located
+from mev_wan.errors import InputError, describe, located, printable
 from mev_wan.evaluation.playback import Playback, is_h264_mp4
-from mev_wan.evaluation.protocol.documents import printable, read_document
+from mev_wan.evaluation.protocol.documents import read_document
 from mev_wan.evaluation.protocol.prompts import Asked
 from mev_wan.evaluation.quality.measurements import MeasuredEvent, MeasuredVideo, Measurements, blank_entry
 from mev_wan.evaluation.results.read import check_unchanged

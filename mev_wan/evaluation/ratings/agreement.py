@@ -12,7 +12,7 @@ from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.ratings.questions import Item, Key, answers_of
-from mev_wan.evaluation.statistics.agreement import Pair, kappa, spearman
+from mev_wan.evaluation.statistics.agreement import RatingPair, kappa, spearman
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Estimate
 from mev_wan.progress import track
 
@@ -82,10 +82,10 @@ def _agree(key: Key, metric: str, first: Answers, second: Answers, bootstrap: Bo
     asked, by_video = Counter(item.video for item in items), defaultdict(list)
     for item in items:
         if item in first and item in second:
-            by_video[item.video].append(Pair(key.videos[item.video].story, first[item], second[item]))
+            by_video[item.video].append(RatingPair(key.videos[item.video].story, first[item], second[item]))
     units = [pair for pairs in by_video.values() for pair in pairs if 0.5 not in (pair.first, pair.second)]
     videos = [
-        Pair(pairs[0].prompt, fmean(pair.first for pair in pairs), fmean(pair.second for pair in pairs))
+        RatingPair(pairs[0].prompt, fmean(pair.first for pair in pairs), fmean(pair.second for pair in pairs))
         for video, pairs in by_video.items()
         if len(pairs) == asked[video]
     ]

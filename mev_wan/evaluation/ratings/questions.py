@@ -42,7 +42,7 @@ class Item(NamedTuple):
 
 
 def questions(result: VideoResult, seconds: float) -> Iterator[tuple[str, str]]:
-    """Each unit and its wording, in ASCII where the captions are, so that any way of saving the sheet keeps it."""
+    """Each question's id and text. Our own words are ASCII, so they survive any encoding of the sheet."""
     captions = {number: f"[{' '.join(event.caption.split())}]" for number, event in enumerate(result.events, 1)}
     for n, event in enumerate(result.events, 1):
         span = f"{event.start * seconds:.1f} s to {event.end * seconds:.1f} s"

@@ -1,4 +1,4 @@
-"""Writing the blind sheet: a folder to send to raters, and a key to keep."""
+"""The blind rating sheet: writing the folder for raters and its key, and reading a sheet that has been filled in."""
 
 import random
 import reprlib
@@ -12,7 +12,7 @@ from mev_wan.data.annotations.formats.sheets import open_sheet
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.data.annotations.read import WORKBOOKS
 from mev_wan.errors import InputError, located
-from mev_wan.evaluation.methods import Method, check_comparable, has_captions, story
+from mev_wan.evaluation.methods import Method, check_comparable
 from mev_wan.evaluation.playback import Playback
 from mev_wan.evaluation.protocol.scoring import BEST, WORST
 from mev_wan.evaluation.ratings.questions import Item, Key, RatedVideo, answers_of, questions
@@ -24,7 +24,9 @@ from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
 
 SHEET, VIDEOS = "sheet.csv", "videos"
-HEADER = ("item", "video", "answer", "question")  # the long text last, where a spreadsheet lets it run on
+HEADER = ("item", "video", "answer", "question")  # the long text is last, so that a spreadsheet shows all of it
+UNANSWERED = frozenset({"", "-", "?", "n/a", "na", "skip"})
+_NEEDED = ("item", "answer")
 
 
 def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: int = 128, seed: int = 0) -> Key:
@@ -37,7 +39,7 @@ def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: i
     check_comparable(methods)
     chosen = _draw(methods, prompts, random.Random(seed))
     for _, result in chosen:
-        if not has_captions(result):
+        if not result.has_captions:
             raise InputError(f"{result.video_path}: its result holds no captions; give the prompts with --records")
     hashes = {result.video: hash_file(result.video) for _, result in chosen if result.video.is_file()}
     # Names depend on all the videos and questions, so that a sheet read with another sheet's key is refused.
@@ -54,7 +56,7 @@ def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: i
             key.videos[name] = RatedVideo(
                 method=method,
                 prompt_key=result.prompt_key,
-                story=story(result),
+                story=result.story,
                 seed=result.seed,
                 judge=answers_of(result.judgement),
                 video_hash=hashes[result.video],
@@ -78,16 +80,12 @@ def _draw(methods: Sequence[Method], count: int, rng: random.Random) -> list[tup
     chosen = []
     for prompt in rng.sample(shared, min(count, len(shared))):
         common = set.intersection(*map(set, judged[prompt].values()))
-        pick = rng.random()  # once, so that the methods take the same seed where they share one
+        pick = rng.random()  # one for all methods, so that they get the same seed where they can
         for name, by_seed in judged[prompt].items():
             seeds = sorted(common or by_seed)
             chosen.append((name, by_seed[seeds[int(pick * len(seeds))]]))
     rng.shuffle(chosen)
     return chosen
-
-
-UNANSWERED = frozenset({"", "-", "?", "n/a", "na", "skip"})
-_NEEDED = ("item", "answer")
 
 
 def read_filled(path: Path, key: Key) -> dict[Item, float]:

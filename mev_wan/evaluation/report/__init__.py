@@ -1,22 +1,28 @@
-"""Writing the report's folder."""
+"""The report: a folder with the statistics and one page of scores and videos, which needs no network."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, printable
 from mev_wan.evaluation.methods import Method
-from mev_wan.evaluation.protocol.documents import printable
+from mev_wan.evaluation.protocol.scoring import label
 from mev_wan.evaluation.report.cases import line_up
 from mev_wan.evaluation.report.media import Source, drop_unused_copies, gather_videos
-from mev_wan.evaluation.report.wording import BREAKDOWNS, MEANINGS, label
-from mev_wan.evaluation.statistics.comparison import Comparison, compare
+from mev_wan.evaluation.statistics.comparison import BREAKDOWNS, Comparison, compare
 from mev_wan.evaluation.statistics.intervals import MIN_PROMPTS, Bootstrap
 from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored, write_stored
 
 PAGE, STATISTICS = "index.html", "statistics.json"
+MEANINGS = {
+    "eea": "events that happen",
+    "eoa": "pairs in the right order",
+    "tga": "events on time",
+    "btc": "smooth transitions",
+    "right_frames": "that show the right event",
+}
 
 
 def write_report(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, zip_longest
 from statistics import fmean
 
-from mev_wan.evaluation.methods import Method, has_captions
+from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.results.read import VideoResult
 
 
@@ -17,7 +17,7 @@ class Case:
     @property
     def asked(self) -> VideoResult:
         """The result that says most about the prompt."""
-        return max(filter(None, self.results), key=lambda result: (len(result.events), has_captions(result)))
+        return max(filter(None, self.results), key=lambda result: (len(result.events), result.has_captions))
 
     @property
     def grades(self) -> list[float | None]:

@@ -8,9 +8,8 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mev_wan.data.collector import collector_paused
 from mev_wan.errors import InputError, located
-from mev_wan.evaluation.protocol.documents import hidden, read_document, validated
+from mev_wan.evaluation.protocol.documents import read_document, validated, visible_files
 from mev_wan.evaluation.protocol.prompts import Asked, Target
 from mev_wan.evaluation.protocol.records import SUFFIX, Identity, prompt_key
 from mev_wan.evaluation.protocol.scoring import Judgement, Scores
@@ -27,7 +26,7 @@ logger = logging.getLogger(__name__)
 class VideoResult:
     """Has a `judgement` or a `failure`, never both."""
 
-    video: Path  # where it was found, if it was
+    video: Path  # where it is now; `video_path` if it cannot be found
     uuid: str
     event_range: str
     variant_id: int
@@ -41,11 +40,20 @@ class VideoResult:
     video_path: str = ""  # as the result's file spells it
     video_hash: str | None = None  # when it was judged
     seen_in_training: bool = False
-    timed: bool = True  # False where the file gives no spans, and equal ones stand in
+    timed: bool = True  # False if the file gives no spans; the events then have equal shares
 
     @property
     def prompt_key(self) -> str:
         return prompt_key(self.uuid, self.event_range, self.variant_id)
+
+    @property
+    def story(self) -> str:
+        """Names a prompt's events across seeds and wordings."""
+        return f"{self.uuid}_{self.event_range}"
+
+    @property
+    def has_captions(self) -> bool:
+        return any(event.caption for event in self.events)
 
     @property
     def asked(self) -> Asked:
@@ -53,7 +61,7 @@ class VideoResult:
 
     @property
     def scores(self) -> Scores | None:
-        """Always worked out from the answer."""
+        """Computed from the answer, and never read from the file's `metrics`."""
         return self.judgement.scores if self.judgement else None
 
 
@@ -62,9 +70,8 @@ def read_results(source: str | Path) -> list[VideoResult]:
     source = Path(source)
     if not source.is_dir():
         return [read_result(source)]
-    files = sorted(file for file in source.rglob(f"*{SUFFIX}") if not hidden(file, source))
-    with collector_paused():
-        judged = [read_result(file) for file in track(files, "Reading results", delay=2, leave=False)]
+    files = visible_files(source, f"*{SUFFIX}")
+    judged = [read_result(file) for file in track(files, "Reading results", delay=2, leave=False)]
     firsts: dict[tuple[str, int], Path] = {}
     for file, result in zip(files, judged, strict=True):
         other = firsts.setdefault((result.prompt_key, result.seed), file)
@@ -73,7 +80,7 @@ def read_results(source: str | Path) -> list[VideoResult]:
         if other != file:  # the official evaluator counts both
             logger.warning("%s and %s are for the same prompt and seed, and both count", other, file.name)
     failures = list(_failures(source))
-    # A run that was stopped may have asked another question than the one that an earlier result answers.
+    # After a stopped run, drop the earlier results whose prompt or judge that run was going to replace.
     asked = {(one.prompt_key, one.seed): _question(one) for one in failures if one.failure == UNFINISHED}
     judged = [one for one in judged if asked.get((one.prompt_key, one.seed)) in (None, _question(one))]
     # The official evaluator leaves old failures behind.
@@ -135,7 +142,7 @@ def _question(result: VideoResult) -> tuple[object, ...]:
 def _failures(source: Path) -> Iterator[VideoResult]:
     pattern = FAILURES.replace(".", "*.")  # the official shards each write their own
     beside = source.resolve().parent.glob(pattern) if source.resolve().name == RAW else ()
-    for file in sorted([*beside, *(file for file in source.rglob(pattern) if not hidden(file, source))]):
+    for file in sorted([*beside, *visible_files(source, pattern)]):
         with located(file):
             entries: Any = read_document(file)
             if not isinstance(entries, list):
@@ -146,7 +153,7 @@ def _failures(source: Path) -> Iterator[VideoResult]:
 
 
 def _find_video(saved: SavedFailure, folder: Path) -> Path:
-    """An official path is relative to wherever the evaluator ran: here, or most likely above the results."""
+    """An official path is relative to where the evaluator ran, so try this folder and those above the results."""
     folder = folder.resolve()
     near = [os.path.normpath(folder / saved.video_from_here)] if saved.video_from_here else []
     places = chain(near, [saved.video_path], (str(base / saved.video_path) for base in folder.parents))

@@ -53,7 +53,7 @@ class SavedFailure(BaseModel):
     error: str | None = None
 
     format_version: Literal[1] = 1
-    video_from_here: PathText | None = None  # relative to this file's folder, so that both can move together
+    video_from_here: PathText | None = None  # relative to this file's folder
     global_caption: str = ""
     events: list[SavedEvent] = []
     provenance: Provenance | None = None

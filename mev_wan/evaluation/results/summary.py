@@ -26,7 +26,7 @@ def summarise(results: Sequence[VideoResult]) -> dict[str, Any]:
         by_variant[result.variant_id].append(result)
     failed = [{"video_path": result.video_path, "error": result.failure} for result in results if result.failure]
     known = [result.provenance for result in results if result.judgement and result.provenance]
-    judges = {(said.judge, said.model_version or "", said.rubric) for said in known}
+    judges = {(one.judge, one.model_version or "", one.rubric) for one in known}
     return {
         "overall": _means(results),
         "by_seed": {str(seed): _means(by_seed[seed]) for seed in sorted(by_seed)},

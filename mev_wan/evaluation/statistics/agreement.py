@@ -11,7 +11,7 @@ from mev_wan.evaluation.statistics.intervals import Array, Bootstrap, Estimate
 _FLAT = 1e-12  # a spread below this is rounding
 
 
-class Pair(NamedTuple):
+class RatingPair(NamedTuple):
     """What two raters gave the same thing."""
 
     prompt: str
@@ -19,7 +19,7 @@ class Pair(NamedTuple):
     second: float
 
 
-def kappa(pairs: Iterable[Pair], bootstrap: Bootstrap) -> Estimate:
+def kappa(pairs: Iterable[RatingPair], bootstrap: Bootstrap) -> Estimate:
     """Cohen's κ with quadratic weights, 1 − E(x − y)² / E(x − y′)², which for yes or no is the plain κ.
 
     It is undefined when both raters always give the same one answer.
@@ -34,7 +34,7 @@ def kappa(pairs: Iterable[Pair], bootstrap: Bootstrap) -> Estimate:
     return bootstrap.estimate(statistic, np.array(sums))
 
 
-def spearman(pairs: Iterable[Pair], bootstrap: Bootstrap) -> Estimate:
+def spearman(pairs: Iterable[RatingPair], bootstrap: Bootstrap) -> Estimate:
     """Rank correlation, with ties sharing their mean rank. It is undefined when either rater's values are all equal."""
 
     def statistic(drawn: Array) -> Array:
@@ -49,7 +49,7 @@ def spearman(pairs: Iterable[Pair], bootstrap: Bootstrap) -> Estimate:
     return bootstrap.estimate(statistic, table)
 
 
-def _by_prompt(pairs: Iterable[Pair]) -> list[Array]:
+def _by_prompt(pairs: Iterable[RatingPair]) -> list[Array]:
     groups: dict[str, list[tuple[float, float]]] = {}
     for prompt, first, second in sorted(pairs):
         groups.setdefault(prompt, []).append((first, second))

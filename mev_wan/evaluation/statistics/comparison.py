@@ -2,20 +2,26 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Literal
 
 from pydantic import BaseModel
 
-from mev_wan.evaluation.methods import Method, check_comparable, story
-from mev_wan.evaluation.protocol.prompts import Target
+from mev_wan.evaluation.methods import Method, check_comparable
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.evaluation.results.summary import cautions
 from mev_wan.evaluation.statistics.intervals import CONFIDENCE, Bootstrap, Estimate, Observation
 from mev_wan.progress import track
 
+SECONDS, PERCENTS = (5, 10, 20, 40), (15, 30, 50)  # where the breakdowns' bins end
+BREAKDOWNS = {
+    "event_count": "Number of events",
+    "duration": "Annotated duration",
+    "attribute": "Attribute of any event",
+    "event_share": "An event's share of its video",
+}
 UNKNOWN_JUDGE = "not recorded"
 Group = tuple[int, str]  # its place among the groups, and its label
 Row = tuple[VideoResult, dict[str, float]]  # a video, or one of its events, and the scores that it has
@@ -75,7 +81,7 @@ def compare(methods: Sequence[Method], bootstrap: Bootstrap | None = None) -> Co
     for name, own in rows.items():
         for by, group, row in _memberships(own):
             grouped[by, group][name].append(row)
-    breakdowns: dict[str, dict[str, dict[str, Summary]]] = {by: {} for by in (*VIDEO_GROUPINGS, "event_share")}
+    breakdowns: dict[str, dict[str, dict[str, Summary]]] = {by: {} for by in BREAKDOWNS}
     for (by, (_, label)), members in track(sorted(grouped.items()), "Resampling", delay=2):
         names = ("eea", "tga") if by == "event_share" else METRICS
         breakdowns[by][label] = {name: summary(chosen, names) for name, chosen in members.items()}
@@ -103,54 +109,28 @@ def compare(methods: Sequence[Method], bootstrap: Bootstrap | None = None) -> Co
 
 
 def _column(rows: Iterable[Row], name: str) -> list[Observation]:
-    return [Observation(story(result), scores.get(name), result.variant_id) for result, scores in rows]
-
-
-def _memberships(rows: Iterable[Row]) -> Iterator[tuple[str, Group, Row]]:
-    for result, scores in rows:
-        for by, grouping in VIDEO_GROUPINGS.items():
-            yield from ((by, group, (result, scores)) for group in grouping(result))
-        judged = result.judgement
-        for n, event in enumerate(result.events):
-            verdicts = {"eea": float(judged.executed[n].ok), "tga": float(judged.grounded[n].ok)} if judged else {}
-            yield "event_share", by_share(event), (result, verdicts)
+    return [Observation(result.story, scores.get(name), result.variant_id) for result, scores in rows]
 
 
 def _judges(results: Iterable[VideoResult]) -> list[str]:
-    said = [result.provenance for result in results if result.judgement]
-    names = ([one.judge, one.model_version, f"rubric {one.rubric}"] if one else [UNKNOWN_JUDGE] for one in said)
+    known = [result.provenance for result in results if result.judgement]
+    names = ([one.judge, one.model_version, f"rubric {one.rubric}"] if one else [UNKNOWN_JUDGE] for one in known)
     return sorted({", ".join(dict.fromkeys(filter(None, parts))) for parts in names})
 
 
-SECONDS = (5, 10, 20, 40)
-PERCENTS = (15, 30, 50)
-
-
-def by_event_count(result: VideoResult) -> list[Group]:
-    count = len(result.events)
-    return [(count, f"{count} event{'s' * (count > 1)}")] if count else []
-
-
-def by_duration(result: VideoResult) -> list[Group]:
-    """The events' annotated seconds together: how much the video had to squeeze in."""
-    seconds = [event.duration for event in result.events if event.duration is not None]
-    return [_bin(sum(seconds), SECONDS, " s")] if seconds else []
-
-
-def by_attribute(result: VideoResult) -> list[Group]:
-    """A video has an attribute if any of its events does."""
-    return sorted({(0, name) for event in result.events for name, holds in event.attributes.items() if holds})
-
-
-def by_share(event: Target) -> Group:
-    return _bin(100 * event.share, PERCENTS, "%")
-
-
-VIDEO_GROUPINGS: dict[str, Callable[[VideoResult], list[Group]]] = {
-    "event_count": by_event_count,
-    "duration": by_duration,
-    "attribute": by_attribute,
-}
+def _memberships(rows: Iterable[Row]) -> Iterator[tuple[str, Group, Row]]:
+    """Each breakdown and group that a video, or one of its events, belongs to."""
+    for row in rows:
+        result, events, judged = row[0], row[0].events, row[0].judgement
+        if events:
+            yield "event_count", (len(events), f"{len(events)} event{'s' * (len(events) > 1)}"), row
+        if seconds := [event.duration for event in events if event.duration is not None]:
+            yield "duration", _bin(sum(seconds), SECONDS, " s"), row
+        for name in {name for event in events for name, holds in event.attributes.items() if holds}:
+            yield "attribute", (0, name), row
+        for n, event in enumerate(events):
+            verdicts = {"eea": float(judged.executed[n].ok), "tga": float(judged.grounded[n].ok)} if judged else {}
+            yield "event_share", _bin(100 * event.share, PERCENTS, "%"), (result, verdicts)
 
 
 def _bin(value: float, edges: Sequence[int], unit: str) -> Group:

@@ -1,6 +1,6 @@
 """Means and paired differences, with bootstrap intervals that resample whole prompts.
 
-A prompt's videos (its seeds and wordings) rise and fall together, so resampling videos would claim too much.
+The videos of one prompt are correlated, so resampling videos would give too narrow an interval.
 """
 
 import math
@@ -25,7 +25,7 @@ Array = NDArray[np.float64]
 
 class Observation(NamedTuple):
     prompt: str
-    score: float | None  # None is missing, and counts in nothing
+    score: float | None  # None if the judge gave no answer
     wording: int = 0  # methods are paired on the same wording
 
 
@@ -36,6 +36,12 @@ class Estimate(BaseModel):
     low: float | None = None
     high: float | None = None
     prompts: int = 0
+
+    def text(self, sign: str = "") -> str:
+        if self.value is None:
+            return "–"
+        interval = "" if self.low is None else f" [{self.low:{sign}z.3f}, {self.high:{sign}z.3f}]"
+        return f"{self.value:{sign}z.3f}{interval}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Bootstrap:
     def difference(self, sample: Iterable[Observation], baseline: Iterable[Observation]) -> Estimate:
         """`sample` − `baseline`, on the prompts that both have a score for.
 
-        A prompt weighs as many videos as both have of it, so with nothing missing this is the difference of the means.
+        A prompt's weight is its smaller count of videos, so with nothing missing this is the difference of the means.
         """
         ours, theirs = _means_and_counts(sample), _means_and_counts(baseline)
         shared = ((key, ours[key], theirs[key]) for key in ours if key in theirs)

@@ -1,4 +1,4 @@
-"""Frames and a prompt as a model's input tensors. Training and answering both come through here."""
+"""Loading an image-text model, and turning frames and a prompt into its inputs, for training and answering alike."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,12 @@ from pydantic import BaseModel
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer, ProcessorMixin
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.local.folder import first_line
 
 
 class Chat:
-    """Frames go in as images after their times, which every image-text model can take."""
+    """Frames go in as images, each after its timestamp, which every image-text model accepts."""
 
     def __init__(self, folder: Path, max_side: int) -> None:
         self._processor, self._max_side = _image_processor(folder), max_side

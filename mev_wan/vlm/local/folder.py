@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
+from mev_wan.files.content import read_samples
 from mev_wan.files.stored import read_stored
 
 BUDGET_FILE = "frame_budget.json"
 TEXT_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # configuration, tokenizer and chat template
-_BLOCK, _BLOCKS = 4096, 4096
 
 
 class FrameBudget(BaseModel):
@@ -52,17 +52,9 @@ def fetch(source: str) -> Path:
 
 
 def folder_version(folder: Path) -> str:
-    """A hash of the text files and of samples from all over the weights: training changes it, and copying does not."""
+    """A hash of the text files and of samples of the weights. Saved answers and checkpoints hold it, so it is fixed."""
     digest = hashlib.sha256()
     for path in sorted(path for pattern in (*TEXT_FILES, "*.safetensors") for path in folder.glob(pattern)):
-        size = path.stat().st_size
-        digest.update(f"{path.name}:{size}:".encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_BLOCK, size // _BLOCKS) if path.suffix == ".safetensors" else _BLOCK):
-                file.seek(offset)
-                digest.update(file.read(_BLOCK))
+        digest.update(f"{path.name}:{path.stat().st_size}:".encode())
+        digest.update(read_samples(path, 4096, 4096) if path.suffix == ".safetensors" else path.read_bytes())
     return digest.hexdigest()[:12]
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -15,7 +15,7 @@ _ENDLESS_NUMBER = re.compile(rb"\d{9}")  # JSON schema can bound a number's valu
 
 
 class Draft:
-    """An answer as it is written."""
+    """The tokens of an answer so far, and the grammar that constrains the next one."""
 
     def __init__(self, schema: type[BaseModel], vocabulary: LLTokenizer) -> None:
         grammar = LLMatcher.grammar_from_json_schema(
@@ -36,7 +36,7 @@ class Draft:
         return self._matcher.is_stopped()
 
     def extend(self, logits: Tensor) -> list[int]:
-        """Write the likeliest token allowed, and then all that the schema dictates, such as the next key."""
+        """Append the likeliest allowed token, then the tokens that the schema forces, such as the next key."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8).nonzero()[:, 0]
         allowed = allowed[allowed < len(logits)]
         scores, spell = logits.cpu()[allowed], self._vocabulary.decode_bytes
@@ -45,15 +45,15 @@ class Draft:
             ranked = allowed[scores.argsort(descending=True)].tolist()
             token = next((other for other in ranked if not spell([other])[:1].isdigit()), token)
         self._matcher.consume_token(token)
-        self._matcher.consume_tokens(dictated := self._matcher.compute_ff_tokens())
-        written = [] if token == self._vocabulary.eos_token else [token, *dictated]
+        self._matcher.consume_tokens(forced := self._matcher.compute_ff_tokens())
+        written = [] if token == self._vocabulary.eos_token else [token, *forced]
         self.tokens += written
         return written
 
 
 @torch.inference_mode()
 def write(network: Any, inputs: dict[str, Tensor], draft: Draft, max_tokens: int) -> None:
-    """Unlike `generate`, this passes dictated tokens through the model together, and they are most of a JSON answer."""
+    """Unlike `generate`, this runs the forced tokens, which are most of a JSON answer, in one forward pass."""
     step: dict[str, Any] = {name: tensor.to(network.device) for name, tensor in inputs.items()}
     while not draft.finished and len(draft.tokens) < max_tokens:
         output = network(**step, use_cache=True, logits_to_keep=1)

@@ -8,7 +8,7 @@ from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.folder import check_source, fetch, folder_version, read_budget
-from mev_wan.vlm.model import Answer, Failure, Question, VisionLanguageModel, parse_answer
+from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel, parse_answer
 
 MAX_ANSWER_TOKENS = 16_384
 
@@ -23,13 +23,13 @@ class LocalModel(VisionLanguageModel):
         self._max_frames, self._max_side = max_frames or budget.max_frames, budget.max_side
 
     def settings(self) -> dict[str, Any]:
-        return {"max_frames": self._max_frames, "max_side": self._max_side, "files": self._stamp}
+        return {"max_frames": self._max_frames, "max_side": self._max_side, "files": self._folder_hash}
 
     def check(self) -> None:
         require("llguidance", "vlm")
         require("num2words", "vlm")  # SmolVLM's processor refuses to start without it
 
-    def ask(self, question: Question) -> Answer | Failure:
+    def ask(self, question: Question) -> Outcome:
         network, chat, vocabulary, version = self._loaded
         from mev_wan.vlm.local.grammar import Draft, write
 
@@ -47,11 +47,11 @@ class LocalModel(VisionLanguageModel):
             return Failure("truncated", f"the answer did not end within {room:,} tokens")
         sampling = frames.sampling() | {"max_side": self._max_side, "dtype": str(network.dtype).removeprefix("torch.")}
         outcome = parse_answer(question, draft.text, version, sampling)
-        # Greedy decoding would only repeat itself.
+        # Not transient: a retry of greedy decoding gives the same answer.
         return outcome if isinstance(outcome, Answer) else Failure(outcome.reason, outcome.detail)
 
     @cached_property
-    def _stamp(self) -> str | None:
+    def _folder_hash(self) -> str | None:
         return folder_version(folder) if (folder := Path(self._source).expanduser()).is_dir() else None
 
     @cached_property
@@ -64,5 +64,5 @@ class LocalModel(VisionLanguageModel):
 
         device, folder = pick_device(self._device), fetch(self._source)
         network, chat = load(folder, self._max_side, fastest_dtype(device))
-        version = f"{self._source}@{self._stamp or folder.name}"  # a snapshot's folder is named by its commit
+        version = f"{self._source}@{self._folder_hash or folder.name}"  # a snapshot's folder is named by its commit
         return network.to(device), chat, from_tokenizer(chat.tokenizer), version

@@ -16,7 +16,7 @@ import av
 from mev_wan.data.video.decoding import open_video
 from mev_wan.data.video.media import Media
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.model import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.model import Failure, Outcome, Question, parse_answer
 from mev_wan.vlm.schemas import LIST_BOUNDS, TEXT_BOUNDS, service_schema
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 
@@ -25,7 +25,7 @@ INLINE_BYTES = 14_000_000  # base64 adds a third, and so a request stays under 2
 POLL_SECONDS = 2.0
 THINKING_BUDGETS = {"gemini-2.5-pro": 128}  # as in the official judge; Gemini 4 refuses a budget
 _MP4 = "video/mp4"
-_PASSING_FINISHES = ("OTHER", "MALFORMED_RESPONSE", "FINISH_REASON_UNSPECIFIED")
+_RETRIABLE_FINISHES = ("OTHER", "MALFORMED_RESPONSE", "FINISH_REASON_UNSPECIFIED")
 
 
 class GeminiModel(Service):
@@ -41,11 +41,11 @@ class GeminiModel(Service):
         options = types.HttpOptions(
             base_url=self._base_url,
             timeout=math.ceil(self._timeout * 1000),
-            client_args={"follow_redirects": False},  # the key's header would follow to any host
+            client_args={"follow_redirects": False},  # a redirect would send the key to another host
         )
         return Client(vertexai=False, api_key=key, http_options=options)
 
-    def _call(self, question: Question, frames: Frames) -> Answer | Failure:
+    def _call(self, question: Question, frames: Frames) -> Outcome:
         from google.genai import types
 
         frames = replace(frames, count=min(frames.count, max(1, math.floor(MAX_FPS * frames.seconds))))
@@ -56,7 +56,7 @@ class GeminiModel(Service):
             response_mime_type="application/json",
             response_json_schema=service_schema(question.schema, TEXT_BOUNDS | LIST_BOUNDS),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
-            automatic_continuation=False,  # the SDK would buy more calls for an answer that runs on
+            automatic_continuation=False,  # or the SDK makes more paid calls to extend a long answer
         )
         whole = plain_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
         with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
@@ -65,15 +65,15 @@ class GeminiModel(Service):
             request = partial(
                 self._client.models.generate_content, model=self._model, contents=[video, question.prompt]
             )
-            reply, temperature = self._coldest(lambda **sampling: request(config=config(**sampling)))
+            reply, temperature = self._at_zero_temperature(lambda **sampling: request(config=config(**sampling)))
 
-        # None of these raises: the SDK only gives None for the text.
+        # For a blocked or truncated answer the SDK raises nothing, and the text is None.
         if reply.prompt_feedback and reply.prompt_feedback.block_reason:
             return Failure("blocked", reply.prompt_feedback.block_reason.value)
         finish = reply.candidates[0].finish_reason if reply.candidates else None
         if finish in ("MAX_TOKENS", "CONTINUATION"):
             return Failure("truncated", "the answer reached the model's limit of tokens")
-        if finish and finish not in ("STOP", *_PASSING_FINISHES):
+        if finish and finish not in ("STOP", *_RETRIABLE_FINISHES):
             return Failure("blocked", finish.value)
         sampling = frames.sampling() | {"temperature": temperature, "max_side": None if whole else MAX_SIDE}
         sampling |= {"thinking_budget": budget} if budget else {}
@@ -100,10 +100,10 @@ class GeminiModel(Service):
                 raise RuntimeError("the service could not process the uploaded video")
             yield types.Part.from_uri(file_uri=file.uri, mime_type=_MP4)
         finally:
-            with suppress(Exception):  # an answer that is paid for matters more, and uploads expire
+            with suppress(Exception):  # a failed delete must not lose the answer, and uploads expire anyway
                 files.delete(name=file.name)
 
-    def _refusal(self, error: Exception) -> Failure | str | None:
+    def _server_error(self, error: Exception) -> Failure | str | None:
         from google.genai.errors import APIError
 
         if not isinstance(error, APIError):

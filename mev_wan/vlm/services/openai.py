@@ -8,7 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.model import Answer, Failure, Question, parse_answer
+from mev_wan.vlm.model import Failure, Outcome, Question, parse_answer
 from mev_wan.vlm.schemas import TEXT_BOUNDS, service_schema, subschemas
 from mev_wan.vlm.services.service import MAX_SIDE, Service, retry_after
 
@@ -17,7 +17,7 @@ _NOT_STRICT = {"prefixItems", "oneOf", "allOf", "uniqueItems"}  # strict mode re
 
 
 class OpenAIModel(Service):
-    """Frames go as images after their times: servers that take a video thin it out, each in its own way."""
+    """Sends frames as images, each after its timestamp, since every server subsamples a video differently."""
 
     kind = sdk = "openai"
     key_variables = ("OPENAI_API_KEY",)
@@ -26,17 +26,17 @@ class OpenAIModel(Service):
     def _connect(self, key: str) -> Any:
         from openai import DefaultHttpxClient, OpenAI
 
-        def keep_to_key(request: Any) -> None:
+        def drop_account_headers(request: Any) -> None:
             """The SDK adds the account's ids and OPENAI_CUSTOM_HEADERS, which are not for another server."""
             for name in request.headers.keys() - _PLAIN_HEADERS:
                 del request.headers[name]
             request.headers["authorization"] = f"Bearer {key}"
 
-        hooks = {"request": [keep_to_key] if self._base_url else []}
-        http = DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)  # the frames would follow to any host
+        hooks = {"request": [drop_account_headers] if self._base_url else []}
+        http = DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)  # or frames could reach another host
         return OpenAI(api_key=key, base_url=self._base_url, timeout=self._timeout, max_retries=0, http_client=http)
 
-    def _call(self, question: Question, frames: Frames) -> Answer | Failure:
+    def _call(self, question: Question, frames: Frames) -> Outcome:
         content: list[dict[str, Any]] = []
         for label, picture in zip(frames.labels(), frames.pictures(MAX_SIDE), strict=True):
             content += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": _url(picture)}}]
@@ -52,7 +52,7 @@ class OpenAIModel(Service):
                 "json_schema": {"name": "answer", "schema": schema, "strict": strict},
             },
         )
-        reply, temperature = self._coldest(request)
+        reply, temperature = self._at_zero_temperature(request)
 
         if not getattr(reply, "choices", None):  # the SDK hands back whatever came with status 200
             return Failure("malformed", "the service's reply holds no answer", transient=True)
@@ -64,7 +64,7 @@ class OpenAIModel(Service):
         sampling = frames.sampling() | {"temperature": temperature, "max_side": MAX_SIDE}
         return parse_answer(question, choice.message.content or "", reply.model or self._model, sampling)
 
-    def _refusal(self, error: Exception) -> Failure | str | None:
+    def _server_error(self, error: Exception) -> Failure | str | None:
         from openai import APIStatusError
 
         if not isinstance(error, APIStatusError):

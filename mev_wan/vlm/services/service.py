@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.vlm.frames import Frames
-from mev_wan.vlm.model import Answer, Failure, Question, Reason, VisionLanguageModel
+from mev_wan.vlm.model import Answer, Failure, Outcome, Question, Reason, VisionLanguageModel
 
 SERVER_KEY = "MEV_WAN_SERVER_KEY"
 MAX_SIDE = 768
@@ -45,12 +45,12 @@ class Service(VisionLanguageModel):
         """The SDK's client, with its own retries off."""
 
     @abstractmethod
-    def _call(self, question: Question, frames: Frames) -> Answer | Failure:
+    def _call(self, question: Question, frames: Frames) -> Outcome:
         """Raises `InputError` for a video that cannot be read, and lets the SDK's errors through."""
 
     @abstractmethod
-    def _refusal(self, error: Exception) -> Failure | str | None:
-        """What the server meant by this error, if the server sent it. A text is a reason to stop the run."""
+    def _server_error(self, error: Exception) -> Failure | str | None:
+        """A `Failure` of this call, a message that stops the run, or None if the error is not the server's."""
 
     def settings(self) -> dict[str, Any]:
         return {"max_frames": self._max_frames, "max_side": MAX_SIDE}
@@ -63,7 +63,7 @@ class Service(VisionLanguageModel):
             raise InputError(f"{' or '.join(self._key_variables)} holds characters that no key has")
         require(self.sdk, self.kind)
 
-    def ask(self, question: Question) -> Answer | Failure:
+    def ask(self, question: Question) -> Outcome:
         with self._connecting:
             if self._client is None:
                 self.check()
@@ -73,19 +73,19 @@ class Service(VisionLanguageModel):
         except InputError as error:
             return Failure("unreadable", str(error))
         except Exception as error:  # the SDKs pass on whatever their HTTP and JSON libraries raise
-            meaning = self._refusal(error) or self._mishap(error)
-            if isinstance(meaning, str):
-                raise InputError(f"{self.name}: {self._shown(meaning)}") from None
-            outcome = meaning
-        return outcome if isinstance(outcome, Answer) else replace(outcome, detail=self._shown(outcome.detail))
+            failure = self._server_error(error) or self._transport_failure(error)
+            if isinstance(failure, str):
+                raise InputError(f"{self.name}: {self._redacted(failure)}") from None
+            outcome = failure
+        return outcome if isinstance(outcome, Answer) else replace(outcome, detail=self._redacted(outcome.detail))
 
-    def _coldest(self, request: Callable[..., Any]) -> tuple[Any, float | None]:
+    def _at_zero_temperature(self, request: Callable[..., Any]) -> tuple[Any, float | None]:
         """The reply and its temperature: 0, or None for a model that allows only its own."""
         if self._takes_temperature:
             try:
                 return request(temperature=0), 0
             except Exception as error:
-                refusal = self._refusal(error)
+                refusal = self._server_error(error)
                 if not isinstance(refusal, Failure) or refusal.transient or "temperature" not in str(error).lower():
                     raise
                 self._takes_temperature = False
@@ -102,7 +102,7 @@ class Service(VisionLanguageModel):
         reason: Reason = "timeout" if status in (408, 504) else "service"
         return Failure(reason, detail, status in (408, 409, 429) or status >= 500, retry_after)
 
-    def _mishap(self, error: Exception) -> Failure:
+    def _transport_failure(self, error: Exception) -> Failure:
         if any("Timeout" in kind.__name__ for kind in type(error).__mro__):  # by name: the SDKs use httpx or httpx2
             return Failure("timeout", f"no reply in {self._timeout:g} s", transient=True)
         if isinstance(error, json.JSONDecodeError):
@@ -112,7 +112,7 @@ class Service(VisionLanguageModel):
     def _key(self) -> str:
         return next(filter(None, (os.environ.get(name, "").strip() for name in self._key_variables)), "")
 
-    def _shown(self, text: str) -> str:
+    def _redacted(self, text: str) -> str:
         """One short line with no key in it: servers quote the key that they refuse."""
         text = text.replace(key, "[key]") if (key := self._key()) else text
         return " ".join(text.split())[:_DETAIL_LENGTH]

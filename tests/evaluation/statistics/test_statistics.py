@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks.studies.interval_coverage import coverage
 from mev_wan.evaluation.methods import read_methods
-from mev_wan.evaluation.statistics.agreement import Pair, kappa, spearman
+from mev_wan.evaluation.statistics.agreement import RatingPair, kappa, spearman
 from mev_wan.evaluation.statistics.comparison import compare
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Observation
 from tests.evaluation.saved_results import save_failure, save_result
@@ -67,7 +67,7 @@ def test_any_sample_gives_its_mean_whatever_its_order(rows):
 
 def test_kappa_of_a_table_worked_by_hand():
     table = [(1, 1)] * 20 + [(1, 0)] * 5 + [(0, 1)] * 10 + [(0, 0)] * 15  # 0.7 the same, and 0.5 by chance
-    found = kappa([Pair(str(n), *cell) for n, cell in enumerate(table)], Bootstrap())
+    found = kappa([RatingPair(str(n), *cell) for n, cell in enumerate(table)], Bootstrap())
     assert found.value == pytest.approx(0.4)
     assert (found.low, found.high) == pytest.approx((0.4 - 0.255, 0.4 + 0.255), abs=0.03)  # its standard error is 0.127
 
@@ -75,7 +75,7 @@ def test_kappa_of_a_table_worked_by_hand():
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 5), st.integers(1, 5)), min_size=1, max_size=30))
 def test_kappa_and_rank_correlation_match_their_definitions(rows):
-    pairs, (x, y) = [Pair(*row) for row in rows], np.array([row[1:] for row in rows]).T
+    pairs, (x, y) = [RatingPair(*row) for row in rows], np.array([row[1:] for row in rows]).T
     by_chance = np.mean([(a - b) ** 2 for a in x for b in y])
     assert kappa(pairs, QUICK).value == (pytest.approx(1 - np.mean((x - y) ** 2) / by_chance) if by_chance else None)
     varies = np.ptp(x) and np.ptp(y)
