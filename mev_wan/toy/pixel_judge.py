@@ -15,7 +15,8 @@ from mev_wan.toy.judge import Track, judge, track_ball
 from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel
 from mev_wan.vlm.model import parse_answer
 
-VERSION = "pixel-1"  # change it with any rule here or in `judge`, so that saved answers are not reused
+VERSION = "pixel-1"  # change it with any rule here or in `judge`: scores of different versions are never paired
+WORDING = 2  # change it with the evidence's words: saved answers are then made again, and their scores still pair
 MIN_RUN = 3  # frames; a shorter run is noise, such as a turn causes
 EDGE = 2  # frames at each end of a run that belong to the transition
 JUMP = 2.5 * world.SPEED  # pixels from one frame to the next
@@ -32,6 +33,9 @@ class Run(NamedTuple):
         return f"{self.first / world.FPS:.2f}–{self.end / world.FPS:.2f} s"
 
 
+Found = dict[int, Run | None]  # the run that shows each event, by its number from 1
+
+
 class PixelJudge(VisionLanguageModel):
     """Takes the events from `Question.context`, and ignores the prompt."""
 
@@ -39,7 +43,7 @@ class PixelJudge(VisionLanguageModel):
     concurrent = False
 
     def settings(self) -> dict[str, Any]:
-        return {"version": VERSION}
+        return {"version": VERSION, "wording": WORDING}
 
     def ask(self, question: Question) -> Answer | Failure:
         if "events" not in question.context:
@@ -66,13 +70,12 @@ def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:
     grounded = judge(frames, timeline).grounded
     return {
         "event_execution": [
-            {"event_id": number, "executed": run is not None, "evidence": f"Seen at {run}." if run else "Never seen."}
-            for number, run in found.items()
+            {"event_id": number, "executed": run is not None, "evidence": _sighting(run, event, found, track)}
+            for (number, run), event in zip(found.items(), timeline.events, strict=True)
         ],
         "event_order": {
             "pairwise_order": [
-                {"before_event_id": i, "after_event_id": j} | _order(found[i], found[j])
-                for i, j in combinations(found, 2)
+                {"before_event_id": i, "after_event_id": j} | _order(i, j, found) for i, j in combinations(found, 2)
             ]
         },
         "temporal_grounding": [
@@ -80,8 +83,7 @@ def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:
             for number, event, ok in zip(found, timeline.events, grounded, strict=True)
         ],
         "boundary_transition": [
-            {"boundary_id": f"{i}-{j}"}
-            | dict(zip(("score", "evidence"), _rate(found[i], found[j], track), strict=True))
+            {"boundary_id": f"{i}-{j}"} | dict(zip(("score", "evidence"), _rate(i, j, found, track), strict=True))
             for i, j in pairwise(found)
         ],
         "overall_notes": "; ".join(f"{run.caption} at {run}" for run in runs) or "No one ball moves.",
@@ -116,9 +118,20 @@ def _assign(events: Sequence[Event], runs: Sequence[Run]) -> list[Run | None]:
     return [chosen.get(row) for row, episode in enumerate(episodes) for _ in episode]
 
 
-def _order(before: Run | None, after: Run | None) -> dict[str, Any]:
+def _sighting(run: Run | None, event: Event, found: Found, track: Track) -> str:
+    if run:
+        return f"Seen at {run}."
+    if twins := [(number, other) for number, other in found.items() if other and other.caption == event.caption]:
+        return f"Seen at {twins[0][1]}, but that counts for event {twins[0][0]}, which has the same caption."
+    if count := track.captions.count(event.caption):
+        return f"Glimpsed in {count} frame{'s' * (count > 1)}, but never in {MIN_RUN} in a row."
+    return "Never seen."
+
+
+def _order(i: int, j: int, found: Found) -> dict[str, Any]:
+    before, after = found[i], found[j]
     if before is None or after is None:
-        return {"correct": False, "evidence": "One of the two is never seen."}
+        return {"correct": False, "evidence": f"Event {j if before else i} does not happen."}
     return {"correct": before.first <= after.first, "evidence": f"Seen at {before} and at {after}."}
 
 
@@ -127,9 +140,10 @@ def _coverage(event: Event, track: Track) -> str:
     return f"{shown.count(event.caption)} of its {len(shown)} frames show it."
 
 
-def _rate(before: Run | None, after: Run | None, track: Track) -> tuple[int, str]:
+def _rate(i: int, j: int, found: Found, track: Track) -> tuple[int, str]:
+    before, after = found[i], found[j]
     if before is None or after is None or after.first < before.first:
-        return 1, "The video never goes from the first event to the second."
+        return 1, f"The video never goes from event {i} to event {j}."
     frames = slice(before.first, before.end) if before == after else slice(before.end - EDGE, after.first + EDGE)
     visible = track.visible[frames]
     steps = np.linalg.norm(np.diff(track.centres[frames], axis=0), axis=1)[visible[1:] & visible[:-1]]

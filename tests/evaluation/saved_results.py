@@ -14,12 +14,12 @@ def write_clip(path, frames=32, shade=0):
     return path
 
 
-def save_result(folder, uuid, verdicts, video=None, *, seed=0, evidence="", captions=True, **event):
-    """An event is on time if it happens, a pair is in order if both do, and a boundary then gets 5, or else 1."""
+def save_result(folder, uuid, verdicts, video=None, *, seed=0, evidence="", captions=True, on_time=None, **event):
+    """By default an event is on time if it happens, a pair is in order if both do, and a boundary then gets 5, or 1."""
     events = list(enumerate(verdicts, 1))
     answer = {
         "event_execution": [{"event_id": n, "executed": ok, "evidence": evidence} for n, ok in events],
-        "temporal_grounding": [{"event_id": n, "grounded": ok} for n, ok in events],
+        "temporal_grounding": [{"event_id": n, "grounded": ok} for n, ok in enumerate(on_time or verdicts, 1)],
         "event_order": {
             "pairwise_order": [
                 {"before_event_id": i, "after_event_id": j, "correct": a and b}

@@ -63,7 +63,7 @@ def test_the_demo_trains_scores_and_leaves_a_page_whose_videos_exist(tmp_path, m
     assert scores["trained"]["right_frames"] > scores["flat"]["right_frames"] + 0.05
     page = Path("demo/index.html").read_text(encoding="utf-8")
     videos = re.findall(r'<video src="(.*?)"', page)
-    assert [read_video(Path("demo", video)).shape for video in videos] == [(49, 32, 32, 3)] * 48
+    assert [read_video(Path("demo", video)).shape for video in set(videos)] == [(49, 32, 32, 3)] * 48
     assert not Path("demo/media").exists()  # the videos are in the page's folder already
     table = json.loads(Path("demo/statistics.json").read_text())["methods"]
     for name, row in zip(("flat", "trained", "shipped"), table.values(), strict=True):

@@ -61,6 +61,15 @@ def test_a_repeated_caption_needs_a_showing_of_its_own():
     assert judged(render(RED, RED, BLUE), RED, RED, BLUE).scores == (1, 1, 1, 1)
 
 
+def test_the_evidence_agrees_with_itself_and_names_the_events():
+    repeated = judged(render(RED, BLUE, BLUE), RED, BLUE, RED)
+    assert "counts for event 1, which has the same caption" in repeated.executed[2].evidence
+    assert repeated.boundaries[1].evidence == "The video never goes from event 2 to event 3."
+    assert repeated.pairs[1, 3].evidence == "Event 3 does not happen."
+    absent = judged(render(RED, BLUE), RED, GREEN)
+    assert (absent.executed[1].evidence, absent.grounded[1].evidence[:8]) == ("Never seen.", "0 of its")
+
+
 def test_a_frozen_or_an_empty_video_gets_the_floor():
     frames = render(RED, BLUE)
     for still in (np.broadcast_to(frames[0], frames.shape), np.full_like(frames, world.BACKGROUND)):

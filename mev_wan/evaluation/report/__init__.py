@@ -1,37 +1,62 @@
 """The report: a folder with the statistics and one page of scores and videos, which needs no network."""
 
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mev_wan.errors import InputError, printable
 from mev_wan.evaluation.methods import Method
-from mev_wan.evaluation.protocol.scoring import label
-from mev_wan.evaluation.report.cases import line_up
+from mev_wan.evaluation.protocol.scoring import METRICS, label
+from mev_wan.evaluation.report.cases import line_up, telling_case
 from mev_wan.evaluation.report.media import Source, drop_unused_copies, gather_videos
+from mev_wan.evaluation.report.verdict import MEANINGS, best_methods, leader, significance, verdict
 from mev_wan.evaluation.statistics.comparison import BREAKDOWNS, Comparison, compare
 from mev_wan.evaluation.statistics.intervals import MIN_PROMPTS, Bootstrap
 from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored, write_stored
+from mev_wan.timeline import Timeline
 
 PAGE, STATISTICS = "index.html", "statistics.json"
-MEANINGS = {
-    "eea": "events that happen",
-    "eoa": "pairs in the right order",
-    "tga": "events on time",
-    "btc": "smooth transitions",
-    "right_frames": "that show the right event",
-}
+
+
+class Clip(NamedTuple):
+    """A video over its timeline, which is scaled to fill it. `marked` outlines some of the timeline's seconds."""
+
+    label: str
+    video: Path
+    timeline: Timeline
+    marked: tuple[float, float] | None = None
+
+
+class Strip(NamedTuple):
+    """Videos that are not judged, shown side by side under a title, and played in step."""
+
+    title: str
+    clips: Sequence[Clip]
+    note: str = ""
 
 
 def write_report(
-    out: Path, methods: Sequence[Method], title: str = "MEV-Eval", lead: str = "", bootstrap: Bootstrap | None = None
+    out: Path,
+    methods: Sequence[Method],
+    title: str = "MEV-Eval",
+    lead: str = "",
+    bootstrap: Bootstrap | None = None,
+    extras: Sequence[Strip] = (),
 ) -> tuple[Comparison, dict[Path, Source]]:
-    """An earlier report in `out` is replaced. Returns the statistics, and what became of each video."""
-    _refuse_other_work(out)
-    comparison = compare(methods, bootstrap)
-    sources = gather_videos((result.video for method in methods for result in method.results), out)
+    """An earlier report in `out` is replaced. Returns the statistics, and what became of each video.
+
+    `lead` is a paragraph under the opening case. `extras` follow the scores, such as
+    `[Strip("A retake", [Clip("Before", first, timeline), Clip("After", second, changed, marked=(1.0, 2.0))])]`.
+    """
+    check_report_folder(out)
+    comparison, cases, names = compare(methods, bootstrap), line_up(methods), [method.name for method in methods]
+    videos = [result.video for method in methods for result in method.results]
+    sources = gather_videos([*videos, *(clip.video for strip in extras for clip in strip.clips)], out)
+    playable, first = {video for video, source in sources.items() if source.url}, names.index(leader(comparison))
     ends = [
         abs(end or 0) for d in comparison.differences for e in d.scores.values() for end in (e.value, e.low, e.high)
     ]
@@ -42,16 +67,22 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["label"] = label
+    environment.filters.update(label=label, significance=significance)
     environment.globals.update(
         title=title,
         lead=lead,
+        verdict_html=verdict(comparison, lambda name: f"<b>{escape(name)}</b>"),
         statistics=comparison,
-        names=list(comparison.methods),
+        best={column: best_methods(comparison, column) for column in comparison.columns},
+        names=names,
+        leader=first,
         reach=max([0.05, *ends]),
-        cases=line_up(methods),
+        cases=cases,
+        opening=telling_case(cases, first, playable),
+        extras=extras,
         seeds_differ=len({result.seed for method in methods for result in method.results}) > 1,
         sources=sources,
+        metrics=METRICS,
         meanings=MEANINGS,
         breakdown_titles=BREAKDOWNS,
         min_prompts=MIN_PROMPTS,
@@ -63,7 +94,8 @@ def write_report(
     return comparison, sources
 
 
-def _refuse_other_work(out: Path) -> None:
+def check_report_folder(out: Path) -> None:
+    """Refuse to replace a page that is not an earlier report."""
     if taken := [name for name in (PAGE, STATISTICS) if (out / name).exists()]:
         try:
             read_stored(out / STATISTICS, Comparison)

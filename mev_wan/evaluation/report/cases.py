@@ -1,9 +1,10 @@
-"""The methods' videos lined up by prompt and seed, the worst first."""
+"""The methods' videos lined up by prompt and seed, and the case that the page opens on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import count, zip_longest
+from pathlib import Path
 from statistics import fmean
 
 from mev_wan.evaluation.methods import Method
@@ -20,12 +21,22 @@ class Case:
         return max(filter(None, self.results), key=lambda result: (len(result.events), result.has_captions))
 
     @property
-    def grades(self) -> list[float | None]:
-        return [_grade(result) if result else None for result in self.results]
+    def id(self) -> str:
+        """For links. It stays the same when other prompts are added to the report."""
+        return f"{self.asked.prompt_key}_seed{next(filter(None, self.results)).seed}"
+
+    @property
+    def scores(self) -> list[dict[str, float]]:
+        """For each method, the scores that mean something and their `mean`. Empty if it has no answer."""
+        return [_scores(result) if result else {} for result in self.results]
+
+    @property
+    def means(self) -> list[float]:
+        return [scores["mean"] for scores in self.scores if scores]
 
 
 def line_up(methods: Sequence[Method]) -> list[Case]:
-    """Equal seeds share a case, and a prompt's other videos fill as few as they can. Cases with no answer come last."""
+    """Equal seeds share a case, and a prompt's other videos fill as few as they can. The worst case comes first."""
     prompts: dict[str, list[dict[tuple[int, int], VideoResult]]] = defaultdict(lambda: [{} for _ in methods])
     for column, method in enumerate(methods):
         for result in method.results:
@@ -37,11 +48,23 @@ def line_up(methods: Sequence[Method]) -> list[Case]:
         shared = [seed for seed in seeds if sum(seed in own for own in by_seed) > 1]
         cases += [Case([own.pop(seed, None) for own in by_seed]) for seed in shared]
         cases += map(Case, zip_longest(*([own[seed] for seed in sorted(own)] for own in by_seed)))
-    return sorted(cases, key=lambda case: fmean([grade for grade in case.grades if grade is not None] or [2]))
+    return sorted(cases, key=lambda case: fmean(case.means or [2]))  # those with no answer come last
 
 
-def _grade(result: VideoResult) -> float | None:
-    """The mean of the scores. With one event, the official zeros for order and boundaries say nothing."""
-    if (scores := result.scores) is None:
-        return None
-    return fmean(scores if len(result.events) > 1 else (scores.eea, scores.tga))
+def telling_case(cases: Sequence[Case], leader: int, playable: Container[Path]) -> Case:
+    """Where method number `leader` does well and the rest do badly, among the cases with the most videos."""
+
+    def interest(case: Case) -> tuple[int, int, float]:
+        videos = sum(result.video in playable for result in case.results if result)
+        own = case.scores[leader].get("mean", 0)
+        return videos, len(case.means), own + (own - fmean(case.means or [0]))
+
+    return max(cases, key=interest)
+
+
+def _scores(result: VideoResult) -> dict[str, float]:
+    """With one event, the official zeros for order and boundaries say nothing."""
+    if result.scores is None:
+        return {}
+    scores = {k: v for k, v in result.scores._asdict().items() if len(result.events) > 1 or k in ("eea", "tga")}
+    return {name: round(score, 4) for name, score in (scores | {"mean": fmean(scores.values())}).items()}

@@ -1,107 +1,296 @@
-"""The report in headless Chromium, opened as a file after its folder has moved and its inputs have gone."""
+"""The report in headless Chromium, after its folder has moved and its inputs have gone."""
 
 import os
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
-from mev_wan.cli import main
+from mev_wan.data import write_video
+from mev_wan.evaluation.methods import Method, read_methods
+from mev_wan.evaluation.report import Clip, Strip, write_report
+from mev_wan.timeline import Event, Timeline
+from mev_wan.toy import world
+from mev_wan.toy.protocol import judge_toy_videos
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
 
 HTML = '</template></script><img src=x onerror="window.ran=1"><script>window.ran=1</script>"\'><u>{{ 7 * 7 }}'
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 PROMPTS = 24
-CARD = "#shown article:first-child"
-TIMES = f"[...document.querySelectorAll('{CARD} video')].map(video => video.currentTime)"
+B = "<u>b</u>"
+OPENING, FIRST = "#opening article", "#shown article:first-child"
+SHARES = f"[...document.querySelectorAll('{OPENING} video')].map(video => video.currentTime / video.duration)"
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
+def folder(tmp_path_factory):
+    """Method b misses an event in every third prompt, and is only late in p07. Its videos are 3 s, and a's 2 s."""
     root = tmp_path_factory.mktemp("report")
     inputs = root / "inputs"
     clips = write_clip(inputs / "a.mp4"), write_clip(root / "out" / "in place #1 100%.mp4", frames=48)
     for name, clip in zip("ab", clips, strict=True):
         for n in range(PROMPTS):
-            save_result(inputs / name, f"p{n:02d}", [True, name == "a" or n != 5], clip)
+            late = [False, False] if (name, n) == ("b", 7) else None
+            evidence = "blurred" if (name, n) in (("a", 1), ("b", 4)) else ""
+            verdicts = [True, name == "a" or n % 3 != 2]
+            save_result(inputs / name, f"p{n:02d}", verdicts, clip, on_time=late, evidence=evidence)
         save_result(inputs / name, "worst", [name == "a", False], clip, caption=HTML, evidence=HTML)
     save_failure(inputs / "a", "unanswered", 2, error=HTML)
-    methods = f"a={inputs / 'a'}", f"<u>b</u>={inputs / 'b'}"
-    assert main(["compare", *methods, "--title", HTML, "--out", str(root / "out")]) == 1
+    timeline = Timeline("a take", [Event("opens", 0, 1), Event(HTML, 1, 4)])
+    strip = Strip("A retake", [Clip("Before", clips[0], timeline), Clip(HTML, clips[0], timeline, marked=(1, 2))], HTML)
+    write_report(root / "out", read_methods({"a": inputs / "a", B: inputs / "b"}), HTML, extras=[strip])
     shutil.rmtree(inputs)
-    folder = (root / "out").rename(root / "sent on")
+    return (root / "out").rename(root / "sent on")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), "--disable-sync"])
-        yield browser.new_page(viewport={"width": 1200, "height": 600}), folder
+        yield browser
         browser.close()
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page()
+
+
 @pytest.fixture
-def page(opened):
-    """Each test also shows that nothing was asked for outside the folder, and that nothing failed."""
-    page, folder = opened
-    requests, faults = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
-    page.goto((folder / "index.html").as_uri())
-    yield page
-    assert requests and all(url.startswith(folder.as_uri() + "/") for url in requests)
+def visit(tab):
+    """Each test also shows that nothing was asked for outside the report's folder, and that nothing failed."""
+    requests, faults, roots = [], [], ["blob:"]
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
+
+    def visit(url, width=1280):
+        roots.append(url.partition("index.html")[0])
+        tab.set_viewport_size({"width": width, "height": 700})
+        tab.goto(url)
+        return tab
+
+    yield visit
+    tab.goto("about:blank")
+    assert requests and all(url.startswith(tuple(roots)) for url in requests)
     assert not faults
+
+
+@pytest.fixture
+def page(visit, folder):
+    return visit((folder / "index.html").as_uri())
 
 
 def wait_for(page, condition):
     page.wait_for_function(f"() => {condition}", timeout=60_000)
 
 
-def test_videos_play_and_loop_together_and_the_playhead_follows(page):
-    page.locator(CARD).scroll_into_view_if_needed()
-    left = f"parseFloat(document.querySelector('{CARD} .playhead').style.left)"
-    wait_for(page, f"{TIMES}.every(time => time > 1) && {left} > 50")
-    assert page.evaluate(f"[...document.querySelectorAll('{CARD} video')].map(v => v.videoWidth)") == [32, 32]
-    wait_for(page, f"{TIMES}.every(time => time < 1) && {left} < 50")
+def wait_for_position(page, share):
+    wait_for(page, f"{SHARES}.every(share => Math.abs(share - {share}) < 0.011)")
+
+
+def paused(page):
+    """The opening case's first timeline, once its videos have loaded and are paused."""
+    wait_for(page, f"{SHARES}.every(share => share > 0)")
+    page.click(f"{OPENING} .toggle")
+    return page.locator(f"{OPENING} .track").first
+
+
+def shown(page):
+    return [key.partition("_")[0] for key in page.locator("#shown .asked small").all_text_contents()]
+
+
+def in_view(page, selector):
+    """Its top is on the screen, and nothing covers it."""
+    script = """element => {
+        const box = element.getBoundingClientRect();
+        return element.contains(document.elementFromPoint(box.left + 15, box.top + 5));
+    }"""
+    return page.locator(selector).first.evaluate(script)
+
+
+def test_it_opens_on_a_verdict_and_a_telling_case_that_plays_and_loops(page):
+    assert page.text_content("#verdict") == f"a wins: it beats {B} (pairs in the right order +0.32)."
+    assert in_view(page, "#verdict") and page.locator(f"{OPENING} .track").last.bounding_box()["y"] < 650
+    assert [page.locator(f"{OPENING} figure").nth(n).locator(".bad").count() for n in (0, 1)] == [0, 1]
+    left = f"parseFloat(document.querySelector('{OPENING} .playhead').style.left)"
+    wait_for(page, f"{SHARES}.every(share => share > 0.5) && {left} > 50")
+    assert page.evaluate(f"[...document.querySelectorAll('{OPENING} video')].map(v => v.videoWidth)") == [32, 32]
+    wait_for(page, f"{SHARES}.every(share => share < 0.5) && {left} < 50")
+
+
+def test_the_best_values_and_significant_differences_are_marked_in_words(page):
+    rows = page.locator("#scores tr")
+    assert [rows.nth(n).locator("mark").all_inner_texts() for n in (1, 2)] == [["best"] * 4, []]
+    assert page.locator("#differences .sign").all_inner_texts() == ["significantly lower"] * 4
+
+
+def test_at_400_px_nothing_scrolls_sideways_and_each_verdict_names_its_method(visit, folder):
+    page = visit((folder / "index.html").as_uri(), width=400)
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+    wide = "[...document.querySelectorAll('html, .card')].filter(one => one.scrollWidth > one.clientWidth).length"
+    assert page.evaluate(wide) == 0
+    assert page.locator(f"{FIRST} .event").first.locator(".method:visible").all_inner_texts() == ["a", B]
+    assert page.locator("#scores .column:visible b").all_inner_texts() == ["EEA", "EOA", "TGA", "BTC"] * 2
 
 
 def test_a_click_seeks_each_video_to_the_same_share_of_its_length(page):
-    page.click(f"{CARD} .toggle")
-    track = page.locator(f"{CARD} .track").first
+    track = paused(page)
     track.click(position={"x": track.bounding_box()["width"] * 0.75, "y": 8})
-    wait_for(page, f"Math.abs({TIMES}[0] - 1.5) < 0.02 && Math.abs({TIMES}[1] - 2.25) < 0.03")
-    wait_for(page, f"document.querySelector('{CARD} .now')?.dataset.start === '0.5'")
-    head, box = page.locator(f"{CARD} .playhead").first.bounding_box(), track.bounding_box()
+    wait_for_position(page, 0.75)
+    wait_for(page, f"document.querySelector('{OPENING} .now')?.dataset.start === '0.5'")
+    head, box = page.locator(f"{OPENING} .playhead").first.bounding_box(), track.bounding_box()
     assert (head["x"] - box["x"]) / box["width"] == pytest.approx(0.75, abs=0.02)
-    page.locator(f"{CARD} .caption").first.click()
-    wait_for(page, f"{TIMES}.every(time => time < 0.02)")
+    page.locator(f"{OPENING} .caption").first.click()
+    wait_for_position(page, 0)
+
+
+def test_seeking_works_under_pythons_http_server(visit, folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            page = visit(f"http://127.0.0.1:{server.server_port}/index.html")
+            paused(page)
+            page.locator(f"{OPENING} .caption").last.click()
+            wait_for(page, f"[...document.querySelectorAll('{OPENING} video')].every(video => !video.seeking)")
+            assert page.evaluate(SHARES) == pytest.approx([0.5, 0.5], abs=0.01)
+        finally:
+            server.shutdown()
+
+
+def test_a_drag_past_a_timelines_end_stays_at_the_end(page):
+    wait_for(page, f"{SHARES}.every(share => share > 0)")
+    ours, neighbour = (track.bounding_box() for track in page.locator(f"{OPENING} .track").all())
+    page.mouse.move(ours["x"] + 20, ours["y"] + 8)
+    page.mouse.down()
+    page.mouse.move(neighbour["x"] + neighbour["width"] / 4, ours["y"] + 8, steps=3)
+    page.wait_for_timeout(200)  # long enough to have looped, were it still playing
+    assert page.evaluate(SHARES) == pytest.approx([1, 1], abs=0.01)
+    page.mouse.up()
+    wait_for(page, f"{SHARES}.every(share => share < 0.9)")
+
+
+def test_a_video_that_drifts_is_brought_back_and_a_pause_aligns_them(page):
+    wait_for(page, f"{SHARES}.every(share => share > 0)")
+    assert "at 0.67× speed" in page.locator(f"{OPENING} figcaption").first.inner_text()
+    drift = f"document.querySelector('{OPENING} video').currentTime = (({SHARES}[1] + 0.5) % 1) * 2"
+    page.evaluate(drift)
+    wait_for(page, f"{SHARES}[1] > 0.3 && Math.abs({SHARES}[0] - {SHARES}[1]) < 0.03")
+    first, second = page.evaluate(f"{drift}, document.querySelector('{OPENING} .toggle').click(), {SHARES}")
+    assert first == pytest.approx(second, abs=0.001)
+
+
+def test_the_keyboard_seeks_and_plays(page):
+    track = paused(page)
+    for _ in range(4):  # past the link and the two captions
+        page.keyboard.press("Tab")
+    assert track.evaluate("track => track === document.activeElement")
+    for keys, share in (["End"], 1), (["ArrowLeft"] * 5, 0.9), (["Home", "ArrowRight", "ArrowRight"], 0.04):
+        for key in keys:
+            page.keyboard.press(key)
+        wait_for_position(page, share)
+    page.keyboard.press("Space")
+    wait_for(page, f"{SHARES}.every(share => share > 0.1)")
+
+
+def test_back_and_reload_keep_the_controls_the_list_and_the_place(page):
+    def state():
+        return page.input_value("#order"), page.text_content("#position"), shown(page)
+
+    page.select_option("#order", "best")
+    page.click("#next")
+    page.evaluate("scrollBy(0, 900)")
+    before, place = state(), page.evaluate("scrollY")
+    assert before[:2] == ("best", "11–20 of 26")
+    for leave in (page.reload, lambda: page.goto("about:blank"), lambda: page.fill("#search", "p17")):
+        leave()
+        if leave != page.reload:
+            page.go_back()
+        wait_for(page, f"Math.abs(scrollY - {place}) < 2")
+        assert state() == before and page.input_value("#search") == ""
+    page.go_back()
+    page.go_back()
+    assert state()[:2] == ("", "1–10 of 26") and shown(page)[0] == "worst"
+
+
+def test_a_case_has_a_link_that_works_from_any_list(page, visit):
+    page.fill("#search", "p22")
+    link = page.locator(f"{FIRST} .asked a").evaluate("link => link.href")
+    page.click(f"{OPENING} a")  # to a case that the search has hidden
+    assert in_view(page, ".linked") and page.locator(".linked").get_attribute("id").startswith("p02_")
+    page.goto("about:blank")
+    visit(link.replace("?search=p22", ""))
+    assert in_view(page, ".linked") and page.locator(".linked").get_attribute("id").startswith("p22_")
+    assert page.text_content("#position") == "21–26 of 26"
+
+
+def test_sorting_from_the_sticky_bar_shows_the_top_of_the_list(page):
+    page.locator("#shown article").nth(6).scroll_into_view_if_needed()
+    assert in_view(page, "#order") and not in_view(page, FIRST)
+    page.select_option("#order", "best")
+    assert in_view(page, FIRST) and shown(page)[0] == "p00"
+
+
+def test_the_order_and_the_search_can_keep_to_one_score_and_one_method(page):
+    page.select_option("#method", B)
+    means = page.locator("#shown figure[data-method='1'] .figures span:first-child").all_inner_texts()
+    assert means == ["Mean 0.05", *["Mean 0.30"] * 8, "Mean 0.75"] and shown(page)[-1] == "p07"
+    page.select_option("#score", "tga")
+    assert shown(page)[:3] == ["worst", "p07", "p02"]
+    page.fill("#search", "blurred")
+    for method, found in (B, ["p04"]), ("a", ["p01"]), ("", ["p01", "p04"]):
+        page.select_option("#method", method)
+        assert shown(page) == found
 
 
 def test_html_in_a_caption_evidence_a_name_or_an_error_stays_text(page):
-    assert page.locator(f"{CARD} .caption").first.text_content() == f"1 {HTML}"
-    assert page.locator(f"{CARD} .event p").first.text_content() == f"✓ Happens {HTML}"
-    assert page.locator(f"{CARD} .track span").first.get_attribute("title") == page.title() == HTML
-    assert "<u>b</u>" in page.text_content("#scores")
+    assert page.locator(f"{FIRST} .caption").first.text_content() == f"1 {HTML}"
+    assert page.locator(f"{FIRST} .event p").first.text_content() == f"✓ Happens {HTML}"
+    assert page.locator(f"{FIRST} .track span").first.get_attribute("title") == page.title() == HTML
+    assert B in page.text_content("#scores")
     page.select_option("#order", "missing")
     assert page.locator("#shown .missing").all_text_contents() == [f"No answer: {HTML}"]
     assert page.evaluate("[window.ran, document.querySelectorAll('img, u, script').length]") == [None, 1]
 
 
 def test_only_a_page_of_cases_exists_and_only_those_in_view_load(page):
-    def shown():
-        return [key.partition("_")[0] for key in page.locator("#shown .asked small").all_text_contents()]
-
-    assert shown()[:3] == ["worst", "p05", "p00"]
-    page.locator(CARD).scroll_into_view_if_needed()
-    wait_for(page, f"{TIMES}.every(time => time > 0)")
-    states = page.evaluate("[...document.querySelectorAll('video')].map(video => video.readyState)")
+    assert shown(page)[:3] == ["worst", "p02", "p05"]
+    page.locator(FIRST).scroll_into_view_if_needed()
+    wait_for(page, f"document.querySelector('{FIRST} video').currentTime > 0")
+    states = page.evaluate("[...document.querySelectorAll('#shown video')].map(video => video.readyState)")
     assert len(states) == 20 and not any(states[8:])
     page.click("#next")
     page.click("#next")
-    assert page.text_content("#position") == "21–26 of 26" and shown()[-1] == "unanswered"
+    assert page.text_content("#position") == "21–26 of 26" and shown(page)[-1] == "unanswered"
     page.select_option("#order", "spread")
-    assert shown()[:2] == ["p05", "worst"]
+    assert shown(page)[:2] == ["p02", "p05"]
     page.fill("#search", "2 OF P17")
-    assert shown() == ["p17"]
+    assert shown(page) == ["p17"]
+
+
+def test_an_extra_strip_plays_over_its_timelines(page):
+    page.locator(".extra article").scroll_into_view_if_needed()
+    wait_for(page, "[...document.querySelectorAll('.extra video')].filter(video => video.currentTime).length == 2")
+    assert page.locator(".extra :is(h2, figcaption)").all_inner_texts() == ["A retake", "Before", HTML]
+    assert page.locator(".extra .caption").all_inner_texts() == ["1 opens", f"2 {HTML}"] * 2
+    assert page.get_attribute(".extra .marked", "style") == "left: 25.00%; width: 25.00%"
+
+
+def test_the_pixel_judges_words_fit_the_rows_that_they_stand_in(visit, tmp_path):
+    captions = "the red ball moves left", "the blue ball moves up", "the green ball moves right"
+    asked = Timeline(world.PROMPT, [Event(caption, n, n + 1) for n, caption in enumerate(captions)])
+    frames = world.render(asked, np.random.default_rng(0))
+    frames[32::3] = world.BACKGROUND  # the last event never lasts three frames
+    write_video(tmp_path / "a.mp4", frames, world.FPS)
+    write_report(tmp_path, [Method("a", judge_toy_videos([tmp_path / "a.mp4"], [asked], tmp_path / "results"))])
+    _, second, third = visit((tmp_path / "index.html").as_uri()).locator("#shown .event").all_inner_texts()
+    assert "never goes from event 2 to event 3" in second
+    assert "Does not happen Glimpsed in" in third and "Never seen" not in third

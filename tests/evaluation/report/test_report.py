@@ -9,6 +9,8 @@ import pytest
 from mev_wan.data import read_video
 from mev_wan.evaluation.methods import read_methods
 from mev_wan.evaluation.report.cases import line_up
+from mev_wan.evaluation.report.verdict import best_methods, verdict
+from mev_wan.evaluation.statistics.comparison import compare
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
 from tests.fixtures import SHARED
 
@@ -24,6 +26,42 @@ def test_cases_pair_equal_seeds_and_put_the_worst_first_and_the_unanswered_last(
     save_failure(tmp_path / "a", "blocked", 2)
     cases = line_up(read_methods({name: tmp_path / name for name in "ab"}))
     assert [[result and result.seed for result in case.results] for case in cases] == [[2, 2], [1, 7], [0, None]]
+
+
+GOOD, BAD, HALF = [[True, True]] * 8, [[False, False]] * 8, [[True, True], [True, False]] * 4
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "sentence"),
+    [
+        ({"a": BAD, "b": GOOD}, "b wins: it beats a (events on time +1.00)."),
+        (
+            {"a": GOOD, "b": BAD, "c": GOOD},
+            "a beats b (events on time +1.00), but is not significantly different from c.",
+        ),
+        ({"a": HALF, "b": HALF[::-1]}, "No clear winner: a is not significantly different from b."),
+        ({"a": BAD[:4], "b": GOOD}, "No clear winner: b shares under 5 judged prompts with a."),
+        ({"a": HALF}, "a scores 0.75 for events that happen, 0.50 for pairs in the right order, 0.75 for events on"),
+    ],
+)
+def test_the_verdict_claims_only_what_the_intervals_show(tmp_path, verdicts, sentence):
+    for name, videos in verdicts.items():
+        for number, video in enumerate(videos):
+            save_result(tmp_path / name, f"p{number}", video)
+    assert verdict(compare(read_methods({name: tmp_path / name for name in verdicts}))).startswith(sentence)
+
+
+def test_a_trade_off_or_another_judge_gives_no_winner(tmp_path):
+    for number in range(8):
+        save_result(tmp_path / "a", f"p{number}", [True, True], on_time=[False, False])
+        save_result(tmp_path / "b", f"p{number}", [True, False])
+    comparison = compare(read_methods({name: tmp_path / name for name in "ab"}))
+    mixed = "a has mixed results against b (pairs in the right order +1.00, events on time −0.50)"
+    assert verdict(comparison) == f"No clear winner: {mixed}."
+    assert [best_methods(comparison, score) for score in ("eea", "tga")] == [["a"], ["b"]]
+    comparison.differences.clear()  # as `compare` leaves it for different judges
+    assert verdict(comparison) == "No clear winner: a had another judge than b."
+    assert best_methods(comparison, "eea") == []
 
 
 def test_missing_answers_and_videos_are_listed_and_only_videos_are_copied(cli, tmp_path):
