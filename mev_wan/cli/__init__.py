@@ -14,7 +14,7 @@ TRY_AGAIN = 75  # EX_TEMPFAIL
 COMMANDS = (
     *("demo", "generate", "preview", "doctor"),
     *("inspect", "dataset", "prepare", "train", "export"),
-    *("records", "evaluate", "score", "compare", "ratings", "quality", "vbench"),
+    *("experiment", "records", "evaluate", "score", "compare", "ratings", "quality", "vbench"),
 )
 
 

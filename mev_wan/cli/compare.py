@@ -1,13 +1,16 @@
 """Compare judged methods: scores with intervals, and a page with their videos side by side."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_method_options, methods_from, show_list
 
 if TYPE_CHECKING:
+    from mev_wan.evaluation.methods import Method
     from mev_wan.evaluation.statistics.comparison import Comparison
+    from mev_wan.evaluation.statistics.intervals import Bootstrap
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,13 +21,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.report import PAGE, write_report
     from mev_wan.evaluation.statistics.intervals import Bootstrap
 
     bootstrap, methods = Bootstrap(arguments.seed), methods_from(arguments)
-    comparison, sources = write_report(arguments.out, methods, arguments.title, bootstrap=bootstrap)
+    return report(methods, arguments.out, arguments.title, bootstrap)
+
+
+def report(methods: Sequence["Method"], out: Path, title: str, bootstrap: "Bootstrap | None" = None) -> int:
+    """Write the report, print its figures and what they leave out, and return the exit status."""
+    from mev_wan.evaluation.report import PAGE, write_report
+    from mev_wan.evaluation.report.verdict import verdict
+
+    comparison, sources = write_report(out, methods, title, bootstrap=bootstrap)
     _show(comparison)
-    page = arguments.out / PAGE
+    page = out / PAGE
     missing = [f"{m.name}: {r.video_path}: {r.failure}" for m in methods for r in m.results if r.failure]
     show_list("Videos missing from the scores, as the judge gave no answer", missing, page)
     show_list("Videos that the page cannot play", [source.fault for source in sources.values() if source.fault], page)
@@ -32,7 +42,7 @@ def run(arguments: Namespace) -> int:
         judges = [f"{name}: {'; '.join(summary.judges)}" for name, summary in comparison.methods.items()]
         show_list("Methods that were not all judged alike; those with different judges are not paired", judges)
     show_list("Cautions", [f"{name}: {text}" for name, own in comparison.methods.items() for text in own.cautions])
-    print(f"Open {page.resolve().as_uri()}")
+    print(verdict(comparison), f"Open {page.resolve().as_uri()}", sep="\n")
     return 1 if missing else 0
 
 

@@ -1,6 +1,7 @@
 """Judge a folder of generated videos with MEV-Eval."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,11 @@ from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_f
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
+    from mev_wan.evaluation.protocol.records import Record
+    from mev_wan.evaluation.protocol.videos import Match, Unmatched
     from mev_wan.vlm import VisionLanguageModel
+
+JUDGES = f"pixel (for the toy world), {SPECS}"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,28 +25,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_prompt_options(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a rerun reuses the answers there")
     parser.add_argument("--overwrite", action="store_true", help="replace results of other videos or another judge")
-    add_vlm_options(parser, "--judge", help=f"pixel (for the toy world), {SPECS}")
+    add_vlm_options(parser, "--judge", help=JUDGES)
     add_device_option(parser)
 
 
 def run(arguments: Namespace) -> int:
     from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
     from mev_wan.evaluation.protocol.records import read_records
-    from mev_wan.evaluation.protocol.videos import UNMATCHED, match_videos
+    from mev_wan.evaluation.protocol.videos import UNMATCHED
     from mev_wan.evaluation.results.summary import summarise
     from mev_wan.files.stored import write_stored
 
     limits = ask_options(arguments)
-    matches, unmatched = match_videos(arguments.videos, read_records(arguments.records))
-    if not matches:
-        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
+    matches, unmatched = matches_in(arguments.videos, read_records(arguments.records))
     prompts = read_prompts([match.record for match in matches], arguments)
     jobs = [Job(match.video, prompt, match.seed) for match, prompt in zip(matches, prompts, strict=True)]
-    judge = _judge(arguments)
+    judge = judge_from(arguments)
 
     listing = None if arguments.dry_run else arguments.out / UNMATCHED
-    show_list("Videos with no record", unmatched.videos_with_no_record, listing)
-    show_list("Records with no video", unmatched.records_with_no_video, listing)
+    show_unmatched(unmatched, listing)
     if listing is None:
         calls, unreadable = count_calls(jobs, judge, arguments.out)
         show_list("Videos that cannot be read", [failure.detail for failure in unreadable])
@@ -52,7 +54,21 @@ def run(arguments: Namespace) -> int:
     return show_summary(summarise(results), arguments.out)
 
 
-def _judge(arguments: Namespace) -> "VisionLanguageModel":
+def matches_in(folder: Path, records: Sequence["Record"]) -> tuple[list["Match"], "Unmatched"]:
+    from mev_wan.evaluation.protocol.videos import match_videos
+
+    matches, unmatched = match_videos(folder, records)
+    if not matches:
+        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
+    return matches, unmatched
+
+
+def show_unmatched(unmatched: "Unmatched", listing: Path | None) -> None:
+    show_list("Videos with no record", unmatched.videos_with_no_record, listing)
+    show_list("Records with no video", unmatched.records_with_no_video, listing)
+
+
+def judge_from(arguments: Namespace) -> "VisionLanguageModel":
     from mev_wan.toy.pixel_judge import PixelJudge
 
     if arguments.vlm.strip().lower() == PixelJudge.name:

@@ -1,6 +1,7 @@
 """Draw MEV-Eval's prompt records, and make their videos here or with LongLive."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
     from mev_wan.evaluation.protocol.prompts import Prompt
+    from mev_wan.evaluation.protocol.records import Record
+    from mev_wan.generation.plan import VideoJob
 
 MAX_DRAWS = 1_000
 
@@ -22,10 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_annotation_arguments(draw)
     draw.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest of `dataset split`")
     draw.add_argument("--out", required=True, type=Path, metavar="FILE", help="the records, as JSON")
-    draw.add_argument("--draws", type=int, default=5, metavar="N", help="default: 5")
-    draw.add_argument("--prompts", type=int, default=128, metavar="N", help="in each draw (default: 128)")
-    draw.add_argument("--events", type=int, nargs=2, default=(2, 5), metavar=("MIN", "MAX"), help="default: 2 5")
-    draw.add_argument("--seed", type=int, default=0, help="the first draw's; each next one adds 1 (default: 0)")
+    add_draw_options(draw)
     draw.add_argument("--overwrite", action="store_true", help="replace other records at --out")
 
     for subparser in (generate, export):
@@ -42,11 +42,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     collect.add_argument("--out", required=True, type=Path, metavar="DIR")
 
 
-def _draw(arguments: Namespace) -> None:
-    """Draw prompts from the test split."""
+def add_draw_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--draws", type=int, default=5, metavar="N", help="default: 5")
+    parser.add_argument("--prompts", type=int, default=128, metavar="N", help="in each draw (default: 128)")
+    parser.add_argument("--events", type=int, nargs=2, default=(2, 5), metavar=("MIN", "MAX"), help="default: 2 5")
+    parser.add_argument("--seed", type=int, default=0, help="the first draw's; each next one adds 1 (default: 0)")
+
+
+def drawn_records(arguments: Namespace) -> list["Record"]:
     from mev_wan.data import Splits
     from mev_wan.evaluation.protocol.draws import draw_records
-    from mev_wan.evaluation.protocol.records import records_text, write_records
     from mev_wan.files.stored import read_stored
 
     if not 1 <= arguments.draws <= MAX_DRAWS:
@@ -57,26 +62,39 @@ def _draw(arguments: Namespace) -> None:
         raise InputError(f"{arguments.split}: none of the videos of {arguments.annotations} is in its test split")
     seeds = range(arguments.seed, arguments.seed + arguments.draws)
     records = draw_records(takes, seeds, arguments.prompts, *arguments.events)
-    unhashed = records_text(records).encode()
     for record in records:
         record.source_hashes = list(splits.content.get(record.uuid, ()))
-    same = unhashed, records_text(records).encode()
+    return records
+
+
+def show_seen(jobs: Sequence["VideoJob"]) -> None:
+    from mev_wan.generation.record import SEEN_IN_TRAINING
+
+    seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
+    show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
+
+
+def _draw(arguments: Namespace) -> None:
+    """Draw prompts from the test split."""
+    from mev_wan.evaluation.protocol.records import records_text, write_records
+
+    records = drawn_records(arguments)
+    unhashed = [record.model_copy(update={"source_hashes": []}) for record in records]
+    same = records_text(unhashed).encode(), records_text(records).encode()
     if arguments.out.exists() and not arguments.overwrite and arguments.out.read_bytes() not in same:
         raise InputError(f"{arguments.out}: it exists; pass --overwrite to replace it")
     write_records(arguments.out, records)
-    print(f"{arguments.out}: {len(records):,} records, for {len(seeds):,} × {arguments.prompts:,} videos")
+    print(f"{arguments.out}: {len(records):,} records, for {arguments.draws:,} × {arguments.prompts:,} videos")
 
 
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.protocol.videos import plan_videos
     from mev_wan.generation.generate import run_jobs
-    from mev_wan.generation.record import SEEN_IN_TRAINING
 
     options = options_from(arguments)
     jobs = plan_videos(_seeded_prompts(arguments), arguments.out, options)
-    seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
-    show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
+    show_seen(jobs)
     run_jobs(jobs, options, print_path)
 
 
