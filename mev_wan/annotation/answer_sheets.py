@@ -2,20 +2,20 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from mev_wan.data.annotations.formats.columns import Column, check_distinct, read_header
-from mev_wan.data.annotations.formats.sheets import HEADER_LINES, find_header
+from mev_wan.data.annotations.formats.sheets import HEADER_LINES, csv_rows, find_header
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import hash_value
 from mev_wan.files.documents import open_text
-from mev_wan.files.spreadsheet import FORMULA
+from mev_wan.files.spreadsheet import from_text
 
-KEY = "key"  # says what a row is about, as a spreadsheet may turn a video's name into a number or a date
+KEY = "key"  # identifies a row, since a spreadsheet may turn a video's name into a number or a date
 
 _YES = ("x", "ok", "✓", "✔", "☑", "wahr", "vrai", "verdadero", "vero", "ja", "oui", "sí", "si")
 _NO = ("☐", "falsch", "faux", "falso", "nein", "non")  # a spreadsheet translates true and false when it saves
@@ -58,7 +58,7 @@ def short_digest(*facts: object) -> str:
 
 
 def row_key(first: str, second: str) -> str:
-    """Of two short digests. The letter keeps a spreadsheet from reading it as a number."""
+    """Joins two short digests. The letter keeps a spreadsheet from reading it as a number."""
     return f"k{first}-{second}"
 
 
@@ -79,8 +79,9 @@ def read_sheet(path: Path, needed: Sequence[str]) -> AnswerSheet:
         check_distinct(header, read_header(header))
         title = [next(csv.reader([line], delimiter=delimiter), []) for line in head[: start - 1]]
         sheet, names = AnswerSheet(title, header, [], []), column_names(header)
-        key_is_last = names.index(KEY) > max(map(names.index, needed))  # so an answer that spills over displaces it
-        for line, values in _lines(chain(head[start:], file), delimiter, start):
+        key_is_last = names.index(KEY) > max(map(names.index, needed))  # then a spilled cell breaks the key
+        for line, raw in csv_rows(chain(head[start:], file), delimiter, start):
+            values = list(map(from_text, raw))
             cells = dict(zip(names, chain(map(plain_text, values), repeat("")), strict=False))
             if key := _KEY.fullmatch(cells[KEY].lower()):
                 if not key_is_last and "".join(values[len(names) :]).strip():
@@ -90,17 +91,6 @@ def read_sheet(path: Path, needed: Sequence[str]) -> AnswerSheet:
                 raise InputError(f"line {line}: the {KEY} is {cells[KEY]!r}, which is not as written")
             sheet.body.append(values)
     return sheet
-
-
-def _lines(text: Iterable[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """Unlike `open_sheet`, gives rows of any width, with their line numbers."""
-    reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), start + 1
-    try:
-        for cells in reader:
-            yield line, [cell[1:] if cell[:1] == "'" and FORMULA.match(cell) else cell for cell in cells]
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"line {line}: {error}; a quote must be closed, and doubled inside a cell") from None
 
 
 def _is_remark(values: Sequence[str]) -> bool:

@@ -34,7 +34,7 @@ def by_model(name: str) -> str:
 
 
 def makers(fields: Mapping[str, Any]) -> dict[str, str]:
-    """Of `take.fields` or `record.fields`. A field with no mark came with the user's file."""
+    """Who made each field of `take.fields` or `record.fields`. A field with no mark came with the user's file."""
     marks = fields.get(LABELLED_BY)
     return {name: str(maker) for name, maker in marks.items()} if isinstance(marks, dict) else {}
 
@@ -73,7 +73,8 @@ def _marked(fields: Mapping[str, Any], changes: Mapping[str, Any], names: list[s
     return {**fields, **changes, LABELLED_BY: makers(fields) | dict.fromkeys(names, by)}
 
 
-def with_tables_inside(take: Take) -> Take:
+def with_metadata_merged(take: Take) -> Take:
+    """Copies what the release's `metadata/` tables say into the take's fields, so that it is written out."""
     records = tuple(replace(record, fields=_completed(record.fields, record.metadata)) for record in take.records)
     return replace(take, records=records, fields=_completed(take.fields, take.metadata))
 

@@ -1,14 +1,13 @@
 """What the stages share: reading their input, resuming, splitting work over ranks, and writing their output safely."""
 
 import base64
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,6 +21,9 @@ from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import hash_file, hash_value
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
+from mev_wan.runtime import Ranks
+
+Item = TypeVar("Item")
 
 
 def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
@@ -33,10 +35,10 @@ def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
 
 
 def read_earlier(out: Path) -> list[Take]:
-    """What a stage is about to replace."""
+    """The takes in the output of an earlier run, which this run is about to replace."""
     try:
         return read_input(out) if out.is_file() else []
-    except InputError:  # it holds no takes. A file that is not as a stage left it is refused when writing.
+    except InputError:  # it holds no takes; if someone else wrote it, `Outputs.writing` refuses to replace it
         return []
 
 
@@ -51,7 +53,8 @@ def list_failures(failed: list[Skipped], done: int) -> None:
 class Outputs:
     """The files of the stage whose main output is `out`. `folder`, beside it, remembers what was written.
 
-    Stages of one `kind` may replace each other's files. Those that label share the default, as they keep reviews.
+    Stages of one `kind` may replace each other's files. caption, review and score share the default kind, since
+    each carries people's corrections over.
     """
 
     def __init__(self, out: Path, kind: str = "labels") -> None:
@@ -80,7 +83,7 @@ class Outputs:
         """`atomic_path`, which refuses a file that is not free."""
         with atomic_path(path, durable=True) as draft:
             yield draft
-            receipt = self._receipt(draft)  # before the file, so that a crash between the two cannot disown it
+            receipt = self._receipt(draft)  # first, so that a crash never leaves our file looking like a user's
             receipt.parent.mkdir(parents=True, exist_ok=True)
             receipt.touch()
             self.check(path)
@@ -89,11 +92,8 @@ class Outputs:
         return self.folder / "written" / self._kind / hash_file(path)
 
 
-Item = TypeVar("Item")
-
-
-class Kept(BaseModel):
-    """A file of the work folder. A fault is kept only for the other ranks to see: the next run tries again."""
+class SavedResult(BaseModel):
+    """One item's result in the work folder. A failure is saved only to tell other ranks; the next run tries again."""
 
     format_version: Literal[1] = 1
     name: str
@@ -105,11 +105,11 @@ class Results(NamedTuple):
     done: dict[str, Any]  # by name, in the items' order, as JSON gives them back
     failed: list[Skipped]
 
-    def add(self, kept: Kept) -> None:
-        if kept.fault is None:
-            self.done[kept.name] = kept.result
+    def add(self, saved: SavedResult) -> None:
+        if saved.fault is None:
+            self.done[saved.name] = saved.result
         else:
-            self.failed.append(Skipped(kept.name, kept.fault))
+            self.failed.append(Skipped(saved.name, saved.fault))
 
 
 class Stage(Outputs):
@@ -125,45 +125,45 @@ class Stage(Outputs):
     ) -> Results | None:
         """`work` on this rank's items, except those whose name and `key` have a result already.
 
-        An InputError costs only its item, so open models beforehand. Ranks share only the folder, and none waits:
+        An InputError fails only its own item, so load models beforehand. Ranks share only the folder, and none waits:
         the last to finish gets all results, and the others get None.
         """
         return self._with_others(items, self.run_alone(share(items), work, key, threads), key)
 
     def gather(self, items: Mapping[str, Item], own: Mapping[str, Any], key: Callable[[Item], Any]) -> Results | None:
-        """`run`, where this rank has the results for its `share` already. An InputError stands for a fault."""
+        """Like `run`, given the results for this rank's `share`. An InputError among them marks a failed item."""
         results = Results({}, [])
         for name, result in own.items():
             fault = printable(result) if isinstance(result, InputError) else None
-            results.add(kept := Kept(name=name, result=None if fault else result, fault=fault))
+            results.add(saved := SavedResult(name=name, result=None if fault else result, fault=fault))
             if len(own) < len(items):
                 with suppress(InputError):  # the other ranks meet the same fault in `key`
-                    write_stored(self._path(self._name, self._settings, name, key(items[name])), kept)
+                    write_stored(self._path(self._name, self._settings, name, key(items[name])), saved)
         return self._with_others(items, results, key)
 
     def _with_others(self, items: Mapping[str, Item], own: Results, key: Callable[[Item], Any]) -> Results | None:
         faults, results = dict(own.failed), Results({}, [])
         for name, item in items.items():
             if name in own.done or name in faults:
-                kept: Kept | None = Kept(name=name, result=own.done.get(name), fault=faults.get(name))
+                saved: SavedResult | None = SavedResult(name=name, result=own.done.get(name), fault=faults.get(name))
             else:
-                kept = self._outcome(name, item, key, None)
-            if kept is None:
+                saved = self._outcome(name, item, key, None)
+            if saved is None:
                 print("This rank's share is done. The last rank to finish writes the output.", file=sys.stderr)
                 return None
-            results.add(kept)
+            results.add(saved)
         return results
 
     def run_alone(
         self, items: Mapping[str, Item], work: Callable[[Item], Any], key: Callable[[Item], Any], threads: int = 1
     ) -> Results:
-        """`run` without ranks, for an earlier step on a `share`."""
+        """Like `run`, but on all of `items`, without looking at other ranks."""
         results, pool = Results({}, []), ThreadPoolExecutor(threads)
         try:
             each = (pool.map if threads > 1 else map)(lambda name: self._outcome(name, items[name], key, work), items)
-            for kept in track(each, self._name.capitalize(), total=len(items)):
-                assert kept is not None
-                results.add(kept)
+            for saved in track(each, self._name.capitalize(), total=len(items)):
+                assert saved is not None
+                results.add(saved)
         finally:
             self.stopping.set()
             pool.shutdown(cancel_futures=True)
@@ -175,60 +175,49 @@ class Stage(Outputs):
         found = []
         for media in files:
             path = self._path("content", media.stamp())
-            if (kept := _read(path)) is None:
-                write_stored(path, kept := Kept(name=printable(media.path.name), result=content_key(media)))
-            found.append(kept.result)
+            if (saved := _read(path)) is None:
+                write_stored(path, saved := SavedResult(name=printable(media.path.name), result=content_key(media)))
+            found.append(saved.result)
         return found
 
     def _outcome(
         self, name: str, item: Item, key: Callable[[Item], Any], work: Callable[[Item], Any] | None
-    ) -> Kept | None:
-        """With no `work`, only what another rank has left."""
+    ) -> SavedResult | None:
+        """The saved result, or else that of `work`. With no `work`, None if no rank has saved one yet."""
         try:
             path = self._path(self._name, self._settings, name, key(item))
         except InputError as error:
-            return Kept(name=name, fault=printable(error))
-        kept = _read(path)
-        if work is None or (kept is not None and kept.fault is None):
-            return kept
+            return SavedResult(name=name, fault=printable(error))
+        saved = _read(path)
+        if work is None or (saved is not None and saved.fault is None):
+            return saved
         path.unlink(missing_ok=True)
         try:
-            kept = Kept(name=name, result=work(item))
+            saved = SavedResult(name=name, result=work(item))
         except InputError as error:
-            kept = Kept(name=name, fault=printable(error))
-        write_stored(path, kept)
-        return Kept.model_validate_json(kept.model_dump_json())
+            saved = SavedResult(name=name, fault=printable(error))
+        write_stored(path, saved)
+        return SavedResult.model_validate_json(saved.model_dump_json())
 
     def _path(self, kind: str, *key: Any) -> Path:
         digest = hash_value(key)
         return self.folder / kind / digest[:2] / f"{digest[2:32]}.json"
 
 
-def _read(path: Path) -> Kept | None:
+def _read(path: Path) -> SavedResult | None:
     try:
-        return read_stored(path, Kept)
+        return read_stored(path, SavedResult)
     except InputError:  # absent or damaged: the work is done again
         return None
 
 
-if TYPE_CHECKING:
-    from mev_wan.runtime import Ranks
-
-
 def share(items: Mapping[str, Item]) -> dict[str, Item]:
-    return dict(ranks.share(list(items.items())) if (ranks := _ranks()) else items.items())
+    """The items that this rank works on."""
+    return dict(Ranks.from_environment().share(list(items.items())))
 
 
 def own_device(name: str | None) -> str | None:
-    return ranks.device(name) if (ranks := _ranks()) else name
-
-
-def _ranks() -> "Ranks | None":
-    if os.environ.keys().isdisjoint(("RANK", "SLURM_PROCID")):
-        return None  # without importing torch
-    from mev_wan.runtime import Ranks
-
-    return Ranks.from_environment()
+    return Ranks.from_environment().device(name)
 
 
 def pack(vectors: ArrayLike) -> list[str]:

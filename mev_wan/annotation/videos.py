@@ -12,26 +12,26 @@ from numpy.typing import NDArray
 from mev_wan.data import Footage, Skipped, Take
 from mev_wan.data.footage import videos_folder
 from mev_wan.data.video.decoding import video_seconds
-from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
+from mev_wan.data.video.media import VIDEO_SUFFIXES, Media, is_hidden
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError, printable
 
 
 def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
-    """By the id under which `Footage(footage)` finds each again, and those whose name cannot be an id."""
+    """The videos, by the ids that `Footage(footage)` finds them under; and those whose name cannot be an id."""
     if not footage.is_dir():
         raise InputError(f"{footage}: not a folder")
     folder = videos_folder(footage)
     files = [path for path in folder.rglob("*") if not path.is_dir() and not _is_alias(path, folder)]
     names = {path.relative_to(folder).as_posix(): path for path in sorted(files)}
-    visible = {name: path for name, path in names.items() if "/." not in f"/{name}"}
+    visible = {name: path for name, path in names.items() if not is_hidden(path, folder)}
     videos = {name: Media(path.absolute()) for name, path in visible.items() if path.suffix.lower() in VIDEO_SUFFIXES}
     if not videos:
         raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
     if folder != footage:
         print(f"Only {folder} is searched, as later stages will look there", file=sys.stderr)
     if others := sorted({path.suffix.lower() or "no suffix" for name, path in visible.items() if name not in videos}):
-        print(f"Not taken for video: {printable(', '.join(others))}", file=sys.stderr)
+        print(f"Ignored, as they are not videos: {printable(', '.join(others))}", file=sys.stderr)
     odd = [name for name in videos if printable(name).strip() != name]
     for name in odd:
         del videos[name]
@@ -47,11 +47,7 @@ def _is_alias(path: Path, folder: Path) -> bool:
     if not path.is_symlink() or not path.exists():
         return False
     target, root = path.resolve(), folder.resolve()
-    return (
-        target.name == path.name
-        and target.is_relative_to(root)
-        and "/." not in f"/{target.relative_to(root).as_posix()}"
-    )
+    return target.name == path.name and target.is_relative_to(root) and not is_hidden(target, root)
 
 
 class Clip(NamedTuple):

@@ -30,7 +30,7 @@ def add_annotation_arguments(parser: ArgumentParser) -> None:
 def read_takes(
     arguments: Namespace, uncaptioned: bool | Literal["marked"] = False
 ) -> tuple[list["Take"], list["Skipped"]]:
-    """Reports the first of what was left out on standard error."""
+    """Lists the first few entries that were left out on standard error."""
     from mev_wan.data import read_annotations
 
     skipped: list[Skipped] = []
@@ -45,9 +45,13 @@ def read_takes(
     return takes, skipped
 
 
+def check_plot_name(plot: Path | None) -> None:
+    if plot and plot.suffix.lower() not in PICTURES:
+        raise InputError(f"{plot}: a plot's name must end in {', '.join(PICTURES)}")
+
+
 def run(arguments: Namespace) -> None:
-    if arguments.plot and arguments.plot.suffix.lower() not in PICTURES:
-        raise InputError(f"{arguments.plot}: a plot's name must end in {', '.join(PICTURES)}")
+    check_plot_name(arguments.plot)
     takes, skipped = read_takes(arguments, "marked")
 
     from mev_wan.data import UNCAPTIONED
@@ -76,19 +80,19 @@ def _print_tables(summary: dict[str, Any]) -> None:
     spreads = {name.replace("_", " "): summary[name] for name in ("video_seconds", "event_seconds", "events_per_video")}
     spreads |= {f"{name} caption words": spread for name, spread in summary["caption_words"].items()}
     rows = [(name, *(f"{value:,.1f}" for value in spread.values())) for name, spread in spreads.items()]
-    _table(("Measure", "mean", "min", "5%", "median", "95%", "max"), rows)
+    print_table(("Measure", "mean", "min", "5%", "median", "95%", "max"), rows)
     rows = [(name, f"{count:,}", f"{count / events:.1%}") for name, count in summary["camera_labels"].items()]
-    _table(("Camera label", "events", "share"), rows)
+    print_table(("Camera label", "events", "share"), rows)
     rows = [(name, f"{flag['events']:,}", f"{flag['share']:.1%}") for name, flag in summary["attributes"].items()]
-    _table(("Attribute", "events", "share"), rows)
+    print_table(("Attribute", "events", "share"), rows)
     rows = [
         (name, f"{count:,}", *(f"{value:.4g}" for value in figures))
         for name, (count, *figures) in ((name, score.values()) for name, score in summary["scores"].items())
     ]
-    _table(("Score", "events", "mean", "variance within", "between videos"), rows)
+    print_table(("Score", "events", "mean", "variance within", "between videos"), rows)
 
 
-def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+def print_table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
     from rich.table import Column, Table
@@ -97,7 +101,8 @@ def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
     if not rows:
         print(f"{header[0]}s: none in these annotations")
         return
-    table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=SIMPLE_HEAD, show_edge=False)
+    figures = [Column(name, justify="right", overflow="fold") for name in header[1:]]
+    table = Table(Column(header[0], no_wrap=True), *figures, box=SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False).print(table)
+    Console(markup=False, emoji=False).print(table)

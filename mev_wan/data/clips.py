@@ -27,7 +27,7 @@ def read_clips(
 
 
 def _passes(times: Sequence[NDArray[np.float64]], max_frames: int) -> Iterator[list[int]]:
-    """A clip waits for a later pass only if, with those still open at its start, it would not fit in memory."""
+    """The clips for each decoding pass. A clip is put off if it and those it overlaps would exceed `max_frames`."""
     waiting = sorted(range(len(times)), key=lambda clip: times[clip][0])
     while waiting:
         taken: list[int] = []

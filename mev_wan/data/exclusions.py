@@ -2,12 +2,11 @@
 
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.data.video.media import VIDEO_SUFFIXES, fold_name
 from mev_wan.errors import located
 from mev_wan.files.documents import open_text
 
@@ -38,7 +37,7 @@ class IdFinder:
             self._by_stem[stem].append((id, folders, suffix))
 
     def find(self, entry: str) -> list[str]:
-        """The ids that agree with it wherever both say something, and of those the ones that agree in most."""
+        """The ids whose folders and suffix do not contradict `entry`. Of those, only the closest matches."""
         folders, stem, suffix = _parts(entry)
         scores = {
             id: (min(len(folders), len(own_folders)), suffix == own_suffix)
@@ -51,7 +50,7 @@ class IdFinder:
 
 def _parts(name: str) -> tuple[list[str], str, str]:
     """The folders from the innermost out, the stem, and the video suffix."""
-    plain = unicodedata.normalize("NFC", name.strip("\"',; \t").replace("\\", "/")).casefold()
+    plain = fold_name(name.strip("\"',; \t").replace("\\", "/"))
     *folders, filename = posixpath.normpath(plain).split("/")
     stem, suffix = posixpath.splitext(filename)
     return (folders[::-1], stem, suffix) if suffix in VIDEO_SUFFIXES else (folders[::-1], filename, "")

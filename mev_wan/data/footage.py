@@ -74,7 +74,7 @@ class Footage:
         return self._event_files(take) or [self._whole_video(take)]
 
     def fingerprint(self, take: Take) -> str:
-        """The SHA-256 of the take's one file, or of its files' digests. Names, places and dates do not enter it."""
+        """The SHA-256 of the take's one file, or of its files' digests. Paths and dates do not affect it."""
         digests = [media.sha256() for media in self.media(take)]
         return hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest() if digests[1:] else digests[0]
 

@@ -11,7 +11,6 @@ from typing import Literal, get_args
 from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, Take
-from mev_wan.data.collector import collector_paused
 from mev_wan.data.exclusions import IdFinder, plain_hash
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text, hash_value
@@ -23,7 +22,7 @@ Content = Mapping[str, Collection[str]]  # by id: its hashes and other keys. Vid
 SPLITS: tuple[Split, ...] = get_args(Split)
 FRACTIONS = (0.78, 0.02, 0.20)
 CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
-_LISTED = "listed-as:"  # starts a key for a list's own spelling of an id, which still matches once the video is gone
+_LISTED = "listed-as:"  # starts a key for an id as an exclusion list spelled it, to match after the video is deleted
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class Splits(BaseModel):
     fractions: tuple[FiniteFloat, FiniteFloat, FiniteFloat] = FRACTIONS
     videos: dict[str, Split]
     content: dict[str, tuple[str, ...]] = {}
-    # The rest go by the hash of an id, so that the manifest does not name a withdrawn video.
+    # These are keyed by the hash of an id, so that the manifest does not name a withdrawn video.
     withdrawn: dict[str, tuple[str, ...]] = {}  # its content keys: copies stay out after the file is deleted
     former: dict[str, Split] = {}  # the split that it was withdrawn from, and returns to
     restored: dict[str, int] = {}  # how often its withdrawal was lifted
@@ -60,7 +59,6 @@ class Splits(BaseModel):
     def held_out(self) -> set[str]:
         return {id for id, split in self.videos.items() if split != "train"}
 
-    @collector_paused()
     def for_training(self, known: Content | None = None) -> dict[str, Split]:
         """`videos`, with each in the most held-out split among its copies, and without copies of withdrawn ones."""
         content, withdrawn = self._all_content(known or {})
@@ -78,7 +76,6 @@ class Splits(BaseModel):
                 withdrawn[digest] = tuple(sorted({*keys, *withdrawn.get(digest, ())}))
         return self.model_copy(update={"withdrawn": withdrawn})
 
-    @collector_paused()
     def extended(
         self,
         added: Content,
@@ -122,7 +119,7 @@ class Splits(BaseModel):
                 draws.append((draw := _draw(self.seed, min(keys or members)), members))
                 train, validation, _ = self.fractions
                 result.videos |= dict.fromkeys(members, SPLITS[(draw >= train) + (draw >= train + validation)])
-        if draws and self.fractions[0] and "train" not in result.videos.values():  # a handful must still train
+        if draws and self.fractions[0] and "train" not in result.videos.values():  # even a tiny dataset trains
             result.videos |= dict.fromkeys(min(draws)[1], SPLITS[0])
 
         result.videos, result.withdrawn = dict(sorted(result.videos.items())), dict(sorted(result.withdrawn.items()))
@@ -135,7 +132,7 @@ class Splits(BaseModel):
             write_stored(path, self)
 
     def _all_content(self, *more: Content, names: Iterable[str] = ()) -> tuple[dict[str, set[str]], dict[str, str]]:
-        """Every video's keys, and the digest of each withdrawn one. That digest stands in for an id not at hand."""
+        """Every video's keys, and each withdrawn video's hashed id. The hash serves as the id where that is unknown."""
         content: dict[str, set[str]] = {id: set(self.content.get(id, ())) for id in self.videos}
         for id, keys in chain.from_iterable(known.items() for known in more):
             content.setdefault(id, set()).update(keys)
@@ -146,7 +143,6 @@ class Splits(BaseModel):
         return content, withdrawn
 
 
-@collector_paused()
 def update_splits(
     path: str | Path,
     takes: Iterable[Take],
@@ -232,13 +228,13 @@ def content_of(takes: Iterable[Take], hashes: Mapping[str, str]) -> dict[str, se
 
 
 def unannotated(ids: Set[str], takes: Iterable[Take]) -> list[Take]:
-    """Stand-ins for the ids that no take has, so that their files can be hashed and their copies found."""
+    """Placeholder takes for the ids that no take has, so that their files can be hashed and their copies found."""
     timeline = Timeline("", [Event("not annotated", 0, 1)])
     return [Take(id, timeline) for id in sorted(ids - {take.id for take in takes})]
 
 
 def refuse_unmatched(faults: Sequence[str]) -> None:
-    """For what `on_unmatched` collected. A misspelt entry would leave its video in training."""
+    """Fail with the messages that `on_unmatched` collected: a misspelt entry would leave its video in training."""
     if faults:
         more = f"; and {len(faults) - 5:,} more" if faults[5:] else ""
         raise InputError(

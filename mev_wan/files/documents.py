@@ -14,6 +14,7 @@ import yaml
 from mev_wan.errors import InputError
 
 JSON_LINES = (".jsonl", ".ndjson")
+MAX_BYTES = 1 << 30
 MAX_DEPTH = 16
 MAX_ALIASES = 1_000
 MAX_NODES = 20_000
@@ -34,6 +35,7 @@ class RepeatedKey(dict[str, Any]):
     """A mapping that gave `key` twice. Marking it, and not raising, lets a dataset skip that entry alone."""
 
     key: str
+    pairs: list[tuple[str, Any]]
 
 
 def load_json(path: Path, max_bytes: int) -> Any:
@@ -41,18 +43,18 @@ def load_json(path: Path, max_bytes: int) -> Any:
 
 
 def parse_json(data: bytes | str, first_line: int = 1) -> Any:
-    with json_errors(first_line):
-        return json.loads(data, object_pairs_hook=marked_mapping)
+    with _json_errors(first_line):
+        return json.loads(data, object_pairs_hook=_mapping_of)
 
 
 def decode_text(data: bytes) -> str:
     """UTF-8 or UTF-16, told apart as the JSON parser does."""
-    with json_errors():
+    with _json_errors():
         return data.decode(json.detect_encoding(data))
 
 
 @contextmanager
-def json_errors(first_line: int = 1) -> Iterator[None]:
+def _json_errors(first_line: int = 1) -> Iterator[None]:
     """Whatever the JSON parser raises, as an InputError."""
     try:
         yield
@@ -108,17 +110,17 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def refuse_other_files(head: bytes, advice: str) -> None:
-    """Name the files that get mistaken for text, whose fault is not their encoding."""
+    """Say what a binary file is, since "not UTF-8" would send its owner the wrong way."""
     for signature, kind in _NOT_TEXT.items():
         if re.match(signature, head, re.DOTALL):
             raise InputError(f"is {kind}; {advice}")
 
 
-def marked_mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _mapping_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         mapping = RepeatedKey(mapping)
-        mapping.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        mapping.key, mapping.pairs = Counter(key for key, _ in pairs).most_common(1)[0][0], pairs
     return mapping
 
 
@@ -157,7 +159,7 @@ class _TextLoader(yaml.BaseLoader):
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"line {key.start_mark.line + 1}: a key must be text")
-        return marked_mapping([(key.value, self.construct_object(value, deep)) for key, value in node.value])
+        return _mapping_of([(key.value, self.construct_object(value, deep)) for key, value in node.value])
 
 
 class _ProseLoader(_TextLoader):
@@ -171,9 +173,6 @@ class _ProseLoader(_TextLoader):
         if tag and tag.startswith("!"):
             raise InputError(f"line {end.line + 1}: YAML drops {tag[:30]!r} as a tag; put the text in quotes")
         return node
-
-
-MAX_BYTES = 1 << 30
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def locked(folder: Path, job: str) -> Iterator[None]:
 
 @contextmanager
 def locked_name(target: Path, job: str) -> Iterator[None]:
-    """For a file that is yet to be written. It leaves nothing behind."""
+    """Lock the name of a file that is yet to be written. The lock file is removed afterwards."""
     path, refusal = target.with_name(f".lock-{crc32(os.fsencode(target.name)):08x}"), f"another {job} is writing it"
     if _held.setdefault(key := path.resolve(), mine := object()) is not mine:
         raise InputError(f"{target}: {refusal}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mev_wan.files.atomic import atomic_path
 
-FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a leading apostrophe keeps such a cell text in a spreadsheet
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a leading apostrophe keeps such a cell text in a spreadsheet
 
 
 def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]], bom: bool = True) -> None:
@@ -26,5 +26,10 @@ def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Sequence
 
 
 def as_text(cell: object) -> object:
-    """An apostrophe before text that starts like a formula. `formats.sheets` takes it off again."""
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+    """An apostrophe before text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    """Undoes `as_text`."""
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell

@@ -104,7 +104,7 @@ def span_end(start: float, end: float | None, duration: float | None) -> float:
 
 
 def _shown(value: object) -> str:
-    """Never a container's content, which aliases can make enormous."""
+    """A value, for a message. Never a container's content, which YAML aliases can make enormous."""
     if isinstance(value, dict | list):
         return "a list" if isinstance(value, list) else "a mapping"
     return "nothing" if value is None else reprlib.repr(value)

@@ -122,7 +122,7 @@ def _document(path: Path) -> Any:
 
 
 def _relay_text(text: str) -> str:
-    """A table has bars too, but its rows end where there is none."""
+    """Refuses a table, which also has bars: its lines end in mid-caption and have bars inside."""
     text = re.sub(r"\r\n?", "\n", text)
     wraps = any("\n" in part.strip() for part in RELAY_HEADING.sub("|", text).split("|"))
     if wraps and any("|" in line.strip(" \t|") for line in text.split("\n")):

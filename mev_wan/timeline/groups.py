@@ -38,7 +38,7 @@ class EventGroup:
 
     @property
     def indices(self) -> Sequence[int]:
-        """Of its events in the timeline."""
+        """Where its events are in the timeline."""
         return self.cut_from or range(self.first, self.first + len(self.events))
 
     @property

@@ -66,7 +66,7 @@ def from_prompt_relay(document: dict[str, Any]) -> Timeline:
 
 def from_longlive(fields: dict[str, Any], switch_frames: str | None = None) -> Timeline:
     """LongLive keeps its switches in its configuration, so `switch_frames` stands in where a line has none."""
-    for key in fields.keys() - LONGLIVE_TIMING:  # LongLive ignores other keys, but a slip must not lose the timing
+    for key in fields.keys() - LONGLIVE_TIMING:  # LongLive ignores other keys, but a typo must not lose the timing
         if meant := get_close_matches(key[:64], LONGLIVE_TIMING, cutoff=0.75):
             raise InputError(f"unknown key {reprlib.repr(key)}; did you mean {meant[0]}?")
     captions = _captions(fields, "prompts")

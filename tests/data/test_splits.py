@@ -1,4 +1,3 @@
-import gc
 import json
 
 import pytest
@@ -26,7 +25,6 @@ def test_default_shares_and_the_saved_manifest(path):
     assert list(splits.counts().values()) == pytest.approx([3900, 100, 1000], abs=60)
     saved = json.loads(path.read_text())
     assert (saved["format_version"], saved["videos"]) == (1, {str(n): splits.of(str(n)) for n in range(5000)})
-    assert gc.isenabled()
 
 
 def test_the_seed_decides_and_the_order_does_not(tmp_path):

@@ -88,7 +88,7 @@ def test_every_format_has_a_fixture():
         ("mev_wan.diagnostics.bench.results:BenchResults", "benchmark.json"),
         ("mev_wan.annotation.curating.report:Report", "curation/curated.report.json"),
         ("mev_wan.annotation.scoring.run:Retrieval", "curation/scored.retrieval.json"),
-        ("mev_wan.annotation.stage:Kept", "curation/stage-result.json"),
+        ("mev_wan.annotation.stage:SavedResult", "curation/stage-result.json"),
         ("mev_wan.evaluation.protocol.longlive:LongLiveExport", "evaluation/longlive.json"),
         ("mev_wan.evaluation.protocol.videos:Unmatched", "evaluation/results/unmatched.json"),
         *(

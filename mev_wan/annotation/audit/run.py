@@ -42,7 +42,7 @@ def audit(
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: is a file, but the output is a folder")
     splits = read_stored(manifest, Splits)
-    PairSheet(out / SHEET, splits)  # a slip on the sheet is reported before the slow work
+    PairSheet(out / SHEET, splits)  # a mistake on the sheet is reported before the slow work
     stage = Stage(out / PAGE, "features", {"encoder": encoder.version, "size": encoder.size})
     stage.check(out / PAGE)
     members = {take.id: take for take in takes if take.id in splits}

@@ -115,7 +115,7 @@ def _compare(first: str, second: str, features: Mapping[str, NDArray[np.floating
     shorter, longer = (features[id].astype(np.float32) for id in (first, second)[::step])
     cosines = shorter @ longer.T
     best = cosines.max(axis=1)
-    matches = max(1, int((best >= threshold).sum()))  # one is known, though rounding may differ here
+    matches = max(1, int((best >= threshold).sum()))  # the search found one, though rounding may differ
     frame = int(np.argsort(-best, kind="stable")[matches // 2])
     here, there = (frame, int(cosines[frame].argmax()))[::step]
     return Pair(first, second, min(1.0, float(best[frame])), (here, there), matches / len(best))

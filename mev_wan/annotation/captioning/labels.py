@@ -1,4 +1,4 @@
-"""A take's labels one at a time, and whose word counts."""
+"""A take's labels one at a time, each with its maker. A model never replaces a person's label."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from mev_wan.data.annotations.takes import UNCAPTIONED
 from mev_wan.errors import InputError
 
 CONFIRMED = f"confirmed by a {PERSON}"
-MODEL_VALUES = "model_values"  # beside the marks: a hash of each value as the model gave it, by which an edit shows
+MODEL_VALUES = "model_values"  # a hash of each value as the model gave it, to detect a person's edits
 
 
 class Label(NamedTuple):
@@ -28,7 +28,7 @@ class Label(NamedTuple):
     twin: int = 0  # how many earlier events have the same span
 
     @property
-    def is_open(self) -> bool:
+    def is_replaceable(self) -> bool:
         """Whether a model may write it."""
         return self.value is None or self.maker.startswith(MODEL)
 
@@ -59,7 +59,7 @@ def all_labels(take: Take) -> list[Label]:
 
 
 def with_labels(take: Take, labels: list[Label]) -> Take:
-    """Each must have its place in the take."""
+    """Each label's span must be that of an event in the take."""
     groups: dict[tuple[Span | None, int, str], dict[str, Any]] = {}
     for label in labels:
         groups.setdefault((label.span, label.twin, label.maker), {})[label.field] = label.value
@@ -79,7 +79,7 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
 
 
 def answered(labels: list[Label], answer: Mapping[str, Any], maker: str) -> list[Label]:
-    return [label._replace(value=answer[label.field], maker=maker) for label in labels if label.is_open]
+    return [label._replace(value=answer[label.field], maker=maker) for label in labels if label.is_replaceable]
 
 
 def cell_text(field: str, value: object) -> str:
@@ -125,7 +125,7 @@ def _value(value: Any) -> Any:
 
 
 def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:
-    """By id. Where both have a person's label, that of `takes` is the later one, and stays."""
+    """`takes` by id, with people's labels from the earlier output `out`. A person's label in `takes` wins."""
     by_id = {}
     for given in takes:  # a label that was edited by hand gets its true mark
         by_id[given.id] = with_labels(given, [label for label in all_labels(given) if label.maker == PERSON])
@@ -138,5 +138,5 @@ def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:
                     f"{out}: has reviewed labels for {earlier.id}, which is now absent or has other events, so it is "
                     "left as it is; choose another output"
                 )
-            by_id[take.id] = with_labels(take, [label for label in reviewed if now[label.place].is_open])
+            by_id[take.id] = with_labels(take, [label for label in reviewed if now[label.place].is_replaceable])
     return by_id

@@ -9,7 +9,7 @@ CAMERA_EXAMPLES = (
     "tracking, handheld"
 )
 
-# These shapes stop a small model from running on. They only guide decoding: a service that overruns one is not refused.
+# Constraints for decoding, which stop a small model from rambling. A service's answer may exceed them.
 PHRASE = {"maxLength": 120}
 _SENTENCE = r'[A-Z][^."\\\n]{8,240}\.'
 SENTENCE = {"pattern": f"^{_SENTENCE}$"}

@@ -41,7 +41,7 @@ def sheet_rows(takes: Sequence[Take], flows: Mapping[str, Sequence[Moves | None]
         rows += [SheetRow(take.id, label) for label in video_labels(take)]
         for labels, moves in zip(event_labels(take), flows.get(take.id, ()), strict=False):
             rows += [_checked(take.id, label, moves) for label in labels]
-    return sorted((row for row in rows if row.label.is_open), key=_urgency)
+    return sorted((row for row in rows if row.label.is_replaceable), key=_urgency)
 
 
 def write_sheet(path: Path, rows: Sequence[SheetRow]) -> None:

@@ -19,7 +19,7 @@ from mev_wan.annotation.captioning.labels import (
 )
 from mev_wan.annotation.captioning.questions import EVENT_PROMPT, VIDEO_PROMPT, EventLabels, VideoLabels
 from mev_wan.annotation.captioning.review import sheet_rows, write_sheet
-from mev_wan.annotation.marks import by_model, spans_of, with_tables_inside
+from mev_wan.annotation.marks import by_model, spans_of, with_metadata_merged
 from mev_wan.annotation.stage import Stage, list_failures, share
 from mev_wan.annotation.videos import annotated_span, even_times, event_clips, fitted_size
 from mev_wan.data import Footage, Skipped, Take, write_annotations, write_video
@@ -44,14 +44,14 @@ class Request(NamedTuple):
 
 
 def requests_for(take: Take, footage: Footage, stage: Stage) -> Iterator[Request]:
-    if any(label.is_open for label in video_labels(take)):
+    if any(label.is_replaceable for label in video_labels(take)):
         if footage.is_whole(take):
             question = Question(VIDEO_PROMPT, VideoLabels, footage.media(take)[0], VIDEO_FPS, *annotated_span(take))
         else:
             question = Question(VIDEO_PROMPT, VideoLabels, _joined(take, footage, stage), VIDEO_FPS)
         yield Request(take.id, video_labels(take), question)
     for labels, clip in zip(event_labels(take), event_clips(footage, take), strict=True):
-        if any(label.is_open for label in labels):
+        if any(label.is_replaceable for label in labels):
             question = Question(EVENT_PROMPT, EventLabels, clip.media, EVENT_FPS, clip.start, clip.end)
             yield Request(take.id, labels, question)
 
@@ -81,7 +81,7 @@ class Captioner:
         self._stage = Stage(out, "caption", {"model": model.name, "settings": model.settings()})
         self._stage.check(out)
         self._store = self._stage.folder / "answers"
-        self._given = [with_tables_inside(take) for take in takes]
+        self._given = [with_metadata_merged(take) for take in takes]
         self._takes = with_reviews(self._given, out)
 
     def count_calls(self) -> int:
@@ -145,4 +145,4 @@ class Captioner:
         return self._stage.content_keys(self._footage.media(take)), spans_of(take)
 
     def _key(self, take: Take) -> object:
-        return self._flow_key(take), [label.place for label in all_labels(take) if label.is_open]
+        return self._flow_key(take), [label.place for label in all_labels(take) if label.is_replaceable]

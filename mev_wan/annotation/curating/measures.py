@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from mev_wan.annotation.motion import Flow, Step
-from mev_wan.data.video.decoding import Seeker, timed_frames
+from mev_wan.data.video.decoding import timed_frames
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.picture import Picture
 from mev_wan.extras import require
@@ -36,7 +36,7 @@ def measure(media: Media, stopping: Event | None = None) -> Measures:
     starts: list[float] = []
     cuts, speeds, sharpness, brightness = [], [], [], []
     start = flow_time = 0.0
-    for index, shown in enumerate(timed_frames(media, Seeker(lambda: 0.0, None))):
+    for index, shown in enumerate(timed_frames(media)):
         if stopping and stopping.is_set():
             raise KeyboardInterrupt
         if index == 0:

@@ -1,4 +1,4 @@
-"""Each video's verdict, and the funnel that the verdicts add up to."""
+"""Each video's decision, and the funnel that the decisions add up to."""
 
 from collections import Counter
 from pathlib import Path
@@ -20,7 +20,7 @@ PASSED: dict[Gate, str] = {
 }
 
 
-class Verdict(BaseModel):
+class Decision(BaseModel):
     video: str
     rejected_by: Gate | None = None
     reasons: dict[str, str] = {}  # each with its detail
@@ -43,14 +43,14 @@ class Report(BaseModel):
     limits: dict[str, float | None]  # None for no limit
     model: str | None
     funnel: list[Level]
-    videos: list[Verdict]
+    videos: list[Decision]
 
 
-def count_funnel(verdicts: list[Verdict], gates: list[Gate]) -> list[Level]:
-    levels = [Level(name="found", videos=len(verdicts))]
+def count_funnel(decisions: list[Decision], gates: list[Gate]) -> list[Level]:
+    levels = [Level(name="found", videos=len(decisions))]
     for gate in gates:
-        lost = [verdict for verdict in verdicts if verdict.rejected_by == gate]
-        reasons = Counter(reason for verdict in lost for reason in verdict.reasons)
+        lost = [decision for decision in decisions if decision.rejected_by == gate]
+        reasons = Counter(reason for decision in lost for reason in decision.reasons)
         levels.append(
             Level(name=PASSED[gate], videos=levels[-1].videos - len(lost), reasons=dict(reasons.most_common()))
         )
@@ -60,11 +60,11 @@ def count_funnel(verdicts: list[Verdict], gates: list[Gate]) -> list[Level]:
 def write_sheet(path: Path, report: Report) -> None:
     names = list(Measures.model_fields)
     rows = []
-    for verdict in report.videos:
-        found = verdict.measures.model_dump() if verdict.measures else {}
+    for decision in report.videos:
+        found = decision.measures.model_dump() if decision.measures else {}
         found["cuts"] = " ".join(f"{cut:g}" for cut in found.get("cuts", ()))
         rows.append(
-            [verdict.video, verdict.rejected_by is None, verdict.rejected_by, verdict.why, *map(found.get, names)]
+            [decision.video, decision.rejected_by is None, decision.rejected_by, decision.why, *map(found.get, names)]
         )
     write_table(path, ["video", "kept", "rejected_by", "reasons", *names], rows)
 

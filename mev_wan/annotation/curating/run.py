@@ -1,4 +1,4 @@
-"""The curate stage: raw footage in, the kept videos and a verdict on every video out."""
+"""The curate stage: raw footage in, the kept videos and a decision on every video out."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 
 from mev_wan.annotation.curating import measures, triage
 from mev_wan.annotation.curating.limits import Limits
-from mev_wan.annotation.curating.report import PASSED, Report, Verdict, count_funnel, draw_funnel, write_sheet
+from mev_wan.annotation.curating.report import PASSED, Decision, Report, count_funnel, draw_funnel, write_sheet
 from mev_wan.annotation.marks import LABELLED_BY, by_model, cut_take
 from mev_wan.annotation.stage import Stage, share
 from mev_wan.annotation.videos import find_videos, media_seconds
@@ -46,70 +46,70 @@ class Curation:
 
     def count_calls(self) -> int:
         """Runs the statistical filter, which decides what the model is asked."""
-        passed = [verdict.video for verdict in self._filter(self._videos).values() if not verdict.rejected_by]
+        passed = [decision.video for decision in self._filter(self._videos).values() if not decision.rejected_by]
         questions = [triage.triage_question(self._videos[name]) for name in passed]
         return count_unanswered(self._model, questions, self._answers) if self._model else 0
 
     def run(self, **ask_options: Any) -> Report | None:
         """None on a rank that finished before the others."""
-        verdicts = self._filter(share(self._videos))
+        decisions = self._filter(share(self._videos))
         if self._model:
-            passed = [verdict for verdict in verdicts.values() if not verdict.rejected_by]
-            questions = [triage.triage_question(self._videos[verdict.video]) for verdict in passed]
+            passed = [decision for decision in decisions.values() if not decision.rejected_by]
+            questions = [triage.triage_question(self._videos[decision.video]) for decision in passed]
             outcomes = ask_all(self._model, questions, self._answers, title="Triage", **ask_options)
-            for verdict, outcome in zip(passed, outcomes, strict=True):
+            for decision, outcome in zip(passed, outcomes, strict=True):
                 if isinstance(outcome, Answer):
-                    self._judge(verdict, outcome.value)
+                    self._judge(decision, outcome.value)
                 else:
-                    verdict.rejected_by, verdict.reasons = "answer", {"no answer": str(outcome)}
+                    decision.rejected_by, decision.reasons = "answer", {"no answer": str(outcome)}
 
         model = self._model and [self._model.name, self._model.settings(), triage.PROMPT, self._keep_single]
         stage = Stage(self._out, "verdicts", {"version": measures.VERSION, "limits": self._limits, "model": model})
-        results = stage.gather(self._videos, {name: found.model_dump() for name, found in verdicts.items()}, self._key)
+        results = stage.gather(self._videos, {name: found.model_dump() for name, found in decisions.items()}, self._key)
         if results is None:
             return None
-        every = [Verdict(**verdict) for verdict in results.done.values()]
+        every = [Decision(**decision) for decision in results.done.values()]
         return self._write(every + [_unreadable(*skipped) for skipped in results.failed + self._misnamed])
 
     def _key(self, media: Media) -> list[str]:
         return self._measuring.content_keys([media])
 
-    def _filter(self, videos: Mapping[str, Media]) -> dict[str, Verdict]:
+    def _filter(self, videos: Mapping[str, Media]) -> dict[str, Decision]:
         # Raw footage runs to hours, and its length costs no decoding.
         lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._key, self._threads)
-        verdicts = {
-            name: Verdict(video=name, rejected_by="statistics", reasons=self._limits.length_faults(seconds))
+        decisions = {
+            name: Decision(video=name, rejected_by="statistics", reasons=self._limits.length_faults(seconds))
             for name, seconds in lengths.done.items()
             if seconds > self._limits.max_seconds
         }
-        rest = {name: videos[name] for name in lengths.done if name not in verdicts}
+        rest = {name: videos[name] for name in lengths.done if name not in decisions}
         measure = partial(measures.measure, stopping=self._measuring.stopping)
         results = self._measuring.run_alone(rest, measure, self._key, self._threads)
-        verdicts |= {name: _unreadable(name, reason) for name, reason in lengths.failed + results.failed}
+        decisions |= {name: _unreadable(name, reason) for name, reason in lengths.failed + results.failed}
         for name, result in results.done.items():
             faults = self._limits.faults(found := measures.Measures(**result))
-            verdicts[name] = Verdict(
+            decisions[name] = Decision(
                 video=name, rejected_by="statistics" if faults else None, reasons=faults, measures=found
             )
-        return verdicts
+        return decisions
 
-    def _judge(self, verdict: Verdict, answer: triage.Triage) -> None:
-        verdict.triage = answer
+    def _judge(self, decision: Decision, answer: triage.Triage) -> None:
+        decision.triage = answer
         if answer.sensitive or answer.status == "unusable":
-            verdict.rejected_by = "purification"
-            verdict.reasons = {"sensitive" if answer.sensitive else "unusable": answer.seen}
+            decision.rejected_by = "purification"
+            decision.reasons = {"sensitive" if answer.sensitive else "unusable": answer.seen}
         elif answer.status == "single" and not self._keep_single:
-            verdict.rejected_by, verdict.reasons = "triage", {"one event": answer.seen}
+            decision.rejected_by, decision.reasons = "triage", {"one event": answer.seen}
 
-    def _write(self, verdicts: list[Verdict]) -> Report:
-        verdicts.sort(key=lambda verdict: verdict.video)
+    def _write(self, decisions: list[Decision]) -> Report:
+        decisions.sort(key=lambda decision: decision.video)
         gates = list(PASSED)[: 2 if not self._model else 4 if self._keep_single else 5]
         limits = {name: value if math.isfinite(value) else None for name, value in asdict(self._limits).items()}
         name = self._model.name if self._model else None
-        report = Report(limits=limits, model=name, funnel=count_funnel(verdicts, gates), videos=verdicts)
+        report = Report(limits=limits, model=name, funnel=count_funnel(decisions, gates), videos=decisions)
         stage, (stored, sheet, picture) = self._measuring, self.reports
         with stage.writing(self._out) as draft:
-            write_annotations(draft, [_take(verdict, name) for verdict in verdicts if not verdict.rejected_by])
+            write_annotations(draft, [_take(decision, name) for decision in decisions if not decision.rejected_by])
         with stage.writing(stored) as draft:
             write_stored(draft, report)
         with stage.writing(sheet) as draft:
@@ -119,13 +119,13 @@ class Curation:
         return report
 
 
-def _unreadable(name: str, reason: str) -> Verdict:
-    return Verdict(video=name, rejected_by="reading", reasons={"unreadable": reason})
+def _unreadable(name: str, reason: str) -> Decision:
+    return Decision(video=name, rejected_by="reading", reasons={"unreadable": reason})
 
 
-def _take(verdict: Verdict, model: str | None) -> Take:
-    assert verdict.measures is not None
-    fields: dict[str, Any] = {"duration": verdict.measures.seconds, "measures": verdict.measures.model_dump()}
-    if verdict.triage and model:
-        fields |= {"triage": verdict.triage.status, LABELLED_BY: {"triage": by_model(model)}}
-    return cut_take(verdict.video, [0.0, max(verdict.measures.seconds, 1e-3)], WHOLE, fields)
+def _take(decision: Decision, model: str | None) -> Take:
+    assert decision.measures is not None
+    fields: dict[str, Any] = {"duration": decision.measures.seconds, "measures": decision.measures.model_dump()}
+    if decision.triage and model:
+        fields |= {"triage": decision.triage.status, LABELLED_BY: {"triage": by_model(model)}}
+    return cut_take(decision.video, [0.0, max(decision.measures.seconds, 1e-3)], WHOLE, fields)

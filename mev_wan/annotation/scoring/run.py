@@ -15,7 +15,7 @@ from mev_wan.annotation.marks import (
     records_of,
     spans_of,
     with_event_labels,
-    with_tables_inside,
+    with_metadata_merged,
 )
 from mev_wan.annotation.scoring.retrieval import JointEncoder, recall_at
 from mev_wan.annotation.stage import Stage, list_failures, pack, unpack
@@ -70,7 +70,7 @@ def score(
         out, "score", {"encoder": encoder.version, "size": encoder.size, "joint": joint and joint.version, "fps": fps}
     )
     stage.check(out, *([retrieval_path(out)] if joint else []))
-    by_id = with_reviews(map(with_tables_inside, takes), out)
+    by_id = with_reviews(map(with_metadata_merged, takes), out)
 
     def measure(take: Take) -> dict[str, Any]:
         size = fitted_size(footage, take, LONG_SIDE)

@@ -42,10 +42,10 @@ def temporal_iou(left: Sequence[Span], right: Sequence[Span]) -> NDArray[np.floa
     return (early[..., 1] - late[..., 0]).clip(0) / (late[..., 1] - early[..., 0])
 
 
-OVERLAP = 0.25  # of a window, at least
+OVERLAP = 0.25  # of a chunk, at least
 
 
-def windows(seconds: float, length: float) -> list[Span]:
+def overlapping_chunks(seconds: float, length: float) -> list[Span]:
     if seconds <= length:
         return [(0.0, seconds)]
     steps = math.ceil((seconds - length) / (length * (1 - OVERLAP)))
@@ -54,9 +54,9 @@ def windows(seconds: float, length: float) -> list[Span]:
 
 
 def stitch(spans: Sequence[Span], found: Sequence[Sequence[float]]) -> list[float]:
-    """The boundaries that were `found` in each window, in the video's seconds, as one list.
+    """The boundaries that were `found` in each chunk, in the video's seconds, as one list.
 
-    Each window answers up to the middle of its overlaps and a little beyond. What both report there counts once.
+    A chunk counts up to a little past the middle of each overlap. A boundary that both chunks find counts once.
     """
     joined: list[float] = []
     for index, ((start, end), times) in enumerate(zip(spans, found, strict=True)):

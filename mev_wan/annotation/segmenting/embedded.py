@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mev_wan.annotation.motion import Flow, Step
-from mev_wan.annotation.segmenting.boundaries import stitch, windows
+from mev_wan.annotation.segmenting.boundaries import overlapping_chunks, stitch
 from mev_wan.annotation.segmenting.prompts import FPS
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.read import frames_at
@@ -26,7 +26,7 @@ LEAST_PENALTY, NOISE_PENALTY = 0.6, 5.0
 
 
 class EmbeddedSegmenter:
-    """`penalty` scales the price of a boundary: above 1 there are fewer events, and below it more."""
+    """`penalty` scales the cost of adding a boundary: above 1 there are fewer events, and below it more."""
 
     def __init__(self, encoder: str = DEFAULT_ENCODER, device: str | None = None, penalty: float = 1.0) -> None:
         if not 0 < penalty < float("inf"):
@@ -47,7 +47,7 @@ class EmbeddedSegmenter:
 
     def boundaries(self, media: Media) -> list[float]:
         features, motions = self._describe(media)
-        spans = windows(len(motions), WINDOW * FPS)
+        spans = overlapping_chunks(len(motions), WINDOW * FPS)
         found = []
         for first, last in ((int(start), int(end)) for start, end in spans):
             steps = change_points(features[first : last + 1], motions[first:last], self._penalty)
@@ -65,9 +65,9 @@ class EmbeddedSegmenter:
 
 
 def change_points(features: NDArray[np.float32], motions: NDArray[np.float32], penalty: float = 1.0) -> list[int]:
-    """The steps at which the mean of looks and motion shifts, by PELT on squared error.
+    """The steps at which the mean of appearance and motion shifts, by PELT on squared error.
 
-    The price of a shift grows with the usual change from frame to frame, so busy footage is not cut to pieces.
+    The penalty for a shift grows with the usual change from frame to frame, so busy footage is not cut to pieces.
     """
     if len(motions) < 2 * MIN_STEPS:
         return []

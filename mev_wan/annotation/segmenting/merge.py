@@ -36,14 +36,14 @@ class Consensus(NamedTuple):
 
 def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE) -> Consensus:
     """A boundary stands, at its marks' median, when more than half of the annotators mark it within `tolerance`."""
-    takes = sorted(takes, key=lambda take: (spans_of(take), repr(take)))  # whatever follows cannot depend on order
+    takes = sorted(takes, key=lambda take: (spans_of(take), repr(take)))  # so that input order changes nothing
     spans, needed = [spans_of(take) for take in takes], len(takes) // 2 + 1
     firsts, lasts = [own[0][0] for own in spans], [take.timeline.duration for take in takes]
     start, end = (
         _around(firsts, sorted(firsts)[needed - 1], tolerance),
         _around(lasts, sorted(lasts)[-needed], tolerance),
     )
-    # One who starts late or stops early has marked a boundary there.
+    # An annotator who starts late or stops early has marked a boundary there.
     marks = [
         sorted({*boundaries(own), *(edge for edge in outer if start + tolerance < edge < end - tolerance)})
         for own, *outer in zip(spans, firsts, lasts, strict=True)

@@ -1,12 +1,11 @@
-"""Telling which ids, in files from different hands, name the same video."""
+"""Telling which ids, in different annotators' files, name the same video."""
 
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from unicodedata import normalize
 
 from mev_wan.data import Skipped, Take
-from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.data.video.media import VIDEO_SUFFIXES, fold_name
 
 
 def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[str, dict[int, Take]], list[Skipped]]:
@@ -15,12 +14,12 @@ def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[st
     An id may lack the folders or the suffix that another has, if only one video fits it. Letter case is free.
     """
     ids = {take.id for _, takes in files for take in takes}
-    spellings = {_folded(id): id for id in sorted(ids, reverse=True)}
+    spellings = {fold_name(id): id for id in sorted(ids, reverse=True)}
     # Two ids in one file are two videos, however alike.
     holders: dict[str, set[int]] = defaultdict(set)
     for index, (_, takes) in enumerate(files):
         for take in takes:
-            holders[_folded(take.id)].add(index)
+            holders[fold_name(take.id)].add(index)
     fuller: dict[str, list[str]] = defaultdict(list)
     for name in spellings:
         for short in _shortenings(name):
@@ -31,17 +30,13 @@ def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[st
     skipped = []
     for index, (label, takes) in enumerate(files):
         for take in takes:
-            name = _folded(take.id)
+            name = fold_name(take.id)
             fits = sorted(spellings[other] for other in fuller.get(name, [name]) if other not in fuller)
             if len(fits) > 1:
                 skipped.append(Skipped(f"{label}: {take.id}", f"could be {fits[0]} or {fits[1]}"))
             elif (first := groups[fits[0]].setdefault(index, take)) is not take:
                 skipped.append(Skipped(f"{label}: {take.id}", f"names the same video as {first.id}"))
     return dict(sorted(groups.items())), skipped
-
-
-def _folded(id: str) -> str:
-    return normalize("NFC", id).casefold()
 
 
 def _shortenings(name: str) -> Iterable[str]:

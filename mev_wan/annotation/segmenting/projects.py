@@ -17,7 +17,7 @@ from mev_wan.files.content import hash_value
 
 EXPLANATION = "explanation"
 NAME_BYTES = 255
-PROPOSALS = ".proposals"  # its work folder lies among the projects, and so goes where they go
+PROPOSALS = ".proposals"  # its work folder is inside the projects' folder, so that copies of that keep it
 
 
 class Projects:
@@ -29,7 +29,7 @@ class Projects:
         self._owners: dict[Path, str] = {}
 
     def exchange(self, take: Take, media: Media, earlier: Take | None = None) -> Take | None:
-        """Write the take's project, unless a person has changed its values. Gives the take of one that was saved again.
+        """Write the take's project, unless a person has edited it. Returns the take in a project that was re-saved.
 
         A project is compared with the proposal that it was written from or, where that is not kept, with `earlier`.
         """
@@ -60,7 +60,7 @@ class Projects:
 
 
 def by_hand(take: Take) -> bool:
-    """A person who only deleted a segment has left no mark, but a gap."""
+    """Whether a person has edited the take. Deleting a segment leaves no mark, only a gap."""
     covered = sum(event.duration for event in take.timeline.events)
     marked = any(PERSON in makers(record.fields).values() for record in take.records)
     return marked or covered < take.fields.get("duration", 0) - 1e-3

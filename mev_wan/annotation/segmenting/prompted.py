@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from mev_wan.annotation.marks import Span
-from mev_wan.annotation.segmenting.boundaries import boundaries, stitch, temporal_iou, windows
+from mev_wan.annotation.segmenting.boundaries import boundaries, overlapping_chunks, stitch, temporal_iou
 from mev_wan.annotation.segmenting.prompts import FPS, SCHEMAS, ExplainedSpan, Target, segment_prompt
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
@@ -35,12 +35,12 @@ class PromptedSegmenter:
     def questions(self, media: Media, seconds: float) -> list[Question]:
         return [
             Question(segment_prompt(self._target, end - start), SCHEMAS[self._target], media, FPS, start, end)
-            for start, end in windows(seconds, self.window)
+            for start, end in overlapping_chunks(seconds, self.window)
         ]
 
     def conclude(self, seconds: float, outcomes: Sequence[Answer | Failure]) -> tuple[list[float], list[str | None]]:
         """The boundaries, and each event's explanation. Models give loose times, so events are put back to back."""
-        spans, found = windows(seconds, self.window), []
+        spans, found = overlapping_chunks(seconds, self.window), []
         explained: dict[Span, str] = {}
         for (start, end), outcome in zip(spans, outcomes, strict=True):
             if isinstance(outcome, Failure):

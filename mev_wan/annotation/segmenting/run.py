@@ -25,7 +25,7 @@ class Segmented(NamedTuple):
 
 
 class Segmentation:
-    """Of the takes in `annotations`, whose own events are set aside, or else of every video in `footage`."""
+    """Segments the takes in `annotations`, ignoring their own events; without it, every video in `footage`."""
 
     def __init__(
         self,

@@ -5,9 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.inspect import PICTURES
+from mev_wan.cli.inspect import check_plot_name, print_table
 from mev_wan.cli.options import add_time_unit_option
-from mev_wan.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,8 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.plot and arguments.plot.suffix.lower() not in PICTURES:
-        raise InputError(f"{arguments.plot}: a plot's name must end in {', '.join(PICTURES)}")
+    check_plot_name(arguments.plot)
 
     from mev_wan.annotation.segmenting.compare import draw, line_up, score
     from mev_wan.annotation.stage import read_input
@@ -33,20 +31,9 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps({"videos": len(reference), "scores": scores}, indent=1))
     else:
-        _print_table(scores, f"Videos: {len(reference):,}")
+        rows = [(name, *(f"{row[name]:.3f}" for row in scores.values())) for name in next(iter(scores.values()))]
+        print_table((f"Videos: {len(reference):,}", *scores), rows)
     if arguments.plot:
         from mev_wan.data.annotations.statistics import save
 
         save(draw(comparison), arguments.plot)
-
-
-def _print_table(scores: dict[str, dict[str, float]], corner: str) -> None:
-    from rich.box import SIMPLE_HEAD
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    columns = [Column(name, justify="right", overflow="fold") for name in scores]
-    table = Table(Column(corner, no_wrap=True), *columns, box=SIMPLE_HEAD, show_edge=False)
-    for metric in next(iter(scores.values())):
-        table.add_row(metric, *(f"{row[metric]:.3f}" for row in scores.values()))
-    Console(markup=False, emoji=False).print(table)

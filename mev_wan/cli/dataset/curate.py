@@ -43,13 +43,13 @@ def run(arguments: Namespace) -> None:
     if arguments.dry_run:
         print(f"{curation.count_calls():,} calls to make")
     elif report := curation.run(**options):
-        rejected = [verdict for verdict in report.videos if verdict.rejected_by]
-        for number, verdict in enumerate(sorted(rejected, key=lambda verdict: verdict.rejected_by != "reading")):
-            if number < SHOWN or verdict.rejected_by == "reading":
-                print(f"Rejected {verdict.video}: {verdict.why}")
+        rejected = [decision for decision in report.videos if decision.rejected_by]
+        for number, decision in enumerate(sorted(rejected, key=lambda decision: decision.rejected_by != "reading")):
+            if number < SHOWN or decision.rejected_by == "reading":
+                print(f"Rejected {decision.video}: {decision.why}")
         for level in report.funnel:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in level.reasons.items())
             print(f"{level.videos:>9,} {level.name}{f' (out: {reasons})' if reasons else ''}")
         if model is None:
             print("Nothing was checked for sensitive content: that takes --model")
-        print(f"Kept {report.funnel[-1].videos:,} in {arguments.out}. Every verdict is in {curation.reports[1]}")
+        print(f"Kept {report.funnel[-1].videos:,} in {arguments.out}. Every decision is in {curation.reports[1]}")

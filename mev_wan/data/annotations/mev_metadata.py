@@ -78,7 +78,7 @@ def _add_hashes(takes: list[Take], path: Path) -> None:
 
 
 def _attach(owner: Take | EventRecord, row: Fields) -> None:
-    """In place, as nobody else holds these yet, and copies would take a tenth more memory."""
+    """Mutates a frozen object, which is safe because no caller has seen it yet."""
     object.__setattr__(owner, "metadata", row)
 
 

@@ -1,4 +1,4 @@
-"""Reading a dataset's annotations, where one broken entry must not cost the rest."""
+"""Reading a dataset's annotations. A broken entry is reported and the rest is kept."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ from mev_wan.data.annotations.formats.tables import table_entries
 from mev_wan.data.annotations.formats.time_units import is_unit
 from mev_wan.data.annotations.mev_metadata import add_metadata
 from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
-from mev_wan.data.collector import collector_paused
+from mev_wan.data.video.media import is_hidden
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, open_text
 
@@ -52,16 +52,15 @@ def read_annotations(
     if time_unit is not None and not is_unit(time_unit):
         raise InputError(f"the time unit must be s, ms, frames or a frame rate such as 25fps, not {time_unit!r}")
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
-    with collector_paused():
-        with located(path):
-            entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
-            entries = map(_with_stand_ins, entries) if uncaptioned == "marked" else entries
-            results = list(build_takes(entries, uncaptioned is True))
-            if not results:
-                raise InputError("holds no events")
-        takes = [result for result in results if isinstance(result, Take)]
-        skips = [Skipped(f"{path}: {skip.place}", skip.reason) for skip in results if isinstance(skip, Skipped)]
-        skips += add_metadata(takes, path)
+    with located(path):
+        entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
+        entries = map(_with_placeholder_captions, entries) if uncaptioned == "marked" else entries
+        results = list(build_takes(entries, uncaptioned is True))
+        if not results:
+            raise InputError("holds no events")
+    takes = [result for result in results if isinstance(result, Take)]
+    skips = [Skipped(f"{path}: {skip.place}", skip.reason) for skip in results if isinstance(skip, Skipped)]
+    skips += add_metadata(takes, path)
     for skip in skips:
         (on_skip or _warn)(skip)
     return takes
@@ -88,7 +87,7 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
 
 def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
     """LosslessCut's projects; else CSV files; else a text beside each clip. A broken file loses only its own video."""
-    found = sorted(file for file in folder.rglob("*") if not _is_hidden(file.relative_to(folder)) and file.is_file())
+    found = sorted(file for file in folder.rglob("*") if not is_hidden(file, folder) and file.is_file())
     captions = [text for texts in pair_clips(found).values() for text in texts]
     projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
     for table in tables if projects else ():
@@ -121,11 +120,7 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
         yield entry
 
 
-def _is_hidden(name: Path) -> bool:
-    return any(part.startswith(".") for part in name.parts)
-
-
-def _with_stand_ins(entry: Entry | Skipped) -> Entry | Skipped:
+def _with_placeholder_captions(entry: Entry | Skipped) -> Entry | Skipped:
     for event in entry.events if isinstance(entry, Entry) else ():
         if isinstance(event, dict) and event.get(NEEDS_CAPTION) and not event.get("caption"):
             event["caption"] = UNCAPTIONED

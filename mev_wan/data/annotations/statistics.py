@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Measurements:
-    """A value for each video or event. `summary` condenses them, and `plots` draws them."""
+    """A value for each video or event. `summary` condenses them, and `draw` plots them."""
 
     video_seconds: list[float] = field(default_factory=list)
     event_seconds: list[float] = field(default_factory=list)

@@ -9,7 +9,7 @@ from mev_wan.timeline.events import event_order
 from mev_wan.timeline.fields import as_mapping, text_field
 
 PROMPT_KEYS = {"short": "short_caption", "middle": "middle_caption", "long": "long_caption"}
-UNCAPTIONED = "(no caption yet)"  # stands in on an Event, which cannot be empty; a file holds "" and NEEDS_CAPTION
+UNCAPTIONED = "(no caption yet)"  # since an Event's caption cannot be empty; saved as "" with NEEDS_CAPTION
 NEEDS_CAPTION = "needs_caption"
 RELEASE_HASH = "raw_720p_sha256"
 SOURCE_VIDEO = "source_video"  # where several takes describe one video

@@ -11,7 +11,7 @@ from mev_wan.data.annotations.formats.columns import EXTRA, Kind, Owner, column_
 from mev_wan.data.annotations.formats.entries import Fields, id_field
 from mev_wan.data.annotations.labels import SCORES
 from mev_wan.data.annotations.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, global_captions
-from mev_wan.errors import InputError, located
+from mev_wan.errors import InputError, located, printable
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.spreadsheet import as_text
 from mev_wan.timeline import Event
@@ -64,7 +64,7 @@ def _event(event: Event, record: EventRecord) -> Fields:
 
 def _dumps(value: object) -> str:
     """Half of a surrogate pair, which UTF-8 cannot hold, goes back to being an escape."""
-    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()
+    return printable(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _write_json(path: Path, videos: list[Fields]) -> None:
@@ -131,5 +131,5 @@ def _fits(value: Any, kind: Kind) -> bool:
     if type(value) not in _TYPES[kind]:
         return False
     if kind == "text":
-        return bool(value) and (value.isascii() or value.encode(errors="replace").decode() == value)
+        return bool(value) and printable(value) == value
     return abs(value) < 2**53

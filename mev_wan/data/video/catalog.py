@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from threading import Lock
-from unicodedata import normalize
 
-from mev_wan.data.video.media import COMMON_SUFFIXES, VIDEO_SUFFIXES, Media, index_shard
+from mev_wan.data.video.media import COMMON_SUFFIXES, VIDEO_SUFFIXES, Media, fold_name, index_shard
 from mev_wan.errors import InputError
 
 # A name with no suffix finds these only if there is no common video: they may be a camera's original or a thumbnail.
@@ -74,8 +73,3 @@ class _Names:
         if name in self._full:
             return [self._full[name]]
         return self._exact.get(name) or self._folded.get(fold_name(name)) or self._rarer.get(fold_name(name), [])
-
-
-def fold_name(name: str) -> str:
-    """One spelling for the names that macOS and Windows take for the same: in either case, with accents either way."""
-    return normalize("NFC", name).casefold()

@@ -1,38 +1,34 @@
-"""Decoding a video into frames with their times on screen, skipping unwanted frames and refusing damaged files."""
+"""Decoding a video into frames with their times on screen, seeking over long gaps and refusing damaged files."""
 
 import math
-from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import av
-from av import Packet, VideoStream
+from av import VideoStream
 from av.container import InputContainer
 
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 
-_WORTHWHILE = 1.0  # seconds; a jump empties the decoder, so a shorter one gains little
+_SHORTEST_JUMP = 1.0  # seconds; a jump empties the decoder, so a shorter one gains little
 _REORDERING = 0.25  # seconds by which an index's decoding times may precede the times of display
-_ROUNDING = 1e-4  # seconds
-_LOOKAHEAD = 4  # packets
+_HEADER_SLACK = 0.1  # seconds, beyond one frame, by which an intact file may fall short of its header's length
+_SOUND_LEAD = 0.03  # seconds by which an audio encoder's padding starts the sound early
 
 
 class Seeker:
-    """`wanted()` is the next second that the reader needs, and `times` are all of them, if they are known."""
+    """Jumps over frames that nobody needs. `wanted()` is the next second that the reader does need."""
 
-    def __init__(self, wanted: Callable[[], float], times: Sequence[float] | None) -> None:
-        self._wanted, self._times = wanted, times
-        self._origin: float | None = None
+    def __init__(self, wanted: Callable[[], float]) -> None:
+        self._wanted = wanted
         self.target: float | None = None  # of the latest jump
-        self.has_skipped = False
 
     def jump(self, container: InputContainer, stream: VideoStream, origin: float, now: float) -> bool:
         """Go to the last keyframe before the wanted second, if that lies ahead. `origin` is time 0's timestamp."""
-        wanted, self._origin = self._wanted(), origin
-        if wanted - now < _WORTHWHILE or wanted == self.target or not stream.time_base or not _is_trusted(container):
+        wanted = self._wanted()
+        if wanted - now < _SHORTEST_JUMP or wanted == self.target or not stream.time_base or not _has_index(container):
             return False
         stamp = int((origin + wanted - _REORDERING) / stream.time_base)
         # FFmpeg reads Matroska's index only at the first seek.
@@ -40,47 +36,13 @@ class Seeker:
             entry = stream.index_entries.search_timestamp(stamp)
             if entry < 0 or stream.index_entries[entry].timestamp * stream.time_base <= origin + now + _REORDERING:
                 return False
-        self.target, self.has_skipped = wanted, True
+        self.target = wanted
         container.seek(stamp, stream=stream)
         return True
 
-    def thinned(self, container: InputContainer, stream: VideoStream, packets: Iterator[Packet]) -> Iterator[Packet]:
-        """The same packets, with the decoder told before each whether it may drop a frame that no other builds on.
 
-        H.264 alone: HEVC calls a frame "non-reference" even when a higher temporal layer needs it.
-        """
-        if self._times is None or stream.codec_context.name != "h264" or not _is_trusted(container):
-            yield from packets
-            return
-        tick = float(stream.time_base or 0)
-        coming: deque[Packet] = deque()
-        stamps: deque[int] = deque(maxlen=4 * _LOOKAHEAD)
-        while True:
-            while len(coming) <= _LOOKAHEAD and (packet := next(packets, None)) is not None:
-                coming.append(packet)
-                if packet.pts is not None and not packet.is_discard:
-                    stamps.append(packet.pts)
-            if not coming:
-                return
-            packet, unwanted = coming.popleft(), False
-            if (pts := packet.pts) is not None and self._origin is not None:
-                # Any later frame bounds this one's time on screen, which a packet's own duration need not.
-                later = min((stamp for stamp in stamps if stamp > pts), default=None)
-                unwanted = later is not None and (
-                    bisect_left(self._times, pts * tick - self._origin - _ROUNDING)
-                    == bisect_left(self._times, later * tick - self._origin)
-                )
-            self.has_skipped |= unwanted
-            stream.codec_context.skip_frame = "NONREF" if unwanted else "DEFAULT"
-            yield packet
-
-
-def _is_trusted(container: InputContainer) -> bool:
+def _has_index(container: InputContainer) -> bool:
     return any(name in container.format.name for name in ("mp4", "matroska"))
-
-
-_HEADER_SLACK = 0.1  # seconds, beyond one frame, by which an intact file may fall short of its header's length
-_SOUND_LEAD = 0.03  # seconds by which an audio encoder's padding starts the sound early
 
 
 @contextmanager
@@ -102,7 +64,7 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                     raise InputError("animated WebP is not supported; save the video as MP4")
                 if any(entry.pos + entry.size > file.size for entry in stream.index_entries):
                     raise InputError("truncated: its index lists frames past the end of the file")
-                # Decoders paint over damage by default. H.264's marks such frames, and would explode at a clean cut.
+                # Decoders hide damage by default. H.264's marks it, and this option would reject a clean cut.
                 if stream.codec_context.name != "h264":
                     stream.codec_context.options = {"err_detect": "explode"}
                 yield container, stream
@@ -117,14 +79,14 @@ class Shown(NamedTuple):
     delay: float  # of the video's first frame, which also stands for the time before it
 
 
-def timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
+def timed_frames(media: Media, seeker: Seeker | None = None) -> Iterator[Shown]:
     """The frames in order, always with those that `seeker` wants. The others may be left out or repeated."""
     try:
         yield from _timed_frames(media, seeker)
     except InputError:
-        if seeker is None or not seeker.has_skipped:
+        if seeker is None or seeker.target is None:
             raise
-        # An intact file may have a wrong index, or keyframes that lean on earlier frames.
+        # An intact file may have a wrong index, or keyframes that depend on earlier frames.
         yield from _timed_frames(media, None)
 
 
@@ -145,7 +107,7 @@ def video_seconds(media: Media) -> float:
 def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
     with open_video(media) as (container, stream):
         aspect = float(stream.sample_aspect_ratio or 1)
-        frames = _frames(container, stream, seeker)
+        frames = _frames(container, stream)
         shown, origin, delay, end, latest_start = None, None, 0.0, 0.0, math.inf
         while (frame := next(frames, None)) is not None:
             if (stamp := _timestamp(container, stream, frame)) is None:
@@ -161,7 +123,7 @@ def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
                 raise InputError("a seek went too far")
             shown, end = frame, start + _duration(stream, frame)
             if seeker is not None and origin is not None and seeker.jump(container, stream, origin, start):
-                frames, shown, latest_start = _frames(container, stream, seeker), None, seeker.target or 0.0
+                frames, shown, latest_start = _frames(container, stream), None, seeker.target or 0.0
         if shown is None:
             raise InputError("has no video frames")
         yield Shown(shown, end, aspect, delay)
@@ -189,10 +151,9 @@ def _period(stream: av.VideoStream) -> float:
     return 1 / float(stream.guessed_rate or 25)
 
 
-def _frames(container: InputContainer, stream: av.VideoStream, seeker: Seeker | None) -> Iterator[av.VideoFrame]:
-    packets = _packets(container, stream)
+def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     keyed = False
-    for packet in packets if seeker is None else seeker.thinned(container, stream, packets):
+    for packet in _packets(container, stream):
         keyed |= packet.is_keyframe
         try:
             frames = stream.decode(packet)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
+from unicodedata import normalize
 
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import hash_stream
@@ -15,6 +16,16 @@ from mev_wan.files.content import hash_stream
 COMMON_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm"}
 VIDEO_SUFFIXES = COMMON_SUFFIXES | {".3gp", ".flv", ".m2ts", ".mts", ".mxf", ".ogv", ".wmv"}
 MAX_COPIED = 64 << 20  # bytes of a tar member
+
+
+def fold_name(name: str) -> str:
+    """One spelling for names that macOS and Windows treat as equal: any letter case, and accents stored either way."""
+    return normalize("NFC", name).casefold()
+
+
+def is_hidden(path: Path, root: Path) -> bool:
+    """Such as a killed writer's scratch folder, or the `._clip.mp4` that macOS leaves in an archive."""
+    return any(part.startswith(".") for part in path.relative_to(root).parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +75,9 @@ class ByteRange(io.RawIOBase):
         self._file, self._offset, self.size, self._position = file, offset, size, 0
 
     def native(self) -> BinaryIO:
-        """These bytes with no Python behind them, in which PyAV would swallow a Ctrl-C and then report damage."""
+        """These bytes as a file implemented in C. In a Python `read`, PyAV swallows Ctrl-C and then reports damage."""
         if self._offset == 0:
-            return io.FileIO(self._file.fileno(), closefd=False)  # nameless, so that no suffix sways FFmpeg's guess
+            return io.FileIO(self._file.fileno(), closefd=False)  # no name, so FFmpeg goes by content, not suffix
         self._file.seek(self._offset)
         return io.BytesIO(self._file.read(self.size)) if self.size <= MAX_COPIED else cast(BinaryIO, self)
 

@@ -65,7 +65,7 @@ class Picture:
 
 def corrections(media: Media) -> list[str]:
     """The steps that reading this video adds to a plain decode, such as deinterlacing. Empty for most videos."""
-    first = next(timed_frames(media, None))
+    first = next(timed_frames(media))
     steps = _filters(first.frame)
     if first.frame.color_trc in _HDR:
         steps.append("HDR")

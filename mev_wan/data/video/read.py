@@ -45,7 +45,7 @@ def frames_at(
     def wanted() -> float:
         return needed if time == math.inf else time
 
-    for shown in timed_frames(media, Seeker(wanted, times if isinstance(times, list) else None)):
+    for shown in timed_frames(media, Seeker(wanted)):
         if time + _EPSILON < shown.until:
             pixels = picture(shown)
             while time + _EPSILON < shown.until:

@@ -34,7 +34,7 @@ class Encoders:
         self._vae: AutoencoderKLWan | None = None
         self._text: MEVWanPipeline | None = None
         self.fingerprint = model.fingerprint(*ENCODERS)
-        self.texts: dict[str, str] = {}  # by key, all that `text_key` has seen
+        self.texts: dict[str, str] = {}  # every text given to `text_key`, by its key
 
     def text_key(self, text: str) -> str:
         key = content_key("text", self.fingerprint, self._max_tokens, str(self._text_dtype), text)
@@ -42,7 +42,7 @@ class Encoders:
         return key
 
     def encode_clips(self, frames: np.ndarray) -> Sequence[Tensor]:
-        """Never in tiles, which would give other latents under the same keys."""
+        """The VAE's tiling stays off: it would give different latents for the same cache keys."""
         try:
             if self._vae is None:
                 self._unload()

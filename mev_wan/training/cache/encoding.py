@@ -22,16 +22,19 @@ from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track
 from mev_wan.training.cache.encoders import Encoders
 from mev_wan.training.cache.manifest import Sample
-from mev_wan.training.cache.samples import Job
+from mev_wan.training.cache.samples import TakeSamples
 from mev_wan.training.cache.store import is_finished, write_tensor
 
 Item = TypeVar("Item")
 
 ENCODE_PIXELS = 2**21  # in one call of the VAE: many toy clips, or one real one
 BATCHES_AHEAD = 2
+_HEADER = 128  # bytes of a safetensors file with one tensor
+_BLOCK = 4096
+_RECORD_BYTES = 2048  # for each sample, in the manifest and the ledger
 
 
-class Work(NamedTuple):
+class TakeClips(NamedTuple):
     """The clips to make from one take."""
 
     take: Take
@@ -39,19 +42,19 @@ class Work(NamedTuple):
     times: dict[str, NDArray[np.float64]]  # by key
 
 
-def clip_work(jobs: Sequence[Job], missing: set[str]) -> list[Work]:
+def clips_to_encode(takes: Sequence[TakeSamples], missing: set[str]) -> list[TakeClips]:
     """Each missing clip once, though takes may share footage. The largest first, so that ranks get even shares."""
     works, left = [], set(missing)
-    for job in jobs:
-        pairs = zip(job.groups, job.samples, strict=True)
+    for chosen in takes:
+        pairs = zip(chosen.groups, chosen.samples, strict=True)
         if times := {s.latents: group.source_times(s.shape[0]) for group, s in pairs if s.latents in left}:
-            works.append(Work(job.take, job.samples[0].shape[1:], times))
+            works.append(TakeClips(chosen.take, chosen.samples[0].shape[1:], times))
             left.difference_update(times)
     return sorted(works, key=lambda work: -math.prod(work.size) * sum(map(len, work.times.values())))
 
 
-def encode_clips(works: Sequence[Work], footage: Footage, encoders: Encoders, cache: Path) -> dict[str, str]:
-    """Returns, by key, why a clip's take could not be read."""
+def encode_clips(works: Sequence[TakeClips], footage: Footage, encoders: Encoders, cache: Path) -> dict[str, str]:
+    """Returns the error for each key whose video could not be read."""
     faults: dict[str, str] = {}
     with _read_ahead(_batches(works, footage, faults)) as batches:
         for keys, frames in batches:
@@ -68,11 +71,11 @@ def encode_texts(keys: Sequence[str], encoders: Encoders, cache: Path) -> None:
 
 
 def _batches(
-    works: Sequence[Work], footage: Footage, faults: dict[str, str]
+    works: Sequence[TakeClips], footage: Footage, faults: dict[str, str]
 ) -> Iterator[tuple[list[str], NDArray[np.uint8]]]:
     waiting: dict[tuple[int, ...], dict[str, list[NDArray[np.uint8]]]] = defaultdict(dict)  # by shape, then by key
     largest = max((math.prod(work.size) * len(times) for work in works for times in work.times.values()), default=0)
-    # Reused in turn, one for the VAE and one for each batch ahead: fresh pages can cost as much as the scaling.
+    # One buffer for the VAE and one for each batch ahead, reused: allocating takes as long as resizing the frames.
     buffers = cycle([np.empty(3 * max(largest, ENCODE_PIXELS), np.uint8) for _ in range(1 + BATCHES_AHEAD)])
 
     def batch(shape: tuple[int, ...]) -> tuple[list[str], NDArray[np.uint8]]:
@@ -110,11 +113,6 @@ def _read_ahead(items: Iterator[Item]) -> Iterator[Iterator[Item]]:
         pool.shutdown(cancel_futures=True)
 
 
-_HEADER = 128  # bytes of a safetensors file with one tensor
-_BLOCK = 4096
-_RECORD_BYTES = 2048  # for each sample, in the manifest and the ledger
-
-
 def missing_keys(cache: Path, samples: Sequence[Sample], encoders: Encoders) -> set[str]:
     """The tensors still to be made. Says how much room they need, and refuses if there is less."""
     wanted = {encoders.text_key("")}.union(*(sample.keys for sample in samples))
@@ -127,7 +125,7 @@ def missing_keys(cache: Path, samples: Sequence[Sample], encoders: Encoders) -> 
     if needed > free:
         raise InputError(
             f"{cache}: {work}, and only {decimal(free)} is free; "
-            "make room, or cache less with --longest-only, --max-events, --prompts or a smaller size"
+            "make room, or cache less with --prompts short, a smaller size or, with --paper, --longest-only"
         )
     print(f"{work}, of {decimal(free)} free; {len(wanted - missing):,} are cached already", file=sys.stderr)
     return missing

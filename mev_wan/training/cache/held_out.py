@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class CacheSplit:
-    """A cache's split as it stands now: the named or remembered manifest's, or without one the ledger's copy."""
+    """A cache's current split: from the `named` manifest, else the one it last used, else the ledger's copy."""
 
     def __init__(self, cache: Path, named: Path | None = None) -> None:
         self.cache, self.ledger = cache, ledger.read(cache)
@@ -43,7 +43,7 @@ class CacheSplit:
             self.splits = read_stored(path, Splits).with_withdrawals_of(self.splits)
 
     def takes_to_hash(self, plan: Plan) -> list[Take]:
-        """Where any video is kept out, all of them: a copy may have any name."""
+        """If any video is held out or withdrawn, every take is hashed, since its copy may have any name."""
         if not (self.is_split or self.splits.withdrawn or plan.excluded):
             return [take for take, _ in plan.takes]
         return plan.annotated + unannotated(self.splits.held_out() | plan.excluded, plan.annotated)
@@ -51,7 +51,7 @@ class CacheSplit:
     def update(self, plan: Plan, hashes: Mapping[str, str]) -> tuple[dict[str, Split], dict[str, str]]:
         """Place and withdraw the plan's videos. Gives each take's split, and the reason for each that is kept out."""
         added, earlier = content_of(plan.annotated, hashes), self.splits
-        if not self.is_split:  # a name's earlier content is of no account here
+        if not self.is_split:  # with no split, it does not matter what a file of this name held before
             earlier = earlier.model_copy(update={"content": earlier.content | dict.fromkeys(hashes, ())})
         unmatched: list[str] = []
         others = self._other_content(plan, hashes)
@@ -62,7 +62,7 @@ class CacheSplit:
             self.ledger.split_paths = [str(whole)]
             with suppress(ValueError):  # Windows has no relative path to another drive
                 self.ledger.split_paths.insert(0, os.path.relpath(whole, self.cache.resolve()))
-        elif self.is_split:  # a draw of ours might differ from the manifest's
+        elif self.is_split:  # the manifest is gone, and might place new videos otherwise, so leave them out
             known = earlier.videos.keys() | {id for id in splits.videos if hash_text(id) in earlier.former}
             splits.videos = {id: split for id, split in splits.videos.items() if id in known}
         self.ledger.splits, self.ledger.real_speed = splits, plan.grouping.real_speed
@@ -107,13 +107,13 @@ class CacheSplit:
         return content
 
     def _other_content(self, plan: Plan, hashes: Mapping[str, str]) -> dict[str, set[str]]:
-        """What the cache and the footage know besides the annotated files: videos that are gone, and earlier bytes."""
+        """Content hashes beyond those of the annotated files: of deleted videos, and of earlier versions of a file."""
         others = {id: set(keys) for id, keys in self.remembered.content.items() if id not in hashes}
         for id, versions in self.ledger.takes.items():
             if id not in hashes or id in plan.excluded:
                 others.setdefault(id, set()).update(versions)
             others |= {content: {content} for content in versions if content in plan.excluded}
-        # A listed file that is no take's whole video may be one event's: it must not pass for a match.
+        # An excluded name may find one event's file. That withdraws no take, so it must not count as a match.
         annotated = {hashes.get(take.id) for take in plan.annotated}
         for id, content in hashes.items():
             if content in annotated or id in self.splits:

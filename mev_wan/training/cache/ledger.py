@@ -18,7 +18,7 @@ class Ledger(BaseModel):
     format_version: Literal[1] = 1
     takes: dict[str, dict[str, list[str]]] = {}  # take id → content hash → keys
     splits: Splits | None = None  # as the latest `prepare` saw them
-    split_paths: list[str] = []  # of the split manifest: from the cache, in case both move, and from the root
+    split_paths: list[str] = []  # the split manifest's path: relative to the cache, in case both move, and absolute
     real_speed: bool = False  # how the latest `prepare` made its groups, which the next one keeps to
 
     def hashes_of(self, samples: Iterable[Sample]) -> dict[str, set[str]]:
@@ -39,7 +39,7 @@ def has_paper_groups(cache: Path) -> bool:
 
 
 def record(cache: Path, keys: Mapping[tuple[str, str], set[str]]) -> None:
-    """Add keys by (take id, content hash). This comes before their tensors, so that a killed run's are known too."""
+    """Add keys by (take id, content hash). Call it before encoding, so that a killed run's tensors are known too."""
     ledger = read(cache)
     for (take, content), more in keys.items():
         versions = ledger.takes.setdefault(take, {})
@@ -50,13 +50,13 @@ def record(cache: Path, keys: Mapping[tuple[str, str], set[str]]) -> None:
 def withdraw(cache: Path, excluded: Collection[str]) -> None:
     """Remove the videos with these ids or content hashes. A kill at any point leaves work that a rerun completes."""
     ledger = read(cache)
-    takes, doomed = set(), set[str]()
+    takes, to_delete = set(), set[str]()
     for take, versions in ledger.takes.items():
         for content, keys in versions.items():
             if keys and (take in excluded or content in excluded):
                 takes.add(take)
-                doomed.update(keys)
-                versions[content] = []  # the hash stays, so that a copy is known for one
+                to_delete.update(keys)
+                versions[content] = []  # the hash stays, to recognise later copies
     if not takes:
         return
     if (cache / MANIFEST).exists():
@@ -66,6 +66,6 @@ def withdraw(cache: Path, excluded: Collection[str]) -> None:
             write_record(cache / MANIFEST, manifest)
         else:
             (cache / MANIFEST).unlink()
-    for key in doomed.difference(*(keys for versions in ledger.takes.values() for keys in versions.values())):
+    for key in to_delete.difference(*(keys for versions in ledger.takes.values() for keys in versions.values())):
         tensor_path(cache, key).unlink(missing_ok=True)
     write_record(cache / LEDGER, ledger)

@@ -58,7 +58,7 @@ class Buckets:
         return min(self.sizes, key=distance)
 
     def length_for(self, group: EventGroup, max_speedup: float | None) -> int:
-        """The nearest to the group's own length among those that keep to the cap, or else the longest."""
+        """The length nearest to the group's own among those within `max_speedup`, or else the longest."""
         natural = (group.end - group.start) * self.fps
         allowed = [n for n in self.lengths if max_speedup is None or group.speedup(n, self.fps) <= max_speedup]
         return min(allowed, key=lambda length: (abs(length - natural), -length), default=self.lengths[-1])

@@ -11,12 +11,12 @@ from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.runtime import Ranks
 from mev_wan.training.cache import ledger
 from mev_wan.training.cache.encoders import Encoders
-from mev_wan.training.cache.encoding import clip_work, encode_clips, encode_texts, missing_keys
+from mev_wan.training.cache.encoding import clips_to_encode, encode_clips, encode_texts, missing_keys
 from mev_wan.training.cache.held_out import CacheSplit
 from mev_wan.training.cache.manifest import MANIFEST, Manifest, Sample
 from mev_wan.training.cache.plan import Plan
-from mev_wan.training.cache.samples import Jobs
-from mev_wan.training.cache.store import claimed, write_record
+from mev_wan.training.cache.samples import Selection
+from mev_wan.training.cache.store import locked_cache, write_record
 from mev_wan.training.cache.survey import survey_takes
 
 
@@ -33,21 +33,23 @@ def prepare(plan: Plan, footage: Footage, model: ModelFolder, out: Path, device:
     with ranks.joined(), ExitStack() as held:
         encoders = Encoders(model, ranks.device(device), plan.settings.max_sequence_length)
         empty_prompt = encoders.text_key("")
-        ranks.first(held.enter_context, claimed(out))
+        ranks.first(held.enter_context, locked_cache(out))
 
         takes = ranks.first(lambda: CacheSplit(out, plan.split).takes_to_hash(plan))
         surveys, faults = survey_takes(takes, footage, len(plan.grouping.buckets.sizes) > 1, out, ranks)
         hashes = {id: survey.fingerprint for id, survey in surveys.items()}
         # Read again, as the manifest may have been changed during the hashing.
         splits, kept_out = ranks.first(lambda: CacheSplit(out, plan.split).update(plan, hashes))
-        jobs = Jobs(plan, footage, encoders)
-        jobs.collect(surveys, faults | kept_out, splits)
-        missing = ranks.first(missing_keys, out, _samples(jobs), encoders)
-        ranks.first(ledger.record, out, jobs.keys_by_video(empty_prompt))
+        selection = Selection(plan, footage, encoders)
+        selection.collect(surveys, faults | kept_out, splits)
+        missing = ranks.first(missing_keys, out, _samples(selection), encoders)
+        ranks.first(ledger.record, out, selection.keys_by_video(empty_prompt))
 
-        for unread in ranks.each(encode_clips, ranks.share(clip_work(jobs.jobs, missing)), footage, encoders, out):
-            jobs.drop(unread)
-        samples = _samples(jobs)
+        for unread in ranks.each(
+            encode_clips, ranks.share(clips_to_encode(selection.takes, missing)), footage, encoders, out
+        ):
+            selection.drop(unread)
+        samples = _samples(selection)
         texts = {empty_prompt}.union(*(sample.keys for sample in samples)) & missing & encoders.texts.keys()
         by_length = sorted(texts, key=lambda key: (len(encoders.texts[key]), key))
         ranks.each(encode_texts, ranks.share(by_length), encoders, out)
@@ -59,14 +61,14 @@ def prepare(plan: Plan, footage: Footage, model: ModelFolder, out: Path, device:
             settings=plan.settings.replace(num_frames=frames, height=height, width=width),
             empty_prompt=empty_prompt,
             samples=samples,
-            skipped=list(dict.fromkeys([*plan.skipped, *jobs.skipped])),  # a clipped take is grouped twice
-            clipped=jobs.clipped,
+            skipped=list(dict.fromkeys([*plan.skipped, *selection.skipped])),  # a clipped take is grouped twice
+            clipped=selection.clipped,
         )
         ranks.first(write_record, out / MANIFEST, manifest)
     return manifest
 
 
-def _samples(jobs: Jobs) -> list[Sample]:
-    if not jobs.jobs:
-        raise InputError(f"nothing is left to cache; the first to be left out is {jobs.skipped[0]}")
-    return [sample for job in jobs.jobs for sample in job.samples]
+def _samples(selection: Selection) -> list[Sample]:
+    if not selection.takes:
+        raise InputError(f"nothing is left to cache; the first to be left out is {selection.skipped[0]}")
+    return [sample for take in selection.takes for sample in take.samples]

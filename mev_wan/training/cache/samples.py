@@ -15,7 +15,7 @@ from mev_wan.training.cache.survey import Survey
 _ROUNDING = 1e-3  # seconds by which an event may end past its video, as times are written
 
 
-class Job(NamedTuple):
+class TakeSamples(NamedTuple):
     """One take's samples, which all have one height and width."""
 
     take: Take
@@ -25,11 +25,13 @@ class Job(NamedTuple):
 
 
 @dataclass
-class Jobs:
+class Selection:
+    """The samples to cache, by take, and what was left out or clipped on the way."""
+
     plan: Plan
     footage: Footage
     encoders: Encoders
-    jobs: list[Job] = field(default_factory=list)
+    takes: list[TakeSamples] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     clipped: list[Skipped] = field(default_factory=list)
 
@@ -43,18 +45,19 @@ class Jobs:
     def drop(self, unread: Mapping[str, str]) -> None:
         """Leave out each take that has one of these latents, for the reason given with it."""
         kept = []
-        for job in self.jobs:
-            if reasons := [unread[sample.latents] for sample in job.samples if sample.latents in unread]:
-                self.skipped.append(skipped_take(job.take, reasons[0]))
+        for chosen in self.takes:
+            if reasons := [unread[sample.latents] for sample in chosen.samples if sample.latents in unread]:
+                self.skipped.append(skipped_take(chosen.take, reasons[0]))
             else:
-                kept.append(job)
-        self.jobs = kept
+                kept.append(chosen)
+        self.takes = kept
 
     def keys_by_video(self, empty_prompt: str) -> dict[tuple[str, str], set[str]]:
         """By take id and content hash. The empty prompt belongs to no video."""
         return {
-            (job.take.id, job.fingerprint): {key for sample in job.samples for key in sample.keys} - {empty_prompt}
-            for job in self.jobs
+            (chosen.take.id, chosen.fingerprint): {key for sample in chosen.samples for key in sample.keys}
+            - {empty_prompt}
+            for chosen in self.takes
         }
 
     def _add(self, take: Take, groups: list[EventGroup], survey: Survey, split: Literal["train", "validation"]) -> None:
@@ -64,21 +67,21 @@ class Jobs:
             take, groups = shorter, self.plan.grouping.groups(shorter, self.skipped)
         buckets = self.plan.grouping.buckets
         size = buckets.size_for(*survey.size) if survey.size else buckets.sizes[0]
-        # Where each event's own file starts decides which pixels a time means.
+        # With one file for each event, the events' spans decide which frames are read, so they enter the key.
         spans = [(event.start, event.end) for event in take.timeline.events] if survey.seconds is None else None
         source = content_key(self.encoders.fingerprint, survey.fingerprint, spans, *survey.corrections)
-        job = Job(take, survey.fingerprint, [], [])
+        chosen = TakeSamples(take, survey.fingerprint, [], [])
         for group in groups:
             if (gap := self.footage.unfilmed_seconds(take, group.start, group.end)) > MAX_UNFILMED:
                 self.skipped.append(skipped_group(take, group, f"{gap:.2f} s between its events' files has no footage"))
             else:
-                job.groups.append(group)
-                job.samples.append(self._sample(take, group, source, size, split))
-        if job.samples:
-            self.jobs.append(job)
+                chosen.groups.append(group)
+                chosen.samples.append(self._sample(take, group, source, size, split))
+        if chosen.samples:
+            self.takes.append(chosen)
 
     def _clip(self, take: Take, seconds: float) -> Take | None:
-        """The take within its video's real length."""
+        """The take, cut off where its video really ends."""
         kept = []
         for event, record in zip(take.timeline.events, take.records, strict=True):
             place = f"take {take.id}, the event from {event.start:g} to {event.end:g} s"

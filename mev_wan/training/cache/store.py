@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def claimed(cache: Path) -> Iterator[None]:
+def locked_cache(cache: Path) -> Iterator[None]:
     """Keep other runs out, which makes it safe to clear what a killed one left."""
     with locked(cache, "prepare"):
         clear_partial(cache, *cache.glob("tensors/*/"))

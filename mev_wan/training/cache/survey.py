@@ -30,8 +30,8 @@ class Survey(NamedTuple):
 
 class _Memory(BaseModel):
     format_version: Literal[1] = 1
-    footage: dict[str, Survey] = {}  # by the files' places, lengths and dates
-    surveys: dict[str, tuple[str, Any, Any]] = {}  # with lengths counted from the first frame: only the hashes hold
+    footage: dict[str, Survey] = {}  # by a hash of the files' paths, sizes and dates
+    surveys: dict[str, tuple[str, Any, Any]] = {}  # in older caches, whose lengths differ: only its hashes are used
 
 
 def survey_takes(
@@ -39,7 +39,7 @@ def survey_takes(
 ) -> tuple[dict[str, Survey], dict[str, str]]:
     """By take id: the surveys, and why the other takes cannot be read."""
     memory = _Memory()
-    with suppress(InputError):  # it only saves time
+    with suppress(InputError):  # a damaged file only means hashing again
         memory = read_stored(cache / SURVEYS, _Memory)
 
     def examine(take: Take) -> tuple[str, str, Survey | str]:
@@ -56,7 +56,7 @@ def survey_takes(
     step = _TAKES_A_ROUND * ranks.count
     with ThreadPoolExecutor(_THREADS) as pool:
         for first in track(range(0, len(takes), step), "Hashing videos"):
-            news = {}
+            fresh = {}
             mine = pool.map(examine, ranks.share(takes[first : first + step]))
             by_rank: list[list[Any]] = ranks.each(list, mine)
             for results in by_rank:
@@ -64,8 +64,8 @@ def survey_takes(
                     if isinstance(result, str):
                         faults[take_id] = result
                     else:
-                        surveys[take_id] = news[stamp] = result
-            if not news.items() <= memory.footage.items():
-                memory.footage |= news
+                        surveys[take_id] = fresh[stamp] = result
+            if not fresh.items() <= memory.footage.items():
+                memory.footage |= fresh
                 ranks.first(write_record, cache / SURVEYS, memory)
     return surveys, faults

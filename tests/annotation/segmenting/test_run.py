@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mev_wan import Event, Timeline
 from mev_wan.annotation.marks import makers, spans_of
 from mev_wan.annotation.segmenting import embedded
-from mev_wan.annotation.segmenting.boundaries import boundaries, stitch, windows
+from mev_wan.annotation.segmenting.boundaries import boundaries, overlapping_chunks, stitch
 from mev_wan.data import UNCAPTIONED, read_annotations, write_video
 from mev_wan.data.video.media import Media
 from mev_wan.toy import world
@@ -40,7 +40,7 @@ def footage(tmp_path):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.integers(2, 60), st.floats(4, 30), st.sets(st.integers(1, 59)), st.randoms())
 def test_windows_neither_lose_nor_repeat_a_boundary(seconds, length, marks, random):
-    truth, spans = sorted(mark for mark in marks if mark < seconds), windows(seconds, length)
+    truth, spans = sorted(mark for mark in marks if mark < seconds), overlapping_chunks(seconds, length)
     assert (spans[0][0], spans[-1][1]) == (0, seconds)
     assert all(end - start <= length + 2e-3 for start, end in spans)
     found = [[time + random.uniform(-0.2, 0.2) for time in truth if start < time < end] for start, end in spans]

@@ -6,7 +6,6 @@ from itertools import combinations
 import pytest
 
 from mev_wan.data import Footage, read_annotations, write_annotations
-from mev_wan.data.annotations.formats import json_stream
 from mev_wan.errors import InputError
 
 PROJECT = """{  // as LosslessCut saves it
@@ -176,27 +175,19 @@ def test_a_folder_of_projects_finds_its_videos(tmp_path):
     assert (skipped[0].place, skipped[0].reason[:15]) == (f"{tmp_path}: c-proj.llc", "not valid JSON5")
 
 
-@pytest.mark.parametrize("indent", [None, 1])
-@pytest.mark.parametrize("decoy", [{}, {"parts": [{"a": 1}, {"uuid": "inner"}]}])
-def test_the_json_window_changes_nothing(tmp_path, monkeypatch, indent, decoy):
-    monkeypatch.setattr(json_stream, "REACH", 40)
-    videos = [{"uuid": '}, {"uuid"é' * (n % 3) ** 5, "n": n * 1.5} | decoy for n in range(60)]
-    text = json.dumps({"total": 60, "videos": videos, "last": 1e9}, indent=indent)
-    (path := tmp_path / "a.json").write_text(text)
-    with path.open() as file:
-        assert list(json_stream.json_items(file)) == [("total", 60), *((None, v) for v in videos), ("last", 1e9)]
-    path.write_text(broken := text.replace("76.5", "76.5 x"))
-    with pytest.raises(json.JSONDecodeError) as reference:
-        json.loads(broken)
-    with pytest.raises(InputError, match=f"line {reference.value.lineno}, column {reference.value.colno}: not valid"):
-        read_annotations(path)
+def test_a_repeated_id_is_listed_and_broken_json_is_located(read):
+    video = '"v": {"timestamps": [[0, 1]], "sentences": ["%s"]}'
+    takes, (skipped,) = read(f"{{{video % 'a'},\n{video % 'b'}}}", "a.json")
+    assert (spans(takes), "same uuid" in skipped) == ({"v": [(0, 1, "a")]}, True)
+    with pytest.raises(InputError, match="line 2, column 1: not valid JSON"):
+        read(f"{{{video % 'a'}\n{video % 'b'}}}", "a.json")
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.json", b'{"videos": [{"uuid": "a", "events": []}', "not valid JSON"),
-        ("a.json", b'[{"a": "' + b"x" * (5 << 20) + b'"}]', "longer than the limit"),
+        ("a.json", b"12", "neither an object nor a list"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.llc", b"{" + b" " * (1 << 19), "limit of 256 KiB"),
         ("a.csv", b"video,start,end,caption\nv,0,1,caf\xe9", "save the file as UTF-8"),

@@ -70,7 +70,7 @@ def assert_same(out, cache):
 
 @pytest.fixture
 def words(toy_release, stock_folder, tmp_path):
-    size = "--height=32", "--width=32", "--num-frames=9"
+    size = "--height=32", "--width=32", "--num-frames=9", "--paper"
     return ["prepare", str(toy_release), f"--model={stock_folder}", f"--out={tmp_path}", "--device=cpu", *size]
 
 

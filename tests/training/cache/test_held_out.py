@@ -50,7 +50,7 @@ class Project:
     def prepare(self, *words, status=0, out="c", **lists):
         """Gives the split of each cached video."""
         size = "--height=16", "--width=16", "--num-frames=5"
-        command = "prepare", "events.csv", "--videos=clips", "--model=nano", f"--out={out}", *size
+        command = "prepare", "events.csv", "--videos=clips", "--model=nano", f"--out={out}", "--paper", *size
         assert self.run(*command, *words, **lists) == status, self.printed.err
         return {sample.take[0]: sample.split for sample in read_manifest(Path(out)).samples}
 

@@ -82,7 +82,7 @@ class Cells:
 
 
 def read_number(text: str) -> float | str | None:
-    """A lone comma is a decimal one. What is no number stays text."""
+    """A lone comma is a decimal one. Text that is not a number is returned as it is."""
     text = _SPACED.sub("", text)
     if (grouped := _GROUPED.fullmatch(text)) and text.count(".") + text.count(",") > 1:
         text = text.replace(grouped[1], "")

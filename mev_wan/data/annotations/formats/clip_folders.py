@@ -7,9 +7,8 @@ from pathlib import Path
 
 from mev_wan.data.annotations.formats.entries import Entry
 from mev_wan.data.annotations.takes import Skipped
-from mev_wan.data.video.catalog import fold_name
 from mev_wan.data.video.decoding import video_seconds
-from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
+from mev_wan.data.video.media import VIDEO_SUFFIXES, Media, fold_name
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.files import read_caption_or_timeline

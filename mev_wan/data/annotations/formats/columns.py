@@ -47,7 +47,7 @@ _MEV = {
 }
 _MEV_NAMES = {column: name for name, column in _MEV.items()}
 
-# Without separators, best first. A lesser name beside a better one is a column like any other.
+# Accepted names, without separators, in order of preference. If a table has two, the second is an ordinary column.
 _SPELLINGS = {
     UUID: "uuid video videoid videoname videofile videofilename videopath mediafilename file filename filepath path "
     "vid vidname youtubeid videouid movie clip clipname source id",

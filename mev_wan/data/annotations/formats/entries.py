@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, EventRecord, Skipped, Take, global_captions
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, printable
 from mev_wan.timeline import Event
 from mev_wan.timeline.fields import seconds_field, span_end, text_field
 
@@ -63,7 +63,7 @@ def id_field(fields: Fields, key: str) -> str | None:
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     text = text_field(fields, key)
-    if not text.isascii() and text.encode(errors="replace").decode() != text:
+    if printable(text) != text:
         raise InputError(f"{key} holds half of a Unicode surrogate pair")
     return text or None
 

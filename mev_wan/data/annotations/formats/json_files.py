@@ -1,5 +1,6 @@
 """JSON annotations, told apart by their keys: MEV, ActivityNet, YouCook2, StoryBench, MEV-Eval, or a table's rows."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -9,34 +10,32 @@ from unicodedata import normalize
 from mev_wan.data.annotations.formats.cells import read_number
 from mev_wan.data.annotations.formats.columns import CAPTION, DURATION, END, START, UUID, Column, lacking, read_header
 from mev_wan.data.annotations.formats.entries import Entry, Fields, build_takes, id_field
-from mev_wan.data.annotations.formats.json_stream import json_items, json_lines, starts_as_lines
 from mev_wan.data.annotations.formats.sheets import sheet_of
 from mev_wan.data.annotations.formats.tables import sheet_entries, with_video_column
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, SOURCE_VIDEO, Skipped, Take
 from mev_wan.errors import InputError, located
-from mev_wan.files.documents import JSON_LINES, open_text
+from mev_wan.files.documents import JSON_LINES, RepeatedKey, open_text, parse_json
 from mev_wan.timeline import Event
 from mev_wan.timeline.fields import as_mapping, list_field, text_field
 
 STORYBENCH_FPS = 8
-RECORD_IDS = "event_ids"  # stays in the entry of a MEV-Eval record, and marks it
+WRAPPERS = {"videos": list, "database": dict}  # MEV's, and that of YouCook2's original files
+RECORD_IDS = "event_ids"  # only a MEV-Eval record's entry has this key
 
 Events = list[Fields | InputError]
 
 
 def json_entries(path: Path, time_unit: str | None = None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
     items: list[tuple[str | int | None, Any]] = []  # each with its key, or its line's number
-    notes, begun = {}, False  # remarks on the whole file; whether a video's entry has been seen
-    with open_text(path) as file:
-        lines = path.suffix.lower() in JSON_LINES or starts_as_lines(file)
-        for key, item in json_lines(file) if lines else json_items(file):
-            if isinstance(key, str) and not isinstance(item, dict) and (not begun or key.strip().lower() in _NOTES):
-                notes[key.strip().lower()] = item
-            else:
-                items.append((key, item))
-                begun = begun or (isinstance(item, dict) and bool(_layout({name.strip().lower() for name in item})))
+    notes, begun = {}, False  # top-level values, such as a frame rate; whether a video's entry has been seen
+    for key, item in _top_level_items(path):
+        if isinstance(key, str) and not isinstance(item, dict) and (not begun or key.strip().lower() in _NOTES):
+            notes[key.strip().lower()] = item
+        else:
+            items.append((key, item))
+            begun = begun or (isinstance(item, dict) and bool(_layout({name.strip().lower() for name in item})))
     timing = {key: notes[key] for key in RATE_KEYS + UNIT_KEYS if key in notes}
     if not begun and _layout(notes):  # the file is one video's entry
         items, begun = [(None, notes | {str(key): item for key, item in items})], True
@@ -59,8 +58,34 @@ def json_entries(path: Path, time_unit: str | None = None, uncaptioned: bool = F
         except InputError as error:
             name = name or (item.get("uuid") if isinstance(item, dict) else None)
             results.append(Skipped(f"{place} ({name})" if name else place, str(error)))
-    to_seconds([entry for entry in results if isinstance(entry, Entry)], time_unit, mevs_own="total_videos" in notes)
+    to_seconds([entry for entry in results if isinstance(entry, Entry)], time_unit, is_mev="total_videos" in notes)
     yield from results
+
+
+def _top_level_items(path: Path) -> Iterator[tuple[str | int | None, Any]]:
+    """Each value with its key, its line number in JSON Lines, or None in a list. A broken line gives an InputError."""
+    with open_text(path, newline=None) as file:
+        text = file.read()
+    if path.suffix.lower() in JSON_LINES or re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text[: 1 << 20]):
+        for number, line in enumerate(text.split("\n"), 1):
+            try:
+                if line.strip():
+                    yield number, parse_json(line, number)
+            except InputError as error:
+                yield number, InputError(str(error).removeprefix(f"line {number}, "))
+        return
+    for key, item in _keyed(parse_json(text)):
+        is_wrapper = key and isinstance(item, WRAPPERS.get(key.strip().lower(), ()))
+        yield from _keyed(item) if is_wrapper else [(key, item)]
+
+
+def _keyed(values: object) -> Iterable[tuple[str | None, Any]]:
+    """A video whose id is repeated comes twice, so that it is reported and not lost."""
+    if isinstance(values, dict):
+        return values.pairs if isinstance(values, RepeatedKey) else values.items()
+    if not isinstance(values, list):
+        raise InputError("not annotations in a known format: the JSON is neither an object nor a list")
+    return ((None, value) for value in values)
 
 
 def _row_entries(
@@ -104,7 +129,7 @@ def _layout(keys: Collection[str]) -> str | None:
 
 @lru_cache(maxsize=256)
 def _respelling(keys: tuple[str, ...]) -> tuple[dict[str, Column], str]:
-    """Keys may have the names of a table's columns. The event's columns by key, and the key of the video's id."""
+    """JSON keys may be spelled like a table's columns. Returns each event key's column, and the key of the id."""
     columns = dict(zip(keys, read_header(keys), strict=True))
     own = [column[:3] for column in (START, END, DURATION, CAPTION)]
     renamed = {key: column for key, column in columns.items() if column and column[:3] in own}
@@ -164,7 +189,7 @@ def _storybench(fields: Fields) -> Events:
 
 
 def _eval_record(fields: Fields) -> Events:
-    """A record holds no times: `eval_records` looks for them."""
+    """A record holds no times: `timed_records` looks for them."""
     source = id_field(fields, "uuid")
     ids = fields.setdefault(RECORD_IDS, list(range(1, len(list_field(fields, "event_captions")) + 1)))
     pairs = _pairs(fields, RECORD_IDS, "event_captions")

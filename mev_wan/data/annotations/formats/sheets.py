@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -13,11 +13,15 @@ from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_dist
 from mev_wan.data.annotations.takes import Skipped
 from mev_wan.errors import InputError
 from mev_wan.files.documents import MAX_BYTES, open_text
+from mev_wan.files.spreadsheet import from_text
 
 MAX_COLUMNS = 1_000
+MAX_ROWS = 5_000_000
+HEADER_LINES = 50
+BATCH_ROWS = 250  # few enough to stay in the processor's cache while they are turned into columns and back
 DELIMITERS = ",;\t|"
 _TIME = re.compile(r"\s*-?\d[\d.,:]*\s*")
-Lacks = Callable[[Sequence[Column | None]], list[str]]  # what a header still needs
+Lacks = Callable[[Sequence[Column | None]], list[str]]  # the names of the required columns that a header lacks
 
 
 def find_header(head: list[str], lacks: Lacks) -> tuple[int, str, list[str]]:
@@ -92,14 +96,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-HEADER_LINES = 50
-MAX_ROWS = 5_000_000
-BATCH_ROWS = 250  # few enough to stay in the processor's cache while they are turned into columns and back
-
-_GUARD = re.compile(r"\A'(?='*[=+\-@\t\r])")
-
-
-class Batch(NamedTuple):
+class Rows(NamedTuple):
     lines: Sequence[int]
     cells: Sequence[Sequence[Any]]  # a list for each column asked for
     skipped: Sequence[Skipped] = ()
@@ -108,7 +105,7 @@ class Batch(NamedTuple):
 class Sheet(NamedTuple):
     names: Sequence[str]
     columns: list[Column | None]
-    batches: Callable[[Sequence[int]], Iterator[Batch]]  # of the columns with these indices
+    batches: Callable[[Sequence[int]], Iterator[Rows]]  # of the columns with these indices
     delimiter: str | None = None  # None where the cells have types
     line_name: str = "line"
 
@@ -128,10 +125,10 @@ def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> S
     """`rows` are by their numbers."""
     names = list(dict.fromkeys(chain.from_iterable(rows.values())))
 
-    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
         numbers = iter(rows)
         while lines := list(islice(numbers, BATCH_ROWS)):
-            yield Batch(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
+            yield Rows(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
 
     return Sheet(names, _checked(names, lacks), batches, None, line_name)
 
@@ -158,10 +155,10 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
             array = array.cast(pa.string())
         return array.to_pylist()
 
-    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
         chosen, first = [names[index] for index in wanted], 1
         for batch in file.iter_batches(4 * BATCH_ROWS, columns=chosen, use_threads=False):
-            yield Batch(range(first, first + len(batch)), [values(batch[name]) for name in chosen])
+            yield Rows(range(first, first + len(batch)), [values(batch[name]) for name in chosen])
             first += len(batch)
 
     try:
@@ -176,6 +173,17 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
         raise InputError(f"not a readable Parquet file: {error}") from None
 
 
+def csv_rows(lines: Iterable[str], delimiter: str, lines_above: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the number of the line that it starts on."""
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), lines_above + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = lines_above + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {line}: {error}; a quote must be closed, and doubled inside a cell") from None
+
+
 @contextmanager
 def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
     def remembered(lines: Iterator[str]) -> Iterator[str]:
@@ -184,46 +192,40 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
             yield line
 
     def is_cut(text: str, following: str) -> bool:
-        """A space after the caption's separator, but none before the caption, is a sentence's."""
+        """Whether a caption was split at its own comma: only that separator has a space after it."""
         return bool(text and following) and f"{delimiter}{text}{delimiter} {following}" in raw[0]
 
     def rows() -> Iterator[tuple[int, list[str] | str]]:
-        line = start + 1
-        try:
-            for row in reader:
-                if len(row) > len(names) and "".join(row[len(names) :]).strip():
-                    yield line, f"has {len(row)} cells, not {len(names)}; quote text that holds {delimiter!r}"
-                elif row == names or not any(map(str.strip, row)) or row == ["```"]:
-                    pass  # joined files repeat their header, and pasted ones keep their fence
-                elif len(row) < len(names) and lacks(header[: len(row)]):
-                    yield line, f"has {len(row)} cells, not {len(names)}"
-                elif caption and row[caption + 1 :] and is_cut(*row[caption : caption + 2]):
-                    cut = f"{row[caption + 1][:40]!r} looks like the rest of its caption"
-                    yield line, f"{cut}; quote text that holds {delimiter!r}"
-                else:
-                    yield line, row if len(row) == len(names) else (row + [""] * len(names))[: len(names)]
-                line = start + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"line {line}: {error}; a quote must be closed, and doubled inside a cell") from None
+        for line, row in csv_rows(remembered(chain(head[start:], file)), delimiter, start):
+            if len(row) > len(names) and "".join(row[len(names) :]).strip():
+                yield line, f"has {len(row)} cells, not {len(names)}; quote text that holds {delimiter!r}"
+            elif row == names or not any(map(str.strip, row)) or row == ["```"]:
+                pass  # joined files repeat their header, and pasted ones keep their fence
+            elif len(row) < len(names) and lacks(header[: len(row)]):
+                yield line, f"has {len(row)} cells, not {len(names)}"
+            elif caption and row[caption + 1 :] and is_cut(*row[caption : caption + 2]):
+                cut = f"{row[caption + 1][:40]!r} looks like the rest of its caption"
+                yield line, f"{cut}; quote text that holds {delimiter!r}"
+            else:
+                yield line, row if len(row) == len(names) else (row + [""] * len(names))[: len(names)]
 
-    def batches(wanted: Sequence[int]) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
         source = rows()
         while batch := list(islice(source, BATCH_ROWS)):
             good = [pair for pair in batch if not isinstance(pair[1], str)]
             columns = list(zip(*[row for _, row in good], strict=True)) or [()] * len(names)
             skipped = [Skipped(f"line {line}", row) for line, row in batch if isinstance(row, str)]
-            yield Batch([line for line, _ in good], [_unguarded(columns[index]) for index in wanted], skipped)
+            yield Rows([line for line, _ in good], [_without_apostrophes(columns[index]) for index in wanted], skipped)
 
     with open_text(path) as file:
         head = list(islice(file, HEADER_LINES))
         start, delimiter, names = find_header(head, lacks)
-        raw, source = [""], remembered(chain(head[start:], file))
-        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+        raw = [""]  # the latest line, before parsing
         header = _checked(names, lacks)
         before_text = [column for column, after in pairwise(header) if after and after.kind == "text"]
         caption = header.index(CAPTION) if CAPTION in before_text and delimiter in ",;" else None
         yield Sheet(names, header, batches, delimiter)
 
 
-def _unguarded(cells: Sequence[str]) -> Sequence[str]:
-    return [_GUARD.sub("", cell) for cell in cells] if "\0'" in "\0" + "\0".join(cells) else cells
+def _without_apostrophes(cells: Sequence[str]) -> Sequence[str]:
+    return list(map(from_text, cells)) if "\0'" in "\0" + "\0".join(cells) else cells

@@ -22,7 +22,7 @@ from mev_wan.data.annotations.formats.columns import (
     lacking,
 )
 from mev_wan.data.annotations.formats.entries import Entry, EntryCollector, Fields
-from mev_wan.data.annotations.formats.sheets import Batch, Sheet, open_sheet
+from mev_wan.data.annotations.formats.sheets import Rows, Sheet, open_sheet
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import SCORES, snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, Skipped
@@ -52,7 +52,7 @@ def with_video_column(sheet: Sheet, path: Path) -> list[Column | None]:
     named = columns.index(UUID) if UUID in columns else None
     if named is not None and names[named] not in ("id", "clip"):
         return columns
-    cells = next(sheet.batches(range(len(columns))), Batch([], [()] * len(columns))).cells
+    cells = next(sheet.batches(range(len(columns))), Rows([], [()] * len(columns))).cells
     if named is not None and not all(str(cell).strip().isdigit() for cell in cells[named]):
         return columns
     texts = [index for index, column in enumerate(columns) if column and column.kind == "text"]
@@ -109,11 +109,11 @@ def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: 
     stated = units or any(column.key in RATE_KEYS + UNIT_KEYS for column in columns)
     if sheet.delimiter and UUID not in columns and not time_unit and not stated:
         _refuse_likely_frames(entries)
-    to_seconds(entries, time_unit, mevs_own="event_caption" in sheet.names)
-    names = Counter(_findable(uuid, 1) for uuid in videos.entries)
+    to_seconds(entries, time_unit, is_mev="event_caption" in sheet.names)
+    names = Counter(_shortened_path(uuid, 1) for uuid in videos.entries)
     for uuid, entry in videos.entries.items():
-        shared_name = names[_findable(entry.fields["uuid"], 1)] > 1  # cameras reuse names from card to card
-        entry.fields["uuid"] = _findable(entry.fields["uuid"], 2 if shared_name else 1)
+        shared_name = names[_shortened_path(entry.fields["uuid"], 1)] > 1  # cameras reuse names from card to card
+        entry.fields["uuid"] = _shortened_path(entry.fields["uuid"], 2 if shared_name else 1)
         yield faults.get(uuid) or entry
 
 
@@ -152,7 +152,7 @@ def _rows(columns: dict[str, Sequence[Any]], count: int) -> list[Fields]:
 
 
 def _describe_video(video: Fields, event: Fields, columns: Sequence[Column], values: Sequence[Any]) -> str | None:
-    """A video's value is the first that its rows give. A later row keeps its own, but a second prompt is a fault."""
+    """Fill in a video's fields from a row. A differing later value goes on its event; a differing prompt fails."""
     for column, value in zip(columns, values, strict=True):
         if column.unit and isinstance(value, int | float):
             value = value / count if (count := per_second(column.unit)) else None
@@ -166,7 +166,7 @@ def _describe_video(video: Fields, event: Fields, columns: Sequence[Column], val
 
 
 def _each_span(row: Fields) -> list[Fields]:
-    """What is no pair gets no start, and is listed for that."""
+    """An event for each [start, end]. A malformed span gets no start, so it is reported later."""
     spans = row.pop(SPANS.key, None)
     pairs = spans if isinstance(spans, list) and spans and isinstance(spans[0], list) else [spans]
     return [row | ({START.key: p[0], END.key: p[1]} if isinstance(p, list) and len(p) == 2 else {}) for p in pairs]
@@ -199,8 +199,8 @@ def _extra(fields: Fields) -> Fields:
     }
 
 
-def _findable(uuid: object, parts: int) -> object:
-    """A path on the author's computer means nothing here, but its last parts do."""
+def _shortened_path(uuid: object, parts: int) -> object:
+    """The last `parts` of an absolute path, which was only valid on its author's computer."""
     if not isinstance(uuid, str) or not ("\\" in uuid or uuid.startswith("/") or uuid[1:3] == ":/"):
         return uuid
     path = PureWindowsPath(uuid)

@@ -19,7 +19,7 @@ _OVERRUN = 1.5  # annotations often end past their video, but not by half of its
 
 
 class _UnitError(InputError):
-    """Costs only its event, unless the whole file has it."""
+    """Leaves out only its event, unless every event in the file has it."""
 
 
 def is_unit(text: str) -> bool:
@@ -34,14 +34,14 @@ def units_of(columns: Iterable[Column | None]) -> Fields:
     return {COLUMN_UNITS: units} if units else {}
 
 
-def to_seconds(entries: Sequence[Entry], given: str | None, mevs_own: bool = False) -> None:
+def to_seconds(entries: Sequence[Entry], given: str | None, is_mev: bool = False) -> None:
     """In place. `given` is the user's unit. MEV's own files are in seconds, unless they show otherwise."""
     hinted = [
         entry
         for entry in entries
         if given or not all(fields.keys().isdisjoint(_HINTS) for fields in (entry.fields, *_events(entry)))
     ]
-    given = given or _unit_beside_a_rate(hinted, mevs_own)
+    given = given or _unit_beside_a_rate(hinted, is_mev)
     for entry in hinted:
         _convert(entry, given)
     events = [event for entry in hinted for event in entry.events]
@@ -66,7 +66,7 @@ def _convert(entry: Entry, given: str | None) -> None:
         entry.fields["duration"] = length / count
 
 
-def _unit_beside_a_rate(entries: Sequence[Entry], mevs_own: bool) -> str | None:
+def _unit_beside_a_rate(entries: Sequence[Entry], is_mev: bool) -> str | None:
     """Whole numbers beside a frame rate may be frames. The videos' lengths tell, if they are stated."""
     videos = []
     for entry in entries:
@@ -80,7 +80,7 @@ def _unit_beside_a_rate(entries: Sequence[Entry], mevs_own: bool) -> str | None:
     doubts = [video for video in videos if video[1] > (_OVERRUN * video[3] or video[2])]
     if doubts and all(last / rate <= _OVERRUN * length for _, last, rate, length in videos):
         return "frames"
-    if doubts and not mevs_own:
+    if doubts and not is_mev:
         place, last, rate, _ = doubts[0]
         raise InputError(f"{place}: {last:g}, beside {rate:g} fps, could be seconds or frames; {UNIT_HELP}")
     return None
