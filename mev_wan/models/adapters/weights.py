@@ -27,7 +27,15 @@ EXPERT_PREFIXES = ("", "transformer_2.")  # of each tensor's name, for Wan2.2's 
 PROBE = "base_probe"
 PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 _FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
-_NOT_THE_BASES = (".event_", ".lora_", ".lokr_", ".to_qkv.", ".to_kv.", ".to_added_kv.")
+_NOT_THE_BASES = (
+    ".event_",
+    ".lora_",
+    ".lokr_",
+    ".to_qkv.",
+    ".to_kv.",
+    ".to_added_kv.",
+    "vace_",
+)  # VACE keeps Wan's weights
 
 
 def add_adapter(model: Any, design: AdapterDesign) -> None:
@@ -128,7 +136,7 @@ def load_adapter(
         halves = split_experts(file.get_tensors())
     if len(halves) < len(models):
         raise InputError(f"{folder}: it was trained on one transformer, and {base} has two experts")
-    if len(halves) > len(models) and not (halves := [half for half in halves if _is_base(model, half)][:1]):
+    if len(halves) > len(models) and not (halves := [half for half in halves if _is_base(models[0], half)][:1]):
         raise InputError(f"{folder}: made for the two experts of {config.base}, and {base} is neither")
     for expert, weights in zip(models, halves, strict=True):
         if is_offloaded(expert):

@@ -1,66 +1,125 @@
-"""Adding, saving and loading a host's adapter: the same two files as Wan's."""
+"""Adding, saving and loading any host's adapter. Each call takes a transformer, or a pipeline that holds one or two."""
 
+import logging
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from diffusers.models.attention import AttentionMixin
 from diffusers.utils.torch_utils import unwrap_module
 from pydantic import ValidationError
-from torch import nn
 
 from mev_wan.errors import InputError, describe
 from mev_wan.models.adapters.branch import BINDINGS
-from mev_wan.models.adapters.settings import PAPER_DESIGN, AdapterConfig, AdapterDesign, find_adapter
-from mev_wan.models.adapters.weights import adapter_tensors, complete_adapter, design_of, load_adapter, save_adapter
-from mev_wan.models.hosts.branch import attach_branch
-from mev_wan.models.hosts.descriptions import host_of
+from mev_wan.models.adapters.lora import remove_lora
+from mev_wan.models.adapters.settings import AdapterConfig, AdapterDesign, find_adapter
+from mev_wan.models.adapters.weights import (
+    adapter_tensors,
+    add_adapter,
+    complete_adapter,
+    design_of,
+    load_adapter,
+    save_adapter,
+)
+from mev_wan.models.hosts.branches import low_rank_branch, whole_branch
+from mev_wan.models.hosts.check import tried_host
+from mev_wan.models.hosts.descriptions import host_of, transformers_of
+from mev_wan.models.hosts.passes import accept_events
+from mev_wan.models.offload import is_offloaded
+from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
+
+logger = logging.getLogger(__name__)
 
 
 def add_event_branch(
-    transformer: Model, preset: str = "default", *, lora_rank: int = 0, lora_alpha: float | None = None
+    transformer: Model, preset: str = "default", *, lora_rank: int = 0, lora_alpha: float | None = None, **design: Any
 ) -> Model:
     """Add an untrained branch in place, with a LoRA if it has a rank, and freeze all else. Alpha defaults to the rank.
 
     The transformer then also takes `events` and `frame_times`. Without them it gives stock's result.
+    `design` holds other fields of `AdapterDesign`, such as `branch_rank` or `captions_in_text`.
     """
-    alpha = (lora_rank or 1) if lora_alpha is None else lora_alpha
+    models = _unwrapped(transformer)
+    if any(map(is_offloaded, models)):
+        raise InputError("add the event branch before enabling offload or layerwise casting")
+    usual: dict[str, Any] = {"event_preset": preset, "lora_rank": lora_rank, "given_frames": False}
+    usual["lora_alpha"] = (lora_rank or 1) if lora_alpha is None else lora_alpha
+    if not design.get("captions_in_text", tried_host(models[0]).has_text_attention(models[0])):
+        usual |= {"captions_in_text": False, "branch_rank": None}
     try:
-        design = AdapterDesign.model_validate(
-            PAPER_DESIGN | {"event_preset": preset, "lora_rank": lora_rank, "lora_alpha": alpha}
-        )
+        chosen = AdapterDesign.model_validate(usual | design)
     except ValidationError as error:
         raise InputError(describe(error)) from None
-    _add_adapter(unwrap_module(transformer), design)
+    for model in models:
+        _add_adapter(model, chosen)
+    if isinstance(transformer, MEVWanPipeline):
+        transformer.flat = preset == "flat"
     return transformer
 
 
-def save_event_adapter(transformer: nn.Module, folder: str | Path, base: str | None = None) -> None:
+def save_event_adapter(transformer: Any, folder: str | Path, base: str | None = None) -> None:
     """Write a new folder. `base` names the model in messages; by default it is where the model was loaded from."""
-    model, folder = unwrap_module(transformer), Path(folder).expanduser()
-    host, design = host_of(model), design_of(model)
-    shape = {key: model.config[key] for key in host.shape_keys}
-    header = AdapterConfig(host=host.name, base=base or _base_name(model), base_shape=shape, design=design)
-    save_adapter(folder, header, adapter_tensors(model))
+    if isinstance(transformer, MEVWanPipeline) and base is None:
+        return transformer.save_event_adapter(folder)
+    model, *_ = models = _unwrapped(transformer)
+    host = host_of(model)
+    header = AdapterConfig(
+        host=host.name,
+        base=base or _base_name(model),
+        base_shape={key: model.config[key] for key in host.shape_keys},
+        design=design_of(model),
+        trained_on=model.event_trained_on,
+    )
+    save_adapter(Path(folder).expanduser(), header, adapter_tensors(*models))
 
 
-def load_event_adapter(transformer: Model, adapter: str | Path, allow_other_base: bool = False) -> Model:
-    """Load an adapter's folder in place, instead of any other. One that is refused changes nothing."""
-    model = unwrap_module(transformer)
-    folder, header = find_adapter(adapter, host_of(model).name)
-    load_adapter(model, folder, header, f"this {type(model).__name__}", allow_other_base, _add_adapter)
+def load_event_adapter(
+    transformer: Model, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any
+) -> Model:
+    """Load an adapter's folder or Hub repo in place, instead of any other. One that is refused changes nothing."""
+    models = _unwrapped(transformer)
+    folder, header = find_adapter(adapter, tried_host(models[0]).name, **hub_options)
+    if isinstance(transformer, MEVWanPipeline):
+        transformer.load_event_adapter(folder, allow_other_base)
+        return transformer
+    load_adapter(models, folder, header, f"this {type(models[0]).__name__}", allow_other_base, _add_adapter)
+    if header.design.window and not isinstance(models[0], MEVWanTransformer3DModel):
+        logger.warning("%s was trained with windowed self-attention, which only MEVWanPipeline has", adapter)
     return transformer
+
+
+def _unwrapped(holder: Any) -> list[Any]:
+    return [unwrap_module(model) for model in transformers_of(holder)]
 
 
 def _add_adapter(model: Any, design: AdapterDesign) -> None:
-    host = host_of(model)
-    attach_branch(model, host, None if design.event_preset == "flat" else BINDINGS[design.event_preset]())
+    if isinstance(model, MEVWanTransformer3DModel):
+        return add_adapter(model, design)
+    host, rank = host_of(model), 0 if design.event_preset == "flat" else design.branch_rank
+    if design.captions_in_text and not host.has_text_attention(model):
+        raise InputError(f"{type(model).__name__} has no text cross-attention, so captions_in_text must be false")
+    blocks = host.adapted_blocks(model)
+    branches = [
+        whole_branch(block, host, model.config)
+        if rank is None
+        else low_rank_branch(block, host, rank)
+        if rank
+        else None
+        for block in blocks
+    ]
+    accept_events(model, host)
+    for block, branch in zip(blocks, branches, strict=True):
+        block.event_attn = branch
+    model.rerope = None if rank == 0 else BINDINGS[design.event_preset]()
     # Fused projections would miss the LoRA. CogVideoX's own way to undo them fails unless there are some.
     if getattr(model, "original_attn_processors", None):
         model.unfuse_qkv_projections()
     AttentionMixin.unfuse_qkv_projections(model)
     complete_adapter(model, design, host.lora_targets)
+    if host.control_blocks is not None:
+        remove_lora(getattr(model, host.control_blocks))
 
 
 def _base_name(model: Any) -> str:

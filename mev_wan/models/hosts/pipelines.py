@@ -1,20 +1,36 @@
 """Timelines through a host's own stock pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from inspect import signature
 from typing import Any
 
 import torch
-from torch import Tensor
+from diffusers.utils.torch_utils import unwrap_module
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from mev_wan.errors import InputError
-from mev_wan.models.adapters.weights import design_of
-from mev_wan.models.hosts.descriptions import frames_a_patch, host_of
+from mev_wan.models.hosts.captions import (
+    RATES,
+    check_length,
+    defaults,
+    encode_timelines,
+    frame_stride,
+    length_step,
+    usual_rate,
+)
+from mev_wan.models.hosts.check import tried_host
+from mev_wan.models.hosts.descriptions import Host, transformers_of
+from mev_wan.models.hosts.passes import NO_BRANCH, TEXT, accepting_events
 from mev_wan.models.sampling import VideoGrid, frames_for
+from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.nn import EventCondition
-from mev_wan.timeline import Timeline, latent_frame_times
+from mev_wan.timeline import Timeline
+from mev_wan.timeline.frames import check_positive
 
-CAPTIONS_AT_ONCE = 8
+CALLBACK = "callback_on_step_end"
+_LENGTHS = ("num_frames", "frames")  # pipelines' names for it
 
 
 def run_timeline(
@@ -25,88 +41,142 @@ def run_timeline(
     num_videos_per_prompt: int = 1,
     **options: Any,
 ) -> Any:
-    """`pipe(prompt, **options)` for one timeline or a batch. A timeline sets the length, unless `num_frames` does.
+    """`pipe(prompt, **options)` for one timeline or a batch. Afterwards the pipeline is as it was.
 
-    Guidance's unconditional half sees the negative prompt and no events.
+    A timeline sets the length, unless `num_frames` or a video to be edited does. Guidance's unconditional pass sees
+    the negative prompt and no events. A host with a text cross-attention needs no adapter.
     """
-    timelines = [timeline] if isinstance(timeline, Timeline | str) else list(timeline)
+    timelines: list[Any] = list(timeline) if isinstance(timeline, list | tuple) else [timeline]
     if not timelines or not all(isinstance(item, Timeline) for item in timelines):
         raise InputError("run_timeline takes a Timeline or a list of them; a plain prompt goes to the pipeline itself")
     if num_videos_per_prompt < 1:
         raise InputError(f"num_videos_per_prompt must be at least 1, not {num_videos_per_prompt}")
-    fps, step = _rate_and_step(pipe, options.get("frame_rate"))
-    flat = design_of(pipe.transformer).event_preset == "flat"
-    options["num_frames"] = frames_for(timelines, fps, VideoGrid(step, 1, 1, 1), num_frames)
-    _check_length(options["num_frames"], step)
+    for name in ("prompt", "prompt_embeds"):
+        if options.pop(name, None) is not None:
+            raise InputError(f"the timeline holds the prompt, so leave out {name}")
+    if isinstance(pipe, MEVWanPipeline):
+        return pipe(timelines, num_frames=num_frames, num_videos_per_prompt=num_videos_per_prompt, **options)
+    host, transformers = _host_for(pipe), transformers_of(pipe)
+    num_frames, fps = _set_length(pipe, timelines, num_frames, options)
 
     # The copies are made here: CogVideoX ignores num_videos_per_prompt, and LTX-Video mixes up their masks.
     rows = torch.arange(len(timelines)).repeat_interleave(num_videos_per_prompt)
-    for name in ("negative_prompt", "negative_prompt_embeds", "negative_prompt_attention_mask"):
-        if (given := options.get(name)) is not None and not isinstance(given, str):
+    for name, given in list(options.items()):
+        if "prompt" in name and isinstance(given, list | Tensor):
             if len(given) != len(timelines):
                 raise InputError(f"{name} has {len(given)} entries for {len(timelines)} timelines")
             options[name] = given[rows] if isinstance(given, Tensor) else [given[row] for row in rows]
+        elif name.startswith("negative_prompt") and isinstance(given, str) and len(rows) > 1:
+            options[name] = [given] * len(rows)
+    design = getattr(transformers[0], "event_design", None)
+    flat = design is not None and design.event_preset == "flat"
     prompts = [timelines[row].flat_prompt() if flat else timelines[row].prompt for row in rows]
+    options["prompt"] = prompts if len(prompts) > 1 else prompts[0]  # VACE takes no list
     if flat:
-        return pipe(prompt=prompts, **options)
+        return pipe(**options)
 
-    length = options.get("max_sequence_length")
-    events, frame_times = encode_timelines(pipe, timelines, options["num_frames"], fps, length)
-    guided = options.get("guidance_scale", _default(pipe, "guidance_scale")) > 1
-    batch = rows.repeat(2 if guided else 1).to(frame_times.device)  # the unconditional half comes first
-    conditional = torch.arange(len(batch), device=batch.device) >= len(batch) - len(rows)
-    timing = {
-        "events": EventCondition(*(part[batch] for part in events)).keep(conditional),
-        "frame_times": frame_times[batch],
-    }
-    options["attention_kwargs"] = (options.get("attention_kwargs") or {}) | timing
-    return pipe(prompt=prompts, **options)
-
-
-def encode_timelines(
-    pipe: Any,
-    timelines: Sequence[Timeline],
-    num_frames: int,
-    fps: float | None = None,
-    max_sequence_length: int | None = None,
-) -> tuple[EventCondition, Tensor]:
-    """The transformer's `events` and `frame_times` for timelines, each scaled to fill a video of `num_frames`."""
-    fps, step = _rate_and_step(pipe, fps)
-    _check_length(num_frames, step)
-    timelines = [timeline.scaled_to(num_frames / fps) for timeline in timelines]
-    captions = list({event.caption: None for timeline in timelines for event in timeline.events})
-    tokens = _encode_captions(pipe, captions, max_sequence_length or _default(pipe, "max_sequence_length"))
-    events = EventCondition.from_captions(
-        [[tokens[event.caption] for event in timeline.events] for timeline in timelines],
-        [[event.weighted_span for event in timeline.events] for timeline in timelines],
-    )
-    times = latent_frame_times(num_frames, fps, getattr(pipe, host_of(pipe.transformer).frame_stride)).tolist()
-    padding = times[:1] * (-len(times) % frames_a_patch(pipe.transformer))  # CogVideoX 1.5 drops these from the front
-    return events, torch.tensor(padding + times, device=events.tokens.device).expand(len(timelines), -1)
+    _check_safety(pipe, timelines)
+    others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
+    events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
+    leading = any(options.get(name) is not None for name in host.leading_frames_with)
+    passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
+    passes.follow_steps(options)
+    with ExitStack() as stack:
+        for transformer in transformers:
+            stack.enter_context(accepting_events(unwrap_module(transformer), host))
+            stack.enter_context(transformer.register_forward_pre_hook(passes.add_events, with_kwargs=True))
+        return pipe(**options)
 
 
-@torch.no_grad()
-def _encode_captions(pipe: Any, captions: list[str], length: int) -> dict[str, Tensor]:
-    """Each caption's own tokens. These encoders read their padding, so it is as long as a prompt's."""
-    tokens: dict[str, Tensor] = {}
-    for first in range(0, len(captions), CAPTIONS_AT_ONCE):
-        batch = captions[first : first + CAPTIONS_AT_ONCE]
-        padded = pipe.encode_prompt(batch, do_classifier_free_guidance=False, max_sequence_length=length)[0]
-        token_ids = pipe.tokenizer(batch, truncation=True, max_length=length).input_ids
-        tokens |= {text: rows[: len(ids)].clone() for text, rows, ids in zip(batch, padded, token_ids, strict=True)}
-    return tokens
+class _Passes:
+    """Gives the events to each conditional pass of a pipeline's loop.
+
+    Batched guidance doubles the batch, with the unconditional half first. Otherwise a step's first pass is
+    conditional, and one that follows with another text is not. The texts' values cannot tell: both may be empty.
+    """
+
+    def __init__(self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool) -> None:
+        self.host, self.events, self.frame_times, self.leading_frames = host, events, frame_times, leading_frames
+        self.names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
+        self.first_pass: tuple[Any, int] | None = None  # this step's text and batch size
+        doubled = EventCondition(*(torch.cat([part, part]) for part in events))
+        self.doubled = doubled.keep(torch.arange(2 * len(frame_times), device=frame_times.device) >= len(frame_times))
+
+    def follow_steps(self, options: dict[str, Any]) -> None:
+        """Put a callback before the user's own in the pipeline's options."""
+        callback: Callable[..., dict[str, Any]] | None = options.get(CALLBACK)
+
+        def step_ended(pipe: Any, step: int, timestep: Tensor, tensors: dict[str, Any]) -> dict[str, Any]:
+            self.first_pass = None
+            return {} if callback is None else callback(pipe, step, timestep, tensors)
+
+        options[CALLBACK] = step_ended
+        if hasattr(callback, "tensor_inputs"):  # one of diffusers' classes, which the pipeline would have asked
+            options[f"{CALLBACK}_tensor_inputs"] = callback.tensor_inputs  # type: ignore[union-attr]
+
+    def add_events(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        text, batch, (videos, frames) = arguments[TEXT], len(arguments["hidden_states"]), self.frame_times.shape
+        first_text, first_batch = self.first_pass = self.first_pass or (text, batch)
+        if batch not in (videos, 2 * videos):
+            raise InputError(f"the pipeline denoises {batch} videos at once, and there are timelines for {videos}")
+        if first_batch == videos and text is not first_text:
+            return args, kwargs
+        extra = (found := self.host.frames_in(arguments) or 0) - frames
+        if extra < 0 or (extra and not self.leading_frames):
+            raise InputError(
+                f"the pipeline denoises {found} latent frames at once, and the timeline covers {frames}: "
+                "it must make the whole video in one piece, at the length that num_frames gives"
+            )
+        times = pad(self.frame_times, (extra, 0), value=torch.nan).repeat(batch // videos, 1)
+        return args, kwargs | {"events": self.events if batch == videos else self.doubled, "frame_times": times}
 
 
-def _rate_and_step(pipe: Any, fps: float | None) -> tuple[float, int]:
-    """Frames a second, and the step between the lengths that the VAE decodes as asked."""
-    host = host_of(pipe.transformer)
-    step = getattr(pipe, host.frame_stride) * host.latents_decoded_together
-    return host.fps(pipe.transformer.config) if fps is None else fps, step
+def _host_for(pipe: Any) -> Host:
+    if isinstance(pipe, nn.Module):
+        raise InputError("run_timeline takes a pipeline, not its transformer")
+    models, kind = [unwrap_module(model) for model in transformers_of(pipe)], type(pipe).__name__
+    host = tried_host(models[0])
+    if host.pipelines and {parent.__name__ for parent in type(pipe).__mro__}.isdisjoint(host.pipelines):
+        raise InputError(
+            f"{kind} may denoise a video in chunks or beside other frames, where events would reach the wrong ones; "
+            f"use {' or '.join(host.pipelines)}"
+        )
+    if CALLBACK not in defaults(pipe):
+        raise InputError(f"{kind} takes no {CALLBACK}, which tells its conditional passes from the others")
+    if not all(host.has_text_attention(model) or hasattr(model, "event_design") for model in models):
+        raise InputError(NO_BRANCH.format(type(models[0]).__name__))
+    return host
 
 
-def _check_length(num_frames: int, step: int) -> None:
-    latent_frame_times(num_frames, 1, step)  # refuses any but step·n + 1, and names the nearest
+def _set_length(pipe: Any, timelines: list[Timeline], asked: int | None, options: dict[str, Any]) -> tuple[int, float]:
+    """The video's frames and their rate. `options` get them under the pipeline's own names, where it has any."""
+    own = defaults(pipe)
+    fps = next((options[name] for name in RATES if options.get(name) is not None), usual_rate(pipe))
+    check_positive(fps=fps)
+    rate = next((name for name in RATES if name in own), None)
+    length = next((name for name in _LENGTHS if name in own), None)
+    asked = options.pop("frames", asked)
+    if (video := options.get("video")) is not None and (length is None or "mask" in own):  # edited, not continued
+        is_batch = isinstance(video[0], list) or getattr(video[0], "ndim", 3) == 4
+        count = len(video[0] if is_batch else video)
+        if length is None:  # the VAE drops the spare frames
+            count -= (count - 1) % frame_stride(pipe)
+        if asked not in (None, count):
+            raise InputError(f"the video sets the length, {count} frames, so num_frames cannot be {asked}")
+        asked = count
+    num_frames = frames_for(timelines, fps, VideoGrid(length_step(pipe), 1, 1, 1), asked)
+    check_length(pipe, num_frames)
+    for name in RATES:
+        options.pop(name, None)
+    options |= {name: value for name, value in ((rate, fps), (length, num_frames)) if name is not None}
+    return num_frames, fps
 
 
-def _default(pipe: Any, argument: str) -> Any:
-    return signature(pipe.__call__).parameters[argument].default
+def _check_safety(pipe: Any, timelines: list[Timeline]) -> None:
+    """Cosmos's licence requires its check of all text, and its pipeline sees only the prompt."""
+    if hasattr(checker := getattr(pipe, "safety_checker", None), "check_text_safety"):
+        checker.to(pipe._execution_device)  # type: ignore[union-attr]
+        for caption in dict.fromkeys(event.caption for timeline in timelines for event in timeline.events):
+            if not checker.check_text_safety(caption):  # type: ignore[union-attr]
+                raise InputError(f"the pipeline's safety checker refuses the caption {caption!r}")

@@ -1,22 +1,51 @@
-import logging
+from functools import partial
 
+import diffusers
 import pytest
 import torch
-from diffusers import FasterCacheConfig
+from diffusers import FasterCacheConfig, FirstBlockCacheConfig
 
-from mev_wan import Event, InputError, Timeline, add_event_branch, run_timeline
+from mev_wan import Event, InputError, MEVWanPipeline, Timeline, add_event_branch, load_event_adapter, run_timeline
+from mev_wan.models.folder import NANO
 from mev_wan.models.hosts import encode_timelines
+from mev_wan.toy import world
 from tests.fixtures import disturb_adapter, relative_error
-from tests.models.hosts.tiny import TEXT_LENGTH, stock_pipeline
+from tests.models.hosts.tiny import CROSS, PICTURE, PIPELINES, TEXT_LENGTH, stock_model, stock_pipeline
 
 FIRST = Timeline("the ball", [Event("it moves", 0, 0.4), Event("the ball moves", 0.4, 1.1)])
 SECOND = Timeline("a big hill", [Event("up", 0, 0.5), Event("it moves", 0.3, 0.7), Event("down", 0.9, 1.1)])
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": TEXT_LENGTH}
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid")
+
 
 def options(*seeds, **changes):
     generators = [torch.Generator().manual_seed(seed) for seed in seeds or [0]]
-    return SMALL | {"num_frames": 17, "output_type": "latent", "generator": generators} | changes
+    generator = generators if seeds else generators[0]
+    return SMALL | {"num_frames": 17, "output_type": "latent", "generator": generator} | changes
+
+
+def state(model):
+    """All that a run could leave behind."""
+    return [(set(vars(module)), dict(module._forward_pre_hooks), module.forward) for module in model.modules()]
+
+
+def record_events(model):
+    """For each pass to come, which of its videos have events, and their frames' times."""
+    passes = []
+
+    def record(_, args, kwargs, output):
+        events = kwargs.get("events")
+        passes.append(
+            (None, None) if events is None else (events.token_mask.any((1, 2)).tolist(), kwargs["frame_times"])
+        )
+
+    return passes, model.register_forward_hook(record, with_kwargs=True)
+
+
+@pytest.fixture(params=["ltx", "cogvideox", "cogvideox-1.5"])
+def kind(request):
+    return request.param
 
 
 @pytest.fixture
@@ -26,13 +55,135 @@ def pipe(kind):
     return pipe
 
 
-def test_with_closed_gates_it_is_the_stock_pipeline(kind, pipe):
-    expected = stock_pipeline(kind)("the ball", **options()).frames
-    assert relative_error(run_timeline(pipe, FIRST, **options()).frames, expected) > 1e-3
-    assert torch.equal(pipe("the ball", **options()).frames, expected)
-    for block in pipe.transformer.transformer_blocks:
-        block.event_attn.gate.data.zero_()
-    assert torch.equal(run_timeline(pipe, FIRST, **options()).frames, expected)
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_pipeline_follows_a_timeline_and_is_stocks_again_afterwards(name):
+    pipe, (_, kind, _, needed) = stock_pipeline(name), PIPELINES[name]
+    timeline = Timeline("", FIRST.events)  # so the prompt equals the negative one
+
+    def run(call, **more):
+        torch.manual_seed(0)  # some VAEs sample from the global state
+        given = options(negative_prompt="", **needed | more)
+        if call is pipe:
+            length = given.pop("num_frames")
+            given |= (
+                {}
+                if name in ("wan-video", "cogvideox-video")
+                else {"frames" if kind == "sana" else "num_frames": length}
+            )
+        return call(**given)[0]
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    expected, timed = run(pipe, prompt=""), partial(run_timeline, pipe, timeline)
+    if kind in CROSS:
+        before, (passes, hook) = state(pipe.transformer), record_events(pipe.transformer)
+        assert relative_error(run(timed), expected) > 1e-4
+        hook.remove()
+        with pytest.raises(KeyboardInterrupt):
+            run(timed, callback_on_step_end=fail)
+        assert state(pipe.transformer) == before
+        assert torch.equal(run(pipe, prompt=""), expected)
+    else:
+        passes, hook = record_events(disturb_adapter(add_event_branch(pipe.transformer)))
+        assert relative_error(run(timed), expected) > 1e-4
+        hook.remove()
+
+    batched = kind.startswith(("ltx", "sana", "cogvideox", "mochi"))
+    step = [[False, True]] + [[True]] * 2 * (kind == "ltx2") if batched else [[True], None]
+    assert [seen for seen, _ in passes] == step * 2
+    extra = name in ("vace", "ltx-condition")  # a reference picture or a key frame comes first
+    assert passes[0][1][0].isnan().tolist()[:2] == [extra, False]
+
+    for name, weight in add_event_branch(pipe, captions_in_text=False).transformer.named_parameters():
+        if name.endswith("event_attn.gate"):
+            weight.data.zero_()
+    assert torch.equal(run(timed), expected)
+
+
+@pytest.mark.parametrize("name", ["wan", "ltx"])
+def test_with_no_guidance_every_pass_has_events_even_if_a_callback_replaces_the_text(name):
+    pipe = stock_pipeline(name)
+    passes, _ = record_events(pipe.transformer)
+    replace = {"callback_on_step_end": lambda *given: {"prompt_embeds": given[3]["prompt_embeds"] * 2}}
+    replace["callback_on_step_end_tensor_inputs"] = ["prompt_embeds"]
+    run_timeline(pipe, [FIRST, SECOND], **options(0, 1, guidance_scale=1, **replace))
+    assert [seen for seen, _ in passes] == [[True, True]] * 2
+
+
+@pytest.mark.parametrize("adapter", [None, "nano"])
+def test_nanos_weights_in_stock_classes_give_the_fast_paths_video(adapter):
+    fast, timeline = MEVWanPipeline.from_pretrained("nano"), world.held_out_timelines(1, 0)[0]
+    wan = diffusers.WanPipeline.from_pretrained(NANO)
+    parts = {name: wan.components[name] for name in ("tokenizer", "text_encoder", "vae", "scheduler")}
+    skyreels = diffusers.SkyReelsV2Transformer3DModel.from_config(wan.transformer.config)
+    skyreels.load_state_dict(wan.transformer.state_dict())
+    skyreels = diffusers.SkyReelsV2Pipeline(transformer=skyreels, **parts)
+    skyreels.vae_scale_factor_spatial = 8  # it leaves out the VAE's patch size
+    results = []
+    for pipe in (fast, wan, skyreels):
+        if adapter:
+            load_event_adapter(pipe, adapter)
+        pipe.scheduler = fast.scheduler  # which has taken on the adapter's shift
+        given = options(num_frames=49, guidance_scale=4.5, negative_prompt="", max_sequence_length=512)
+        results.append(run_timeline(pipe, timeline, **given).frames)
+    assert max(relative_error(result, results[0]) for result in results[1:]) < 1e-3
+
+
+def test_both_of_wans_experts_follow_the_timeline():
+    pipe = stock_pipeline("wan")
+    pipe = diffusers.WanPipeline(**pipe.components | {"transformer_2": stock_model("wan", 1)}, boundary_ratio=0.9)
+    result = run_timeline(pipe, FIRST, **options()).frames
+    fast = MEVWanPipeline.from_pipe(pipe)(FIRST, **options(negative_prompt="", guidance_scale=5, guidance_scale_2=5))
+    assert relative_error(result, fast.frames) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "enable",
+    [
+        lambda pipe, _: pipe.enable_model_cpu_offload(device="cpu"),
+        lambda pipe, disk: pipe.transformer.enable_group_offload(
+            "cpu", num_blocks_per_group=1, offload_to_disk_path=disk
+        ),
+        lambda pipe, _: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=0)),
+        lambda pipe, _: pipe.transformer.fuse_qkv_projections(),
+    ],
+    ids=["model offload", "group offload", "step cache", "fused projections"],
+)
+def test_a_pipeline_is_taken_with_its_hooks_and_keeps_them(enable, tmp_path):
+    pipe = stock_pipeline("wan")
+    expected = run_timeline(pipe, FIRST, **options()).frames, pipe("the ball", **options()).frames
+    enable(pipe, str(tmp_path))
+    for _ in range(2):
+        results = run_timeline(pipe, FIRST, **options()).frames, pipe("the ball", **options()).frames
+        torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(TypeError, match="events"):
+        pipe.transformer(None, None, None, events=None)
+
+
+def test_pipelines_that_would_run_on_the_wrong_frames_are_refused():
+    for name, kind_of_pipeline in (
+        ("skyreels", "SkyReelsV2DiffusionForcingPipeline"),
+        ("ltx", "LTXI2VLongMultiPromptPipeline"),
+    ):
+        with pytest.raises(InputError, match=f"{kind_of_pipeline} may denoise a video in chunks"):
+            run_timeline(stock_pipeline(name, kind_of_pipeline), FIRST)
+    with pytest.raises(InputError, match="denoises 3 latent frames at once, and the timeline covers 5"):
+        run_timeline(stock_pipeline("wan"), FIRST, **options(latents=torch.randn(1, 4, 3, 4, 4)))
+    with pytest.raises(InputError, match="the video sets the length, 9 frames"):
+        run_timeline(stock_pipeline("wan-video"), FIRST, **options(video=[PICTURE] * 10))
+
+
+def test_cosmos_checks_the_captions_as_it_does_the_prompt():
+    with pytest.raises(InputError, match="safety checker refuses the caption 'a bad thing'"):
+        run_timeline(stock_pipeline("cosmos"), Timeline("a hill", [Event("a bad thing", 0, 1)]), **options())
+
+
+@pytest.mark.parametrize("name", ["wan", "ltx2", "sana", "cosmos", "hunyuan", "mochi"])
+def test_a_caption_keeps_its_own_tokens_and_no_padding(name):
+    given = PIPELINES[name][3] | {"complex_human_instruction": None, "num_frames": 25}
+    events, _ = encode_timelines(stock_pipeline(name), [FIRST], max_sequence_length=TEXT_LENGTH, **given)
+    assert events.token_mask.sum(-1).tolist() == [[5, 4]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -54,22 +205,13 @@ def test_frame_times_are_the_centres_of_what_each_latent_frame_holds(kind, pipe)
     torch.testing.assert_close(events.spans * fps, torch.tensor([[[0, 0.4], [0.4, 1.1]]]) * 17 / 1.1)
 
 
-def test_captions_are_the_pipelines_own_tokens_and_one_cut_short_is_reported(pipe, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("diffusers"), "propagate", True)
+def test_captions_are_the_pipelines_own_tokens_and_one_cut_short_is_reported(pipe, caplog):
     long = Timeline("a hill", [Event("the ball moves", 0, 1), Event("abcdefghijklmnop", 1, 2)])
     events, _ = encode_timelines(pipe, [long], 17, max_sequence_length=TEXT_LENGTH)
     assert "truncated" in caplog.text
     assert events.token_mask.sum(-1).tolist() == [[4, TEXT_LENGTH]]
     expected = pipe.encode_prompt("the ball moves", max_sequence_length=TEXT_LENGTH)[0]
     torch.testing.assert_close(events.tokens[0, 0, :4], expected[0, :4])
-
-
-@pytest.mark.parametrize("guidance", [{}, {"guidance_scale": 1}])
-def test_only_the_conditional_half_sees_events(pipe, guidance):
-    changed, branch = [], pipe.transformer.transformer_blocks[0].event_attn
-    branch.register_forward_hook(lambda _, __, residual: changed.append(residual.flatten(1).any(1).tolist()))
-    run_timeline(pipe, [FIRST, SECOND], **options(0, 1, **guidance))
-    assert changed == [[True] * 2 if guidance else [False, False, True, True]] * 2
 
 
 def test_each_video_of_a_batch_is_the_one_made_alone(pipe):
@@ -106,13 +248,15 @@ def test_a_style_lora_goes_beside_the_adapter():
 
 def test_bad_requests_are_refused():
     pipe = stock_pipeline("cogvideox")
-    with pytest.raises(InputError, match="has no event branch"):
+    with pytest.raises(InputError, match="no event branch"):
         run_timeline(pipe, FIRST)
     add_event_branch(pipe.transformer)
     for timeline, changes, message in (
         ("the ball", {}, "takes a Timeline"),
         ([], {}, "takes a Timeline"),
         (FIRST, {"num_frames": 13}, r"8n\+1, such as 9 or 17"),  # stock would decode 16 frames
+        (FIRST, {"prompt_embeds": torch.ones(1, 2, 3)}, "leave out prompt_embeds"),
+        (FIRST, {"fps": 0}, "fps must be a positive number"),
         (FIRST, {"num_videos_per_prompt": 0}, "at least 1"),
         (FIRST, {"negative_prompt": ["a", "b"]}, "2 entries for 1 timelines"),
         ([FIRST, FIRST.scaled_to(3)], {}, r"take \[9, 25\] frames"),
@@ -121,7 +265,6 @@ def test_bad_requests_are_refused():
             run_timeline(pipe, timeline, **changes)
 
 
-@pytest.mark.filterwarnings("ignore:torch.meshgrid")
 def test_the_steps_where_faster_cache_drops_the_unconditional_half_keep_their_events():
     pipe, seen = stock_pipeline("cogvideox"), []
     add_event_branch(pipe.transformer).enable_cache(FasterCacheConfig(tensor_format="BFCHW"))

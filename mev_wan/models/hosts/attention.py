@@ -1,0 +1,123 @@
+"""Captions in a host's text attention. Its processor runs as it is, and only the attention call is replaced."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from mev_kernels import event_attention
+from mev_wan.errors import InputError
+from mev_wan.nn import BoundEvents, LowRankEventAttention
+from mev_wan.nn.attention import Keys
+
+GROUP = 64  # the op pads its groups of keys to one length, so a long prompt goes in as several
+
+
+class StandIn:
+    """A module as one pass sees it: the same, but for some attributes. The module itself does not change."""
+
+    def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
+        self._module = module
+        for name, value in replaced.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def attend_with_captions(
+    attention: Any,
+    arguments: dict[str, Any],
+    captions: Tensor,
+    events: BoundEvents,
+    branch: tuple[LowRankEventAttention, BoundEvents] | None,
+) -> Tensor:
+    """`attention(**arguments)`, where the embedded `captions` [B,E,S,C] join the text under their events' bias."""
+    processor = attention.processor
+    if getattr(processor, "_attention_backend", None) is not None:  # the others never call torch's attention
+        processor = copy.copy(processor)
+        processor._attention_backend = AttentionBackendName.NATIVE
+    # One for each of its calls. Wan's image models read their image first, and it is left to torch.
+    pending: list[Callable[..., Tensor]] = [partial(_attend, _project(attention, captions), events, branch)]
+    if getattr(attention, "add_k_proj", None) is not None:
+        pending.insert(0, scaled_dot_product_attention)
+    with _ReplacedAttention(pending):
+        output = type(attention).forward(StandIn(attention, {"processor": processor}), **arguments)
+    if pending:
+        raise InputError(
+            f"events need a text attention that calls torch's own, and {type(processor).__name__} did not: "
+            'use the stock processor, and set_attention_backend("native")'
+        )
+    return output
+
+
+class _ReplacedAttention(TorchFunctionMode):
+    """Within this, on this thread alone, each call of torch's attention uses up one of `pending` in its place."""
+
+    def __init__(self, pending: list[Callable[..., Tensor]]) -> None:
+        super().__init__()
+        self.pending = pending
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention and self.pending:
+            func = self.pending.pop(0)
+        elif func is Tensor.unflatten:  # the compiler cannot trace the method from here
+            func = torch.unflatten
+        return func(*args, **kwargs or {})
+
+
+def _project(attention: Any, captions: Tensor) -> Keys:
+    """By the host's own layers. They could not go through its processor: Wan's takes the last 512 rows as the text."""
+    rows, shape = captions.flatten(1, 2), (*captions.shape[:3], attention.heads, -1)
+    k = attention.to_k(rows)
+    if (norm := getattr(attention, "norm_k", None)) is not None:
+        (size,) = getattr(norm, "normalized_shape", None) or norm.dim  # one head's, or all the heads' together
+        k = norm(k.unflatten(-1, (-1, size)))
+    return Keys(k.reshape(shape), attention.to_v(rows).reshape(shape))
+
+
+def _attend(
+    captions: Keys,
+    events: BoundEvents,
+    branch: tuple[LowRankEventAttention, BoundEvents] | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """From `query` on, the arguments of torch's attention: [B,H,N,d], with a mask that hides whole text tokens."""
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if scale is not None:
+        q = q * (scale * q.shape[-1] ** 0.5)
+    batch, count = k.shape[:2]
+    lengths = torch.full((batch, 1), count, device=k.device)
+    if attn_mask is not None:
+        mask = attn_mask.expand(batch, q.shape[2], -1, count)[:, 0, 0].float()
+        kept, order = (mask == mask.amax(-1, keepdim=True)).sort(dim=-1, descending=True, stable=True)
+        k, v = (x.take_along_dim(order[..., None, None], 1) for x in (k, v))
+        lengths = kept.sum(-1, keepdim=True)
+    lengths = (lengths - torch.arange(0, count, GROUP, device=k.device)).clamp(0, GROUP)
+    bias = pad(events.bias, (lengths.shape[1], 0))
+    k, v = _grouped(k, captions.k), _grouped(v, captions.v)
+    attended = event_attention(q, k, v, torch.cat([lengths, events.lengths], 1), None, bias)
+    if branch is not None:
+        layer, bound = branch
+        attended = layer(q, attended, layer.project(*captions), bound)
+    return attended.transpose(1, 2)
+
+
+def _grouped(text: Tensor, captions: Tensor) -> Tensor:
+    """The text's [B,K,H,d] in groups, and then the captions' [B,E,S,H,d]."""
+    groups = pad(text, (0, 0, 0, 0, 0, -text.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    width = torch.sym_max(GROUP, captions.shape[2])
+    return torch.cat([pad(x, (0, 0, 0, 0, 0, width - x.shape[2])) for x in (groups, captions)], 1)

@@ -1,0 +1,113 @@
+"""Timelines as a host's transformer takes them, through its pipeline's own text encoder."""
+
+import logging
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any
+
+import torch
+from diffusers.utils.torch_utils import unwrap_module
+from torch import Tensor
+
+from mev_wan.errors import InputError
+from mev_wan.models.hosts.descriptions import frames_a_patch, host_of, transformers_of
+from mev_wan.nn import EventCondition
+from mev_wan.timeline import Timeline, latent_frame_times
+
+CAPTIONS_AT_ONCE = 8
+RATES = ("frame_rate", "fps")  # pipelines' names for it
+_STRIDES = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
+_ENCODER_OPTIONS = ("max_sequence_length", "clean_caption", "complex_human_instruction", "prompt_template")
+
+logger = logging.getLogger(__name__)
+
+
+def encode_timelines(
+    pipe: Any,
+    timelines: Sequence[Timeline],
+    num_frames: int,
+    fps: float | None = None,
+    max_sequence_length: int | None = None,
+    **options: Any,
+) -> tuple[EventCondition, Tensor]:
+    """The transformer's `events` and `frame_times` for timelines, each scaled to fill a video of `num_frames`.
+
+    `options` are the pipeline's own. Those that concern its text encoder apply to the captions.
+    """
+    fps = usual_rate(pipe) if fps is None else fps
+    check_length(pipe, num_frames)
+    timelines = [timeline.scaled_to(num_frames / fps) for timeline in timelines]
+    captions = list({event.caption: None for timeline in timelines for event in timeline.events})
+    tokens = _encode_captions(pipe, captions, options | {"max_sequence_length": max_sequence_length})
+    events = EventCondition.from_captions(
+        [[tokens[event.caption] for event in timeline.events] for timeline in timelines],
+        [[event.weighted_span for event in timeline.events] for timeline in timelines],
+    )
+    times = latent_frame_times(num_frames, fps, frame_stride(pipe)).tolist()
+    padding = times[:1] * (-len(times) % frames_a_patch(_model(pipe)))  # CogVideoX 1.5 drops these from the front
+    return events, torch.tensor(padding + times, device=events.tokens.device).expand(len(timelines), -1)
+
+
+def defaults(pipe: Any) -> dict[str, Any]:
+    """The arguments of the pipeline's call."""
+    return {name: parameter.default for name, parameter in signature(pipe.__call__).parameters.items()}
+
+
+def usual_rate(pipe: Any) -> float:
+    own, model = defaults(pipe), _model(pipe)
+    return next((own[name] for name in RATES if own.get(name)), None) or host_of(model).rate(model.config)
+
+
+def frame_stride(pipe: Any) -> int:
+    """How many pixel frames a latent frame holds."""
+    given = host_of(_model(pipe)).frame_stride
+    for name in _STRIDES if given is None else [given]:
+        if isinstance(stride := getattr(pipe, name, None), int):
+            return stride
+    raise InputError(f"Host.frame_stride: {type(pipe).__name__} has no number {given or ' or '.join(_STRIDES)}")
+
+
+def length_step(pipe: Any) -> int:
+    """The step between the lengths that the VAE decodes as asked."""
+    return frame_stride(pipe) * host_of(_model(pipe)).latents_decoded_together
+
+
+def check_length(pipe: Any, num_frames: int) -> None:
+    latent_frame_times(num_frames, 1, length_step(pipe))  # refuses any but step·n + 1, and names the nearest
+
+
+@torch.no_grad()
+def _encode_captions(pipe: Any, captions: list[str], options: dict[str, Any]) -> dict[str, Tensor]:
+    """Each caption's own tokens. Some encoders read their padding, so it is as long as a prompt's."""
+    host, own = host_of(_model(pipe)), defaults(pipe)
+    settings = {name: options.get(name, own[name]) for name in _ENCODER_OPTIONS if name in own}
+    settings["max_sequence_length"] = options["max_sequence_length"] or own.get("max_sequence_length")
+    settings["do_classifier_free_guidance"] = False
+    takes = signature(pipe.encode_prompt).parameters
+    settings = {name: value for name, value in settings.items() if name in takes}
+    tokens: dict[str, Tensor] = {}
+    for first in range(0, len(captions), CAPTIONS_AT_ONCE):
+        batch = captions[first : first + CAPTIONS_AT_ONCE]
+        text, *others = pipe.encode_prompt(prompt=batch, **settings)
+        masks = (x for x in others if isinstance(x, Tensor) and x.shape == text.shape[:2] and not x.is_floating_point())
+        if (mask := next(masks, None)) is None:
+            mask = _mask_of(pipe, batch, text)
+        if host.after_encoder is not None:  # it gives each caption's own tokens first
+            text, mask = host.after_encoder(pipe, text, mask), mask.sort(descending=True).values
+        for caption, rows, kept in zip(batch, text, mask.bool(), strict=True):
+            if kept.all():
+                logger.warning("%r… fills all %d tokens, and any more are truncated", caption[:40], len(kept))
+            tokens[caption] = rows[kept]
+    return tokens
+
+
+def _mask_of(pipe: Any, captions: list[str], text: Tensor) -> Tensor:
+    """For a pipeline that returns none: its padding is zeros, or else is what follows the tokenizer's count."""
+    if not (mask := text.any(-1)).all():
+        return mask
+    token_ids = pipe.tokenizer(captions, truncation=True, max_length=text.shape[1]).input_ids
+    return (torch.arange(text.shape[1]) < torch.tensor([[len(ids)] for ids in token_ids])).to(text.device)
+
+
+def _model(pipe: Any) -> Any:
+    return unwrap_module(transformers_of(pipe)[0])

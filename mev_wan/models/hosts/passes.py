@@ -1,0 +1,211 @@
+"""A stock model's pass with events. The host's own `forward` runs unchanged, and the events reach each block as an
+argument: kept on a module, they would give wrong gradients under checkpointing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from inspect import signature
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import FasterCacheConfig
+from torch import Tensor, nn
+
+from mev_wan.errors import InputError
+from mev_wan.models.hosts.attention import StandIn, attend_with_captions
+from mev_wan.models.hosts.descriptions import Host, frames_a_patch
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+from mev_wan.nn import BoundEvents, EventCondition, LowRankEventAttention, ReRoPE, TemporalCrossAttention
+
+Forward = Callable[..., Any]
+TEXT = "encoder_hidden_states"
+NO_BRANCH = "{} has no text cross-attention and no event branch: call add_event_branch or load_event_adapter first"
+_TEXT_BINDING = ReRoPE()
+
+
+class PassEvents(NamedTuple):
+    """What a block gets. Where the host has a text attention, the captions come as the last rows of its text."""
+
+    in_text: BoundEvents | None  # None where they stay out of the text attention
+    in_branch: BoundEvents | None  # None with no branch
+
+
+def accept_events(model: Any, host: Host) -> bool:
+    """Let the model take `events` and `frame_times`. False if it already does."""
+    if isinstance(model, MEVWanTransformer3DModel) or _is_ours(getattr(*_own_forward(model))):
+        return False
+    names = tuple(signature(type(model).forward).parameters)[1:]
+    for block in host.all_blocks(model):
+        _wrap_forward(block, _run_block, host.text_attention, host.norm_before_text)
+    _wrap_forward(model, _run_model, host, names)
+    return True
+
+
+@contextmanager
+def accepting_events(model: Any, host: Host) -> Iterator[None]:
+    """As `accept_events`, and afterwards the model is as it was."""
+    changed = accept_events(model, host)
+    try:
+        yield
+    finally:
+        for module in (model, *host.all_blocks(model)) if changed else ():
+            owner, name = _own_forward(module)  # found anew, as pipelines remove and add hooks while they run
+            forward = getattr(owner, name).args[0]
+            if owner is module and name == "forward" and forward is type(module).forward:
+                del module.forward
+            else:
+                setattr(owner, name, MethodType(forward, module))
+
+
+def _wrap_forward(module: nn.Module, run: Forward, *settings: Any) -> None:
+    owner, name = _own_forward(module)
+    if not _is_ours(forward := getattr(owner, name)):
+        setattr(owner, name, partial(run, forward.__func__, module, *settings))
+
+
+def _own_forward(module: nn.Module) -> tuple[Any, str]:
+    """Where the module's own `forward` is kept: offload and step caches wrap it, and must stay on the outside."""
+    hooks = getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", [])
+    places = [(hook, name) for hook in hooks for name in ("original_forward", "forward")]
+    for owner, name in (*places, (module, "_old_forward"), (module, "forward")):
+        forward = getattr(owner, name, None)
+        if _is_ours(forward) or getattr(forward, "__self__", None) is module:
+            return owner, name
+    raise InputError(f"another library has replaced the forward pass of this {type(module).__name__}")
+
+
+def _is_ours(forward: Any) -> bool:
+    return isinstance(forward, partial) and forward.func in (_run_model, _run_block)
+
+
+def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+    """Stock's call, plus `events` and `frame_times`: as keywords, or in `attention_kwargs`, which pipelines hand on."""
+    events, frame_times = kwargs.pop("events", None), kwargs.pop("frame_times", None)
+    if kwargs.get("attention_kwargs"):
+        others = kwargs["attention_kwargs"] = dict(kwargs["attention_kwargs"])
+        events, frame_times = others.pop("events", events), others.pop("frame_times", frame_times)
+    if events is None:
+        return forward(model, *args, **kwargs)
+
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    events, times = _checked(model, host, arguments, events, frame_times)
+    design, rerope = getattr(model, "event_design", None), getattr(model, "rerope", None)
+    in_branch = None if rerope is None else _bind(rerope, events, times)
+    in_text = None
+    if design is None or design.captions_in_text:
+        shared = in_branch is not None and design is not None and design.event_preset == "default"
+        in_text = in_branch if shared else _bind(_TEXT_BINDING, events, times)
+    if (bound := in_text or in_branch) is None:
+        raise InputError("events need an event branch, and the flat preset has none")
+    if host.has_text_attention(model):  # the host embeds the captions along with its text
+        text, rest = _split_text(arguments[TEXT])
+        text = torch.cat([text.expand(len(times), -1, -1), bound.tokens.flatten(1, 2)], 1)
+        arguments[TEXT] = (text, *rest) if rest else text
+    elif in_branch is None:
+        raise InputError(NO_BRANCH.format(type(model).__name__))
+    else:
+        in_branch = in_branch._replace(tokens=model.get_submodule(host.text_projection)(bound.tokens))
+    given = PassEvents(in_text, in_branch)
+    blocks = {name: [partial(_call_block, b, given) for b in getattr(model, name)] for name in host.block_lists(model)}
+    return forward(StandIn(model, blocks), **arguments)
+
+
+def _call_block(block: nn.Module, events: PassEvents, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled block is told which sizes follow the timeline, so that a new one compiles nothing."""
+    if not torch.compiler.is_compiling():
+        for bound in filter(None, events):
+            bound.mark_varying_sizes()
+        names = tuple(signature(type(block).forward).parameters)[1:]
+        if (text := (dict(zip(names, args, strict=False)) | kwargs).get(TEXT)) is not None:
+            torch._dynamo.maybe_mark_dynamic(_split_text(text)[0], 1)
+    return block(*args, events=events, **kwargs)
+
+
+def _run_block(
+    forward: Forward,
+    block: Any,
+    attention_name: str,
+    norm_name: str | None,
+    /,
+    *args: Any,
+    events: PassEvents | None = None,
+    **kwargs: Any,
+) -> Any:
+    if events is None:
+        return forward(block, *args, **kwargs)
+    attention, branch = getattr(block, attention_name, None), getattr(block, "event_attn", None)
+    whole = branch if isinstance(branch, TemporalCrossAttention) else None
+    in_text, in_branch = events
+    seen: dict[str, Tensor] = {}
+
+    def norm(x: Tensor) -> Tensor:
+        seen["residual"] = x
+        return getattr(block, str(norm_name))(x)
+
+    def attend(*args: Any, **kwargs: Any) -> Tensor:
+        bound = in_text or in_branch
+        assert attention is not None and bound is not None
+        arguments = dict(zip(("hidden_states", TEXT, "attention_mask", "rotary_emb"), args, strict=False)) | kwargs
+        text, rest = _split_text(arguments[TEXT])
+        count, length = bound.tokens.shape[1:3]
+        text, captions = text.split([text.shape[1] - count * length, count * length], 1)
+        arguments[TEXT] = (text.contiguous(), *rest) if rest else text.contiguous()  # or products round otherwise
+        seen["captions"] = captions.unflatten(1, (count, length))
+        if in_text is None:
+            output = attention(**arguments)
+        else:
+            low_rank = (branch, in_branch) if isinstance(branch, LowRankEventAttention) and in_branch else None
+            output = attend_with_captions(attention, arguments, seen["captions"], in_text, low_rank)
+        if whole is not None and norm_name is not None:
+            output = output + residual(seen["residual"].to(output.dtype) + output)
+        return output
+
+    def residual(x: Tensor) -> Tensor:
+        assert whole is not None and in_branch is not None
+        return whole(x, in_branch._replace(tokens=seen.get("captions", in_branch.tokens)))
+
+    replaced: dict[str, Forward] = {} if attention is None else {attention_name: attend}
+    if whole is not None and norm_name is not None:
+        return forward(StandIn(block, replaced | {norm_name: norm}), *args, **kwargs)
+    output = forward(StandIn(block, replaced), *args, **kwargs)
+    if whole is None:
+        return output
+    return (output[0] + residual(output[0]), *output[1:]) if isinstance(output, tuple) else output + residual(output)
+
+
+def _split_text(given: Tensor | tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """Cosmos may pair its text with an image's tokens."""
+    return (given[0], given[1:]) if isinstance(given, tuple) else (given, ())
+
+
+def _checked(
+    model: Any, host: Host, arguments: dict[str, Any], events: EventCondition, frame_times: Tensor | None
+) -> tuple[EventCondition, Tensor]:
+    """The events on the text's device and in its dtype, and the time of each frame of tokens."""
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
+        raise InputError("diffusers' context parallelism would bind a shard's tokens to the wrong frames")
+    if (frames := host.frames_in(arguments)) is None:
+        raise InputError("events need num_frames, and tokens in the order of their frames")
+    if (mask := arguments.get("encoder_attention_mask")) is not None and mask.ndim != 2:
+        raise InputError(f"events need a text mask of shape [B,S], not {list(mask.shape)}")
+    text, batch = _split_text(arguments[TEXT])[0], len(arguments["hidden_states"])
+    faster_cache = isinstance(getattr(model, "_cache_config", None), FasterCacheConfig)
+    if faster_cache and frame_times is not None and len(events.tokens) == 2 * batch:  # it runs the conditional half
+        events, frame_times = EventCondition(*(part[batch:] for part in events)), frame_times[batch:]
+    if len(events.tokens) != batch:
+        raise InputError(f"the batch has {batch} videos, and the events are for {len(events.tokens)}")
+    if events.tokens.shape[-1] != text.shape[-1]:
+        raise InputError(f"the text is {text.shape[-1]} wide, and the events' tokens are {events.tokens.shape[-1]}")
+    if frame_times is None or frame_times.shape != (batch, frames):
+        raise InputError(f"events need frame_times of shape {[batch, frames]}: each latent frame's time in seconds")
+    patch = frames_a_patch(model)
+    return events.to(text.device, text.dtype), frame_times.to(text.device).unflatten(1, (-1, patch)).sum(-1) / patch
+
+
+def _bind(rerope: ReRoPE, events: EventCondition, times: Tensor) -> BoundEvents:
+    """A frame whose time is NaN, such as a reference picture, is no part of the video and sees no event."""
+    outside = times.isnan()
+    bound = rerope.bind(events, times.where(~outside, times.nan_to_num(torch.inf).amin(1, keepdim=True)))
+    bias = bound.bias.masked_fill(outside[..., None], -torch.inf)
+    return bound._replace(bias=bias, presence=bound.presence.masked_fill(outside, 0))
