@@ -24,15 +24,7 @@ def test_the_documented_sequence(tmp_path, monkeypatch, stock_folder):
         "segment": ["--encoder", tiny, "--penalty", 0.1],
         "score": ["--encoder", tiny, "--retrieval", tiny, "--fps", 1],
         "audit": ["--encoder", tiny],
-        "prepare": [
-            "--model",
-            stock_folder,
-            "--height=16",
-            "--width=16",
-            "--num-frames=5",
-            "--paper",
-            "--longest-only",
-        ],
+        "prepare": ["--model", stock_folder, "--height=16", "--width=16", "--lengths=5", "--max-speedup=20"],
         "train": ["--trainer.max_steps=1", "--trainer.devices=1", "--trainer.precision=32-true"],
     }
     Scripted(monkeypatch, label)
