@@ -213,15 +213,15 @@ def _from_file(document: object) -> tuple[Namespace, dict[str, Any], list[Method
 
 
 def _from_words(name: str, *words: str) -> MethodEntry:
-    from mev_wan.files.documents import marked_mapping
-
-    if wrong := [word for word in words if "=" not in word]:
-        raise InputError(f"method {name}: write {wrong[0]!r} as OPTION=VALUE, such as flat=true")
-    pairs = [(key, value) for key, _, value in (word.partition("=") for word in words)]
-    loras = [value for key, value in pairs if key == "lora"]  # the one option that may be repeated
-    return _method(
-        name, marked_mapping([pair for pair in pairs if pair[0] != "lora"] + [("lora", loras)] * bool(loras))
-    )
+    given: dict[str, Any] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise InputError(f"method {name}: write {word!r} as OPTION=VALUE, such as flat=true")
+        if key in given and key != "lora":
+            raise InputError(f"method {name}: {key} is given twice")
+        given[key] = [*given.get(key, []), value] if key == "lora" else value
+    return _method(name, given)
 
 
 def _method(name: str, given: object) -> MethodEntry:
@@ -240,11 +240,14 @@ def _path(name: str | Path) -> Path:
 
 def _fields(value: object) -> dict[str, Any]:
     """A key may be written like its flag, or with underscores."""
-    from mev_wan.files.documents import marked_mapping
     from mev_wan.timeline.fields import as_mapping
 
-    pairs = [(key.lstrip("-").replace("-", "_"), item) for key, item in as_mapping(value, "options").items()]
-    return as_mapping(marked_mapping(pairs), "options")
+    fields: dict[str, Any] = {}
+    for key, item in as_mapping(value, "options").items():
+        if (name := key.lstrip("-").replace("-", "_")) in fields:
+            raise InputError(f"{key} is given twice")
+        fields[name] = item
+    return fields
 
 
 def _generation_options(fields: Mapping[str, Any]) -> dict[str, Any]:

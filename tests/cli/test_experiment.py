@@ -129,3 +129,17 @@ def test_a_fault_in_any_method_is_one_message_before_any_work(cli, old, new, mes
     status, printed = cli("experiment", "e.yaml")
     assert status == 1 and message in printed.err and printed.err.count("\n") == 1
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["flat"], "write 'flat' as OPTION=VALUE"),
+        (["steps=1", "steps=2"], "steps is given twice"),
+        (["num-frames=5", "num_frames=9"], "num_frames is given twice"),
+        (["lora=first.safetensors", "lora=second.safetensors"], "first.safetensors"),
+    ],
+)
+def test_a_methods_flags_are_checked_too(cli, words, message):
+    status, printed = cli("experiment", "e.yaml", "--method", "a", *words)
+    assert status == 1 and "method a: " in printed.err and message in printed.err

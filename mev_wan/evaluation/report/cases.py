@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, zip_longest
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +16,7 @@ from mev_wan.evaluation.results.read import VideoResult
 class Case:
     results: Sequence[VideoResult | None]  # one for each method
 
-    @property
+    @cached_property
     def asked(self) -> VideoResult:
         """The result that says most about the prompt."""
         return max(filter(None, self.results), key=lambda result: (len(result.events), result.has_captions))
@@ -25,7 +26,7 @@ class Case:
         """For links. It stays the same when other prompts are added to the report."""
         return f"{self.asked.prompt_key}_seed{next(filter(None, self.results)).seed}"
 
-    @property
+    @cached_property
     def scores(self) -> list[dict[str, float]]:
         """For each method, the scores that mean something and their `mean`. Empty if it has no answer."""
         return [_scores(result) if result else {} for result in self.results]

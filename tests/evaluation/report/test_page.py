@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -153,8 +154,18 @@ def test_a_click_seeks_each_video_to_the_same_share_of_its_length(page):
     wait_for_position(page, 0)
 
 
+class RemoteHandler(SimpleHTTPRequestHandler):
+    """Chromium can seek under any server in a file that has arrived all at once, so send it in two parts."""
+
+    def copyfile(self, source, output):
+        data = source.read()
+        output.write(data[:-100])
+        time.sleep(0.5)
+        output.write(data[-100:])
+
+
 def test_seeking_works_under_pythons_http_server(visit, folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(RemoteHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             page = visit(f"http://127.0.0.1:{server.server_port}/index.html")
