@@ -42,11 +42,12 @@ def test_benchmarking_ends_in_tables_plots_and_times():
 
 def test_comparing_ends_in_a_page_with_both_methods_videos():
     run_page(GUIDES / "comparing-methods.md")
-    assert [len(read_results(f"results/{name}")) for name in ("flat", "timeline")] == [6, 6]
-    flat, timeline = (read_json(f"results/{name}/summary_metrics.json")["overall"] for name in ("flat", "timeline"))
+    results = [Path("comparison/results", name) for name in ("flat", "timeline")]
+    assert [len(read_results(folder)) for folder in results] == [6, 6]
+    flat, timeline = (read_json(folder / "summary_metrics.json")["overall"] for folder in results)
     assert timeline["tga"] > flat["tga"]
-    assert Path("report/index.html").is_file()
-    assert len(list(Path("report").rglob("*.mp4"))) == 12
+    assert Path("comparison/index.html").is_file()
+    assert len(list(Path("comparison").rglob("*.mp4"))) == 12
 
 
 @pytest.mark.parametrize(
