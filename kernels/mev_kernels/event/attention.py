@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mev_kernels.backends import BackendUnavailableError, accumulation_dtype
-from mev_kernels.event.op import BACKENDS, event_attention_op
+from mev_kernels.event.op import BACKENDS, run_op
 from mev_kernels.event.reference import Problem, reference_attention
 
 
@@ -38,15 +38,20 @@ def event_attention(
         [B,N,H,d], zero in frames that reach no key. Gradients go to q, k and v.
     """
     backend = _backend_name(backend)
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    device = q.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))
     _check_tensors(q, k, v, lengths, offset, bias)
     tokens_per_frame = _frame_size(q.shape[1], bias.shape[1], tokens_per_frame, token_offset)
     precise = accumulation_dtype(q.dtype)
-    offset = None if offset is None else offset.to(precise)
-    problem = Problem(q, k, v, lengths, offset, bias.to(precise), tokens_per_frame, token_offset)
+    if offset is not None and offset.dtype != precise:
+        offset = offset.to(precise)
+    if bias.dtype != precise:
+        bias = bias.to(precise)
+    problem = Problem(q, k, v, lengths, offset, bias, tokens_per_frame, token_offset)
     if backend == "reference":
         return reference_attention(problem)
-    return event_attention_op(backend, *problem)[0]
+    return run_op(backend, problem)
 
 
 def _backend_name(backend: str) -> str:
@@ -59,11 +64,8 @@ def _backend_name(backend: str) -> str:
     return backend
 
 
-def _autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    if x.is_floating_point() and x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, offset: Tensor | None, bias: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from mev_kernels.event.reference import Gradients, Problem, angles
 
 _FEW_PAIRS = 128  # of a frame's tokens and the events: below it, masking keys costs less than copying them
+_SLOT_STEP = 16  # fused attention is fastest, on CPUs too, when the number of keys is a multiple of this
 
 
 class PlainAttention(Protocol):
@@ -31,7 +32,7 @@ class _Run(NamedTuple):
 
     frames: slice
     tokens: slice
-    groups: int  # that have keys of their own: one for each frame, or one for all
+    groups: int  # sets of keys for each sample: one for each frame, or a single one that the frames share
 
     def grouped(self, x: Tensor) -> Tensor:
         """This run's part of x [B,N,...], as [B·groups,P,...]."""
@@ -61,11 +62,16 @@ def _rows(x: Tensor) -> Tensor:
     return F.pad(x.flatten(0, 2), (0, 0, 0, 0, 0, 1))
 
 
-def _rotate_(x: Tensor, phase: Tensor) -> Tensor:
+def rotate_(x: Tensor, phase: Tensor) -> Tensor:
     """Multiply the pairs of x by `phase`, in the phase's precision; in place if x has that already."""
     x = x.to(phase.dtype.to_real()).contiguous()
     torch.view_as_complex(x.unflatten(-1, (-1, 2))).mul_(phase)
     return x
+
+
+def whole_slots(keys: int) -> int:
+    """The slots to give this many keys. The spare ones hold zeros."""
+    return max(keys + -keys % _SLOT_STEP, _SLOT_STEP)
 
 
 class _Slots:
@@ -77,17 +83,17 @@ class _Slots:
         in_reach = (bias != -torch.inf).any(2)
         lengths = torch.where(in_reach, problem.lengths[:, None].clamp(0, size), 0).flatten(0, 1)  # [G,E]
         ends = lengths.cumsum(1)
-        slot = torch.arange(int(ends[:, -1].max()) + 1, device=device).repeat(len(ends), 1)  # the one host sync
+        # A frame with no key attends to the spare slots, so frames that share their keys always need one.
+        frames, most = bias.shape[2], int(ends[:, -1].max())  # the one wait for the device
+        slot = torch.arange(whole_slots(most + (frames > 1)), device=device).repeat(len(ends), 1)
         event = torch.searchsorted(ends, slot, right=True).clamp_(max=events - 1)
         spare = slot >= ends[:, -1:]
 
         group = torch.arange(len(ends), device=device)[:, None]
         row = (group // bias.shape[1] * events + event) * size + slot - (ends - lengths).gather(1, event)
         self.row = row.masked_fill_(spare, batch * events * size).flatten()
-        frames = bias.shape[2]
         self.bias = bias.flatten(0, 1).gather(2, event[:, None].expand(-1, frames, -1))
         self.bias.masked_fill_(spare[:, None], -torch.inf)
-        # The last slot is always spare, and a frame with no key attends to its zero row.
         self.bias[..., -1].masked_fill_(self.bias.amax(2) == -torch.inf, 0)
         if frames > 1:
             self.bias = self.bias.repeat_interleave(problem.tokens_per_frame, 1)
@@ -100,13 +106,13 @@ class _Slots:
         """Each frame's rotated keys, its values and its biases."""
         k, v = (rows.index_select(0, self.row).unflatten(0, (len(self.bias), -1)) for rows in (k_rows, v_rows))
         if self.phase is not None:
-            k = _rotate_(k, self.phase[:, :, None]).to(v.dtype)
+            k = rotate_(k, self.phase[:, :, None]).to(v.dtype)
         return k, v, self.bias
 
     def unfold_(self, dk_rows: Tensor, dv_rows: Tensor, dk: Tensor, dv: Tensor) -> None:
         """The transpose of `fold`: add each slot's gradient to its token's row."""
         if self.phase is not None:
-            dk = _rotate_(dk, self.phase[:, :, None].conj_physical())
+            dk = rotate_(dk, self.phase[:, :, None].conj_physical())
         for rows, grad in ((dk_rows, dk), (dv_rows, dv)):
             rows.index_add_(0, self.row, grad.flatten(0, 1).to(rows.dtype))
 
@@ -140,7 +146,7 @@ class FoldedBackend:
         return _join(dq_parts, len(problem.q)), dk, dv
 
 
-_ALIGNMENT = 8  # fused GPU attention wants head sizes and mask strides in multiples of this
+_ALIGNMENT = 8  # fused GPU attention wants head sizes in multiples of this
 
 
 def _swap(*tensors: Tensor) -> list[Tensor]:
@@ -189,7 +195,7 @@ class MaskedAttention:
         return dq, dk, dv
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        (_, queries, heads, head_dim), keys = q.shape, k.shape[1]
+        _, queries, heads, head_dim = q.shape
         scale = head_dim**-0.5
         bias = bias[:, 0] - bias.amax(2)  # keeps the keys that matter within float16's range
         mask = bias.to(q.dtype)
@@ -199,7 +205,7 @@ class MaskedAttention:
             extra = _ALIGNMENT - head_dim % _ALIGNMENT
             q, k, v = F.pad(q, (0, extra), value=1.0), F.pad(k, (0, extra)), F.pad(v, (0, extra))
             k[..., head_dim] = lost[..., None]
-        mask = F.pad(mask, (0, -keys % _ALIGNMENT))[:, None, None, :keys].expand(-1, heads, queries, -1)
+        mask = mask[:, None, None].expand(-1, heads, queries, -1)
         if q.data_ptr() % 16:  # torch's fused attention would fault on it. The folded keys are always new tensors.
             q = q.clone()
         with torch.autocast(q.device.type, enabled=False):

@@ -1,9 +1,11 @@
 """The op's place in torch: registration, compilation, checkpointing and what it keeps."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from mev_kernels.check import attend, ragged_problem
 
@@ -64,6 +66,19 @@ def test_checkpointing_changes_no_gradient(device, backend, reentrant):
     )
     out.sum().backward()
     torch.testing.assert_close([x.grad for x in problem[:3]], gradients(block(problem, backend), problem))
+
+
+def test_a_checkpoint_policy_sees_the_op_as_one_step(device, backend):
+    problem, seen = trainable(device), []
+
+    def keep_everything(context, op, *_, **__):
+        seen.append(str(op))
+        return CheckpointPolicy.MUST_SAVE
+
+    contexts = partial(create_selective_checkpoint_contexts, keep_everything)
+    out = checkpoint(block, problem, backend, use_reentrant=False, context_fn=contexts)
+    assert seen == ["aten.mul.Tensor", "mev_kernels.event_attention.default", "aten.sin.default"]
+    torch.testing.assert_close(gradients(out, problem), gradients(block(problem, backend), problem))
 
 
 def test_saves_nothing_the_size_of_the_scores(device, backend):
