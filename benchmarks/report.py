@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, size_label, trial_label
 from benchmarks.targets import TARGETS, Standing, judge
+from mev_wan.diagnostics.bench import table
 from mev_wan.diagnostics.bench.contest import OURS
 from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Timing
 from mev_wan.files.atomic import atomic_path
 
-COLUMNS = ("size", "contender", "median", "range", "rounds", "relative time", "peak memory", "error")
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999")  # safe for colour blindness
 BAR_INCHES = 0.22
 
@@ -22,9 +22,7 @@ def markdown(results: BenchResults) -> str:
     sections = [
         f"# Benchmarks on {machine.hardware}",
         f"The {results.suite} suite in {results.dtype}, {results.started:%Y-%m-%d}. {machine.software}.",
-        "Times are medians of interleaved rounds after warm-up, on random weights. Relative time is against the first "
-        "row of the same size. Peak memory is a contender's own weights, inputs and state, plus the most that one call "
-        "allocates. The error is ‖result − reference‖ / ‖reference‖, the worst over outputs and gradients.",
+        table.LEGEND,
     ]
     if results.suite == "smoke":
         sections.append("**The smoke suite only shows that the cases run. Its times mean nothing.**")
@@ -43,18 +41,12 @@ def markdown(results: BenchResults) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
-    return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
-
-
 def _case_sections(measurements: Sequence[Measurement]) -> list[str]:
     rows = []
     absent: dict[str, list[str]] = {}
     for measurement in measurements:
         size = size_label(measurement.trial)
-        timed = [timing for timing in measurement.timings if timing.seconds]
-        rows += [["" if index else size, *_timing_row(timing, timed[0])] for index, timing in enumerate(timed)]
+        rows += [["" if index else size, *row] for index, row in enumerate(table.rows(measurement.timings))]
         reasons = [("Every contender", measurement.reason), *((t.label, t.reason) for t in measurement.timings)]
         for who, reason in reasons:
             if reason:
@@ -62,24 +54,11 @@ def _case_sections(measurements: Sequence[Measurement]) -> list[str]:
 
     sections = list(dict.fromkeys(measurement.note for measurement in measurements if measurement.note))
     if rows:
-        sections.append(_table(COLUMNS, rows))
+        sections.append(_table(("size", *table.COLUMNS), rows))
     if absent:
         lines = (why if len(at) == len(measurements) else f"{why} ({'; '.join(at)})" for why, at in absent.items())
         sections += ["Not measured:", _bullets(lines)]
     return sections
-
-
-def _timing_row(timing: Timing, first: Timing) -> list[str]:
-    peak = timing.peak_bytes
-    return [
-        timing.label,
-        duration(timing.median),
-        f"{duration(min(timing.seconds))} – {duration(max(timing.seconds))}",
-        str(len(timing.seconds)),
-        f"{timing.median / first.median:.2f}×",
-        "" if peak is None else f"{peak / 1e9:.2f} GB" if peak >= 999.5e6 else f"{peak / 1e6:.3g} MB",
-        "" if timing.error is None else f"{timing.error:.1e}{' **wrong**' * timing.wrong}",
-    ]
 
 
 def _standing_row(standing: Standing) -> list[str]:
@@ -125,7 +104,7 @@ def _chart(title: str, groups: dict[str, list[Timing]], results: BenchResults) -
             low, median, high = (x / unit for x in (min(timing.seconds), timing.median, max(timing.seconds)))
             colour = COLOURS[names.index(timing.name) % len(COLOURS)]
             bars[timing.name] = axes.barh(row, median, 0.85, color=colour, xerr=[[median - low], [high - median]])
-            axes.text(high, row, f"  {duration(timing.median)}", va="center", fontsize=8)
+            axes.text(high, row, f"  {table.duration(timing.median)}", va="center", fontsize=8)
             row += 1
         row += 1
 

@@ -34,6 +34,7 @@ def gpu() -> list[Trial]:
     targets = [
         *(op.but(backward=backward, compiled=True, repeats=20, estimate=18) for backward in PASSES),
         layer.but(repeats=20),
+        layer.but(case="layer_call", repeats=20),
         Trial(case="startup", warmups=1, repeats=3, estimate=16),
         whole_model("guided_step", compiling=15),
         whole_model("lora_step", compiling=40),
@@ -76,12 +77,13 @@ def quick() -> list[Trial]:
         short.but(case="guided_step", estimate=85),
         short.but(case="forward", estimate=40),
         Trial(case="layer", warmups=1, repeats=3, estimate=28),
+        short.but(case="layer_call", repeats=15, estimate=4),
+        medium.but(compiled=True, warmups=2, estimate=25),
         Trial(case="startup", warmups=1, repeats=5, estimate=12),
         CPU_BINDING.but(warmups=1, repeats=7, estimate=45),
         CPU_GROWTH.but(warmups=1, repeats=3, estimate=70),
     ]
     others = [
-        medium.but(compiled=True, warmups=2, estimate=25),
         medium.but(backward=True, estimate=8),
         *(short.but(case="layer", backward=backward) for backward in PASSES),
         *(medium.but(case="self_attention", frames=17, backward=backward) for backward in PASSES),
@@ -101,7 +103,7 @@ def quick() -> list[Trial]:
 def smoke() -> list[Trial]:
     """Every case once, to show that it runs. The models are tiny, and the times mean nothing."""
     tiny = Trial(case="op", frames=17, height=32, width=32, layers=1, warmups=1, repeats=1)
-    with_backward = ("op", "layer", *FUSIONS, "self_attention", "window")
+    with_backward = ("op", "layer", "layer_call", *FUSIONS, "self_attention", "window")
     return [*(tiny.but(case=name) for name in CASES), *(tiny.but(case=name, backward=True) for name in with_backward)]
 
 

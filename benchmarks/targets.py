@@ -8,7 +8,8 @@ from benchmarks.cases.model import FLAT, LONG, SHORT
 from benchmarks.cases.startup import HELP, LAYERS, TORCH
 from benchmarks.suites import CPU_BINDING, CPU_GROWTH, LONG_TAKE
 from mev_wan.diagnostics.bench.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED
-from mev_wan.diagnostics.bench.op import DENSE_MASK
+from mev_wan.diagnostics.bench.layer import BOUND
+from mev_wan.diagnostics.bench.op import DENSE_MASK, FOLDED_SDPA
 from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Trial
 
 Figure = Callable[[Measurement], float | None]
@@ -45,6 +46,14 @@ def _ratio(numerator: str | Callable[[str], bool], denominator: str) -> Figure:
     return figure
 
 
+def _device_speed(measurement: Measurement) -> float | None:
+    """The least device time of any baseline, over ours."""
+    timed = [timing for timing in measurement.timings if timing.device_seconds and not timing.wrong]
+    ours = [timing.device_median for timing in timed if timing.name == OURS]
+    baselines = [timing.device_median for timing in timed if _is_baseline(timing.name)]
+    return min(baselines) / ours[0] if ours and baselines else None
+
+
 def _seconds(name: str) -> Figure:
     return lambda measurement: timing.median if (timing := measurement.fastest(name)) else None
 
@@ -72,9 +81,16 @@ def _targets() -> list[Target]:
         what, op = f"Event attention, {passes}: speed against", Trial(case="op", backward=backward)
         rows += [
             Target(f"{what} the fastest baseline", gpu, op, _ratio(_is_baseline, OURS), "≥", 2),
+            Target(f"{what} the fastest baseline, in device time", gpu, op, _device_speed, "≥", 2),
             Target(f"{what} the dense mask", gpu, op, _ratio(DENSE_MASK, OURS), "≥", 5),
         ]
+    call, bound = Trial(case="layer_call"), "The layer: time against the same bound beforehand"
+    cpu_call, cpu_op = call.but(frames=17, height=128, width=128), Trial(case="op", height=240, width=416)
     rows += [
+        Target("CPU, 240×416×81: the op's speed against folded SDPA", cpu, cpu_op, _ratio(FOLDED_SDPA, OURS), "≥", 1),
+        Target(bound, gpu, call, _ratio(OURS, BOUND), "≤", 1.15),
+        Target(f"CPU, 128×128×17: t{bound[1:]}", cpu, cpu_call, _ratio(OURS, BOUND), "≤", 1.15),
+        Target("The layer: time", gpu, call, _seconds(OURS), "<", 0.001, " s"),
         Target("The layer's cost from 5 events to 21", gpu, layer, growth, "≤", 1.3),
         Target("CPU, 480×832×81: the layer's cost from 5 events to 21", cpu, layer, growth, "≤", 1.3),
     ]

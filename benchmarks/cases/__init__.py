@@ -31,7 +31,8 @@ FUSIONS = {
 }
 CASES = {
     "op": SuiteCase("Event attention", f"{_BENCH}.op:contest", ("video", "events")),
-    "layer": SuiteCase("The event layer", f"{_BENCH}.layer:contest"),
+    "layer": SuiteCase("The event layer, by its number of events", f"{_SUITE}.attention:layer_by_events"),
+    "layer_call": SuiteCase("The event layer, by how it is called", f"{_BENCH}.layer:contest", ("video", "events")),
     **FUSIONS,
     "self_attention": SuiteCase("Self-attention by back end", f"{_SUITE}.attention:self_attention"),
     "forward": SuiteCase("A forward without events", f"{_SUITE}.model:forward", ("video", "layers")),

@@ -1,4 +1,4 @@
-"""Wan's self-attention: by back end, and windowed against FlexAttention on the same frames."""
+"""Self-attention by back end and windowed, and the event layer as its timeline gains events."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mev_kernels.window import MIN_WINDOW, dense_attention, plan_window, run_length, window_attention
+from mev_wan.diagnostics.bench import inputs
 from mev_wan.diagnostics.bench.contest import (
     OURS,
     Contender,
@@ -19,6 +20,7 @@ from mev_wan.diagnostics.bench.contest import (
     restricted,
     tensor_workload,
 )
+from mev_wan.diagnostics.bench.layer import layer_workload, new_layer
 from mev_wan.diagnostics.bench.op_baselines import xformers_attention
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
@@ -26,6 +28,20 @@ from mev_wan.models.sampling import MAX_WINDOW
 
 CHECKED_QUERIES = 128
 MAX_SCORE_BYTES = 2**30
+EVENT_COUNTS = (2, 5, 21)
+
+
+def layer_by_events(trial: Trial, rig: Rig) -> Contest:
+    """The counts compete in one contest, so that their ratio comes from interleaved rounds."""
+    layer, x, times = new_layer(rig), rig.randn(1, trial.tokens, rig.widths.dim), inputs.frame_times(trial, rig)
+    grad = torch.randn_like(x) if trial.backward else None
+
+    def build(count: int) -> Workload:
+        events = inputs.event_condition(trial.but(events=count), rig, rig.widths.dim)
+        return layer_workload(layer, lambda x: layer(x, events, times), x, grad)
+
+    contenders = [Contender(f"{count} events", partial(build, count)) for count in EVENT_COUNTS]
+    return Contest(contenders, note="The whole call: ReRoPE, the four projections, the op and the gate.")
 
 
 def self_attention(trial: Trial, rig: Rig) -> Contest:

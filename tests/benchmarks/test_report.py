@@ -2,8 +2,9 @@ from datetime import datetime
 
 import pytest
 
-from benchmarks.report import duration, markdown
+from benchmarks.report import markdown
 from mev_wan.diagnostics.bench.results import BenchResults, Machine, Measurement, Timing, Trial
+from mev_wan.diagnostics.bench.table import duration
 
 CPU_SIZE = {"frames": 17, "height": 128, "width": 128}
 
@@ -24,18 +25,18 @@ def verdicts(text):
 
 def test_the_op_is_judged_against_each_baseline_at_its_best():
     timings = [
-        Timing(name="ours", seconds=[1, 9, 0.5], peak_bytes=2_500_000_000, error=0.002),
+        Timing(name="ours", seconds=[1, 9, 0.5], device_seconds=[0.4], peak_bytes=2_500_000_000, error=0.002),
         Timing(name="ours, portable path", seconds=[1.1]),
         Timing(name="dense mask", setting="slow", seconds=[8]),
         Timing(name="dense mask", setting="fast", seconds=[4]),
-        Timing(name="folded SDPA", seconds=[2.5]),
+        Timing(name="folded SDPA", seconds=[2.5], device_seconds=[0.6]),
         Timing(name="FlexAttention", seconds=[0.1], error=0.9),
         Timing(name="xformers", reason="not installed"),
     ]
     text = report(Trial(case="op"), timings)
-    assert verdicts(text) == ["2.50× met", "4.00× missed"]
+    assert verdicts(text) == ["2.50× met", "1.50× missed", "4.00× missed"]
     assert "forward: speed against the dense mask | ≥ 5× | 4.00× | missed" in text
-    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 1.00× | 2.50 GB | 2.0e-03 |" in text
+    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 1.00× | 400 ms | 2.50 GB | 2.0e-03 |" in text
     assert "| dense mask (slow) | 8.00 s | 8.00 s – 8.00 s | 1 | 8.00× |" in text
     assert "**wrong**" in text and "- xformers: not installed" in text
     assert "NVIDIA H100" in text.splitlines()[0] and "torch 2.11" in text
@@ -79,5 +80,5 @@ def test_cpu_targets_count_only_at_their_own_size(trial, seconds, expected):
 
 
 def test_durations_keep_three_figures():
-    times = 123.4, 0.9999, 0.25, 0.0015, 0.0000421
-    assert [duration(seconds) for seconds in times] == ["123 s", "1.00 s", "250 ms", "1.50 ms", "42.1 µs"]
+    times = 4321.0, 123.4, 0.9999, 0.25, 0.0015, 0.0000421
+    assert [duration(seconds) for seconds in times] == ["4321 s", "123 s", "1.00 s", "250 ms", "1.50 ms", "42.1 µs"]

@@ -26,6 +26,7 @@ CHECKPOINT = "run/checkpoints/step-000002"
 FIXTURES = {
     "benchmarks/studies/ablations.py": ["ablation-score.json"],
     "mev_wan/diagnostics/bench/results.py": ["benchmark.json"],
+    "mev_wan/diagnostics/bench/tune.py": ["tiles.json"],
     "mev_wan/annotation/curating/report.py": ["curation/curated.report.json"],
     "mev_wan/annotation/scoring/run.py": ["curation/scored.retrieval.json"],
     "mev_wan/annotation/stage.py": ["curation/stage-result.json"],

@@ -47,7 +47,8 @@ def _frames(problem: Problem) -> Iterator[_Frame]:
         held = None
         for frame in range(skipped // size, (skipped + q.shape[1] - 1) // size + 1):
             reach = [event for event, count in enumerate(counts) if count and biases[frame][event] != -torch.inf]
-            captions, key_biases = [], []
+            captions: list[_Caption] = []
+            key_biases: list[float] = []
             for event in reach:
                 slots = slice(len(key_biases), len(key_biases) + counts[event])
                 phase = None if offset is None else phases[sample, frame, event]

@@ -1,12 +1,14 @@
 """The host's side of the kernels: layouts, grids and buffers. Nothing here waits for the device."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mev_kernels.event.kernels import forward_kernel, key_grad_kernel, query_grad_kernel
 from mev_kernels.event.reference import Gradients, Problem
-from mev_kernels.event.tiles import Tile, tiles_for
+from mev_kernels.event.tiles import Tile, Tiles, tiles_for
 from mev_kernels.triton_base import Launch, aligned, architecture_of, cdiv, packed
 
 _MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
@@ -27,36 +29,38 @@ def backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradie
     return dq, dk_parts.sum(2).to(dq.dtype), dv_parts.sum(2).to(dq.dtype)
 
 
-def plan_forward(problem: Problem, architecture: str) -> tuple[Launch, Tensor, Tensor]:
-    """The launch, and the output and log-sum-exp that it will fill."""
-    q, tile = problem.q, tiles_for(architecture, problem.q.dtype).forward
+def plan_forward(problem: Problem, architecture: str, tiles: Tiles | None = None) -> tuple[Launch, Tensor, Tensor]:
+    """The launch, and the output and log-sum-exp that it will fill. `tiles` replaces the architecture's own."""
+    q, head_dim = problem.q, problem.q.shape[-1]
+    tile = (tiles or tiles_for(architecture, q.dtype, head_dim)).forward
     out, lse = q.new_empty(q.shape), problem.empty_lse()
-    arguments = (*_shared_arguments(problem), out, lse)
-    return Launch(forward_kernel, _query_tiles(problem, tile), arguments, _options(q, tile, architecture)), out, lse
+    arguments, options = (*_shared_arguments(problem), out, lse), _options(head_dim, tile, architecture)
+    return Launch(forward_kernel, _query_tiles(problem, tile), arguments, options), out, lse
 
 
 def plan_backward(
-    problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, architecture: str
+    problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, architecture: str, tiles: Tiles | None = None
 ) -> tuple[list[Launch], Gradients]:
     """The launches in order, and the dq and the parts of dk and dv that they will fill."""
     q, (batch, events, max_length, heads, head_dim) = problem.q, problem.k.shape
-    _, query_tile, key_tile = tiles_for(architecture, q.dtype)
+    _, query_tile, key_tile = tiles or tiles_for(architecture, q.dtype, head_dim)
     shared, grad, out, lse = _shared_arguments(problem), packed(grad), packed(out), lse.contiguous()
     # Count one block of keys for each caption, since its other blocks may be padding and do no work.
     splits = min(cdiv(_KEY_GRAD_PROGRAMS, batch * events * heads), cdiv(q.shape[1], _MIN_SHARE))
-    dq, delta = q.new_empty(q.shape), problem.empty_lse()
-    dk, dv = (lse.new_empty(batch, events, splits, max_length, heads, head_dim) for _ in range(2))
+    dq, delta = q.new_empty(q.shape), torch.empty_like(lse)
+    dk = lse.new_empty((batch, events, splits, max_length, heads, head_dim))
+    dv = torch.empty_like(dk)
     query_grad = Launch(
         query_grad_kernel,
         _query_tiles(problem, query_tile),
         (*shared, grad, out, lse, delta, dq),
-        _options(q, query_tile, architecture),
+        _options(head_dim, query_tile, architecture),
     )
     key_grad = Launch(
         key_grad_kernel,
         batch * events * splits * heads * cdiv(max_length, key_tile.keys),
         (*shared, grad, lse, delta, dk, dv, splits),
-        _options(q, key_tile, architecture),
+        _options(head_dim, key_tile, architecture),
     )
     return [query_grad, key_grad], (dq, dk, dv)
 
@@ -84,8 +88,8 @@ def _query_tiles(problem: Problem, tile: Tile) -> int:
     return batch * frames * cdiv(min(size, tokens), tile.queries) * heads
 
 
-def _options(q: Tensor, tile: Tile, architecture: str) -> dict[str, int]:
-    head_dim = q.shape[-1]
+@functools.cache
+def _options(head_dim: int, tile: Tile, architecture: str) -> dict[str, int]:
     options = {
         "HEAD_DIM": head_dim,
         "BLOCK_D": max(16, 1 << (head_dim - 1).bit_length()),

@@ -1,8 +1,18 @@
-"""Tile sizes for each architecture. sm_90's half-precision ones were timed; the rest were chosen not to spill."""
+"""Tile sizes: those that `mev-wan bench tune` kept for this machine, or else built-in ones for the architecture.
 
-from typing import NamedTuple
+Of the built-in tiles, sm_90's half-precision ones were timed. The rest were chosen not to spill registers.
+"""
+
+import functools
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+
+logger = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
@@ -32,5 +42,51 @@ _DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
 _FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
 
 
-def tiles_for(architecture: str, dtype: torch.dtype) -> Tiles:
+def built_in_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
     return _FLOAT32 if dtype == torch.float32 else _HALF.get(architecture, _DEFAULT)
+
+
+def tiles_file() -> Path | None:
+    """Where tuned tiles are kept. MEV_KERNELS_TILES names another file, or, if it is empty, turns them off."""
+    if (named := os.environ.get("MEV_KERNELS_TILES")) is not None:
+        return Path(named) if named else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mev-wan", "tiles.json")
+
+
+def tuning_key(architecture: str, dtype: torch.dtype, head_dim: int) -> str:
+    """What a tuned result holds for. Under another Triton, the same tiles might not even fit on the card."""
+    import triton
+
+    return f"{architecture} {str(dtype).removeprefix('torch.')} head_dim={head_dim} triton={triton.__version__}"
+
+
+@functools.cache
+def tiles_for(architecture: str, dtype: torch.dtype, head_dim: int) -> Tiles:
+    """The file only saves time, so a damaged one gets a warning and does not stop a run."""
+    try:
+        tuned = read_tiles(path) if (path := tiles_file()) else {}
+    except (OSError, RuntimeError, ValueError) as error:  # RuntimeError: a container's user may have no home
+        logger.warning("Using the built-in tiles. %s", error)
+        tuned = {}
+    return tuned.get(tuning_key(architecture, dtype, head_dim)) or built_in_tiles(architecture, dtype)
+
+
+def read_tiles(path: Path) -> dict[str, Tiles]:
+    """The tuned tiles by `tuning_key`; none if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) == 1:
+            return {key: Tiles(*(_tile(row[name]) for name in Tiles._fields)) for key, row in content["tiles"].items()}
+    except FileNotFoundError:
+        return {}
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise ValueError(f"{path}: not a file of tuned tiles; delete it, and run `mev-wan bench tune`") from None
+    raise ValueError(f"{path}: this mev-wan cannot read format {version!r}; upgrade it")
+
+
+def _tile(sizes: Any) -> Tile:
+    tile, blocks = Tile(**sizes), (16, 32, 64, 128, 256)
+    allowed = blocks, blocks, (1, 2, 4, 8, 16), range(1, 9), range(32, 256)
+    if not all(type(size) is int and size in choices for size, choices in zip(tile, allowed, strict=True)):
+        raise ValueError(f"{tile} cannot be launched")
+    return tile

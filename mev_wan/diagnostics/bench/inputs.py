@@ -5,10 +5,11 @@ from itertools import accumulate, cycle, islice, pairwise
 import torch
 from torch import Tensor
 
+from mev_kernels.event.reference import Problem
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.sampling import Sampling
-from mev_wan.nn import EventCondition
+from mev_wan.nn import EventCondition, ReRoPE
 from mev_wan.timeline import Event, Timeline, latent_frame_times
 
 FPS, TEXT_LENGTH = Sampling().fps, Sampling().max_sequence_length
@@ -21,7 +22,7 @@ WORDS = [f"w{index}" for index in range(1000)]
 
 def sentence(tokens: int, first_word: int = 0) -> str:
     """`tokens` long with its end token. Vary `first_word`, since the pipeline encodes a repeated text only once."""
-    return " ".join(WORDS[first_word : first_word + tokens - 1])
+    return " ".join(islice(cycle(WORDS), first_word, first_word + tokens - 1))
 
 
 def timeline(trial: Trial) -> Timeline:
@@ -40,6 +41,13 @@ def event_condition(trial: Trial, rig: Rig, width: int) -> EventCondition:
 
 def frame_times(trial: Trial, rig: Rig) -> Tensor:
     return torch.tensor(latent_frame_times(trial.frames, FPS), dtype=torch.float32, device=rig.device)[None]
+
+
+def op_problem(trial: Trial, rig: Rig) -> Problem:
+    heads = rig.widths.heads, rig.widths.head_dim
+    events = ReRoPE().bind(event_condition(trial, rig, rig.widths.dim), frame_times(trial, rig))
+    q, k = rig.randn(1, trial.tokens, *heads), events.tokens.unflatten(-1, heads)
+    return Problem(q, k, torch.randn_like(k), events.lengths, events.offset, events.bias, trial.tokens_per_frame, 0)
 
 
 def padded_text(rig: Rig, tokens: int = PROMPT_TOKENS) -> Tensor:

@@ -1,34 +1,73 @@
-"""`TemporalCrossAttention`, as its timeline gains events."""
+"""`TemporalCrossAttention`, in each way that it can be called, against the same layer in plain torch."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, rms_norm
 
-from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench import inputs, op_baselines
+from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Outputs, Workload
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.nn import TemporalCrossAttention
 
-EVENT_COUNTS = (2, 5, 21)
+PLAIN, BOUND, NEW_TIMELINE = "plain torch", f"{OURS}, bound beforehand", f"{OURS}, a new timeline"
+
+
+def new_layer(rig: Rig) -> TemporalCrossAttention:
+    dim = rig.widths.dim
+    return TemporalCrossAttention(dim, rig.widths.heads, dim, gate_init=0.5).to(rig.device, rig.dtype)
+
+
+def layer_workload(
+    layer: TemporalCrossAttention, call: Callable[..., Tensor], x: Tensor, grad: Tensor | None
+) -> Workload:
+    """`call(x)`. Given `grad`, it also finds the gradients of x and of the layer's weights, and returns x's."""
+    x = x.detach().requires_grad_()
+
+    @torch.set_grad_enabled(grad is not None)
+    def run() -> Outputs:
+        out = call(x)
+        return [out] if grad is None else [out.detach(), torch.autograd.grad(out, [x, *layer.parameters()], grad)[0]]
+
+    return Workload(run, (layer, x, grad))
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:
-    """The counts compete in one contest, so that their ratio comes from interleaved rounds."""
-    dim = rig.widths.dim
-    layer = TemporalCrossAttention(dim, rig.widths.heads, dim).to(rig.device, rig.dtype)
-    x, times = rig.randn(1, trial.tokens, dim).requires_grad_(), inputs.frame_times(trial, rig)
-    grad = torch.randn_like(x) if trial.backward else None
+    layer, dim, heads = new_layer(rig), rig.widths.dim, (rig.widths.heads, rig.widths.head_dim)
+    events, times = inputs.event_condition(trial, rig, dim), inputs.frame_times(trial, rig)
+    bound, x = layer.rerope.bind(events, times), rig.randn(1, trial.tokens, dim)
+    workload = partial(layer_workload, layer, x=x, grad=torch.randn_like(x) if trial.backward else None)
 
-    def build(count: int) -> Workload:
-        events = inputs.event_condition(trial.but(events=count), rig, dim)
+    def plain(compiled: bool) -> Workload:
+        table = op_baselines.KeyTable.build(bound.tokens.unflatten(-1, heads), *bound[1:4], skip=True)
+        attend = op_baselines.folded_sdpa(table, x).attend
+        presence = bound.presence.repeat_interleave(trial.tokens_per_frame, 1)[..., None].to(x.dtype)
 
-        @torch.set_grad_enabled(trial.backward)
-        def run() -> Outputs:
-            out = layer(x, events, times)
-            return torch.autograd.grad(out, [x, *layer.parameters()], grad) if trial.backward else [out]
+        def call(x: Tensor) -> Tensor:
+            x = layer_norm(x, [dim], layer.norm.weight, layer.norm.bias, layer.norm.eps)
+            q = rms_norm(layer.query(x), [dim], layer.query_norm.weight, layer.query_norm.eps)
+            k = rms_norm(layer.key(bound.tokens), [dim], layer.key_norm.weight, layer.key_norm.eps)
+            attended = attend(*(y.unflatten(-1, heads) for y in (q, k, layer.value(bound.tokens))))
+            return layer.out(attended.flatten(2)) * (layer.gate.tanh() * presence)
 
-        return Workload(run, (layer, x, events, grad))
+        return workload(torch.compile(call, fullgraph=True) if compiled else call)
 
-    contenders = [Contender(f"{count} events", partial(build, count)) for count in EVENT_COUNTS]
-    return Contest(contenders, note="The whole call: ReRoPE, the four projections, the op and the gate.")
+    def with_new_timeline(x: Tensor) -> Tensor:
+        return layer(x, events._replace(spans=events.spans.clone()), times)
+
+    contenders = [
+        Contender(PLAIN, partial(plain, False)),
+        Contender(f"{PLAIN} compiled", partial(plain, True), compiles=True),
+        Contender(OURS, lambda: workload(lambda x: layer(x, events, times))),
+        Contender(BOUND, lambda: workload(lambda x: layer(x, bound))),
+        Contender(NEW_TIMELINE, lambda: workload(with_new_timeline)),
+    ]
+    note = (
+        "The whole call: the four projections, the op and the gate. Ours is layer(x, events, frame_times), as each "
+        "layer of a model calls it; with a new timeline it is the first of those layers. Plain torch has the same "
+        "weights, and folded SDPA with its tables made beforehand. Errors are against plain torch."
+    )
+    return Contest(contenders, PLAIN, note)

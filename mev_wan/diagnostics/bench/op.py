@@ -21,17 +21,14 @@ from mev_wan.diagnostics.bench.contest import (
 from mev_wan.diagnostics.bench.op_baselines import Baseline, KeyTable
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
-from mev_wan.nn import ReRoPE
 
 DENSE_MASK, FOLDED_SDPA = "dense mask", "folded SDPA"
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:
-    heads = (rig.widths.heads, rig.widths.head_dim)
-    events = ReRoPE().bind(inputs.event_condition(trial, rig, rig.widths.dim), inputs.frame_times(trial, rig))
-    timing = events.lengths, events.offset, events.bias
-    q, k = rig.randn(1, trial.tokens, *heads), events.tokens.unflatten(-1, heads)
-    v, grads = torch.randn_like(k), [torch.randn_like(q)] if trial.backward else None
+    q, k, v, lengths, offset, bias, *_ = inputs.op_problem(trial, rig)
+    assert offset is not None
+    timing, grads = (lengths, offset, bias), [torch.randn_like(q)] if trial.backward else None
 
     def ours(backend: str) -> Workload:
         return tensor_workload(lambda q, k, v: event_attention(q, k, v, *timing, backend), (q, k, v), grads, timing)
@@ -57,7 +54,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         frames = []
         for start in range(0, trial.tokens, size):
             attend = partial(event_attention, backend="reference", tokens_per_frame=size, token_offset=start)
-            attend = partial(attend, lengths=events.lengths, offset=events.offset, bias=events.bias)
+            attend = partial(attend, lengths=lengths, offset=offset, bias=bias)
             frame_q, *frame_grads = (x[:, start : start + size].to(precise) for x in (q, *(grads or ())))
             frames.append(tensor_workload(attend, (frame_q, k.to(precise), v.to(precise)), frame_grads or None).run())
         parts = list(zip(*frames, strict=True))  # out and dq are split between frames; dk and dv sum over them

@@ -52,6 +52,7 @@ class Timing(BaseModel):
     name: str
     setting: str = ""
     seconds: list[float] = []  # a call's, in each round
+    device_seconds: list[float] = []  # how long the GPU's kernels ran; on a CPU, the processor time of all threads
     peak_bytes: int | None = None
     error: float | None = None  # ‖result − reference‖ / ‖reference‖, the worst over outputs and gradients
     reason: str = ""
@@ -63,6 +64,10 @@ class Timing(BaseModel):
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+    @property
+    def device_median(self) -> float:
+        return statistics.median(self.device_seconds)
 
     @property
     def wrong(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mev_wan.diagnostics.bench.results import Machine
+from mev_wan.runtime import working_dtype
 
 LIBRARIES = ("mev-wan", "diffusers", "transformers", "peft", "xformers")
 
@@ -39,6 +40,7 @@ TINY = Widths(heads=2, head_dim=16, ffn=48, text=24, text_ffn=32, text_heads=1, 
 class Rig:
     device: torch.device
     widths: Widths
+    precision: torch.dtype | None = None  # by default, the one that the commands use on this device
 
     @property
     def on_gpu(self) -> bool:
@@ -46,7 +48,7 @@ class Rig:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.on_gpu else torch.float32
+        return self.precision or working_dtype(self.device)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)

@@ -5,20 +5,23 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
 from mev_wan.diagnostics.bench.contest import Contest, Outputs, UnavailableError, Workload
 from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
 from mev_wan.diagnostics.bench.rig import Rig
+from mev_wan.progress import track
 
 SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are timed several at once, or synchronising would dominate
+LONGEST_PROFILE = 10.0  # seconds; a longer call launches too many kernels to record
 
 
 def run_trial(
@@ -44,7 +47,7 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
     expected = contest.reference() if callable(contest.reference) else None
     timings = [Timing(name=contender.name, setting=contender.setting) for contender in contest.contenders]
     entrants = []
-    for contender, timing in zip(contest.contenders, timings, strict=True):
+    for contender, timing in track(list(zip(contest.contenders, timings, strict=True)), "Warming up", leave=False):
         with _recording_failure(timing):
             if contender.compiles and not trial.compiled:
                 raise UnavailableError("left out, to save the time of compiling")
@@ -56,13 +59,16 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
                 expected = outputs
             elif expected is not None:
                 timing.error = relative_error(outputs, expected)
-            entrants.append(_Entrant(workload, timing, rig))
+            entrants.append(_Entrant(workload, timing, rig, contest.in_process))
 
-    for turn in range(trial.repeats):
+    for turn in track(range(trial.repeats), "Timing", leave=False):
         if turn and time.monotonic() > deadline:
             break
         for entrant in reversed(entrants) if turn % 2 else entrants:
             entrant.take_turn()
+    if rig.on_gpu and contest.in_process:  # last, because the profiler slows the host
+        for entrant in entrants:
+            entrant.time_kernels()
     return Measurement(trial=trial, timings=timings, note=contest.note)
 
 
@@ -81,27 +87,46 @@ def explain(error: Exception) -> str:
 
 
 class _Entrant:
-    def __init__(self, workload: Workload, timing: Timing, rig: Rig) -> None:
-        self.workload, self.timing, self.rig = workload, timing, rig
+    def __init__(self, workload: Workload, timing: Timing, rig: Rig, in_process: bool) -> None:
+        self.workload, self.timing, self.rig, self.in_process = workload, timing, rig, in_process
         self.calls = 1
 
     def take_turn(self) -> None:
         if self.timing.reason:
             return
         with _recording_failure(self.timing), self.workload.context():
-            seconds = self._sample()
-            if not self.timing.seconds and seconds < SHORTEST_SAMPLE:
-                self.calls = math.ceil(SHORTEST_SAMPLE / seconds)
-                seconds = self._sample()
-            self.timing.seconds.append(seconds / self.workload.steps)
+            wall, processor = self._sample()
+            if not self.timing.seconds and wall < SHORTEST_SAMPLE:
+                self.calls = math.ceil(SHORTEST_SAMPLE / wall)
+                wall, processor = self._sample()
+            self.timing.seconds.append(wall / self.workload.steps)
+            if self.in_process and not self.rig.on_gpu:
+                self.timing.device_seconds.append(processor / self.workload.steps)
 
-    def _sample(self) -> float:
+    def time_kernels(self) -> None:
+        """Add up the GPU's kernels and copies, which leaves out the time that it spent waiting for the host."""
+        if not self.timing.seconds or self.timing.median * self.workload.steps > LONGEST_PROFILE:
+            return
+        options = {"use_cpu": False, "use_device": "cuda", "use_kineto": True}
+        # Where the driver allows no profiling, the wall time still stands.
+        with suppress(AssertionError, RuntimeError), self.workload.context():
+            with _quiet_profile(**options) as profiler:
+                self._sample()
+            events = profiler.kineto_results.events()
+            work = [
+                e.duration_ns() for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()
+            ]
+            if work:
+                self.timing.device_seconds.append(sum(work) / 1e9 / self.calls / self.workload.steps)
+
+    def _sample(self) -> tuple[float, float]:
+        """One call's wall time and processor time."""
         self.rig.synchronize()
-        start = time.perf_counter()
+        wall, processor = time.perf_counter(), time.process_time()
         for _ in range(self.calls):
             self.workload.run()
         self.rig.synchronize()
-        return (time.perf_counter() - start) / self.calls
+        return (time.perf_counter() - wall) / self.calls, (time.process_time() - processor) / self.calls
 
 
 def _warm_up(workload: Workload, runs: int, rig: Rig, watch_memory: bool) -> tuple[Outputs, int | None]:
@@ -116,7 +141,7 @@ def _recording_failure(timing: Timing) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # compilers and drivers raise all sorts, and the other contenders must still run
-        timing.seconds, timing.reason = [], explain(error)
+        timing.seconds, timing.device_seconds, timing.reason = [], [], explain(error)
 
 
 def run_watching_memory(workload: Workload, rig: Rig) -> tuple[Outputs, int]:

@@ -95,10 +95,7 @@ def test_lora_steps_train_like_adapters_and_disturb_no_other_contender(rig):
 
 @pytest.mark.parametrize("case", [name for name in CASES if name != "startup"])
 def test_cases_run_in_a_gpus_precision(case, rig):
-    class HalfRig(Rig):
-        dtype = torch.bfloat16
-
-    half, trial = HalfRig(rig.device, rig.widths), SMALL.but(frames=5, backward=True, repeats=0)
+    half, trial = Rig(rig.device, rig.widths, torch.bfloat16), SMALL.but(frames=5, backward=True, repeats=0)
     timings = measure(CASES[case].contest(trial, half), trial, half).timings
     assert sum(not timing.reason for timing in timings) >= 2, timings
     assert all(timing.error < 0.03 for timing in timings if timing.error is not None), timings

@@ -1,7 +1,10 @@
 import math
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.autograd import DeviceType
 
 from mev_wan.diagnostics.bench import op, timing
 from mev_wan.diagnostics.bench.contest import Contender, Contest, UnavailableError, Workload
@@ -17,6 +20,7 @@ class Clock:
     def __init__(self):
         self.now, self.calls = 0.0, ""
         self.monotonic = self.perf_counter = lambda: self.now
+        self.process_time = lambda: 2 * self.now  # two busy threads
 
     def contender(self, name, seconds, value=1.0, error=None, after=0):
         def run():
@@ -39,6 +43,20 @@ def test_contenders_warm_up_and_then_take_turns(clock, rig):
     a, b = timing.measure(contest, TRIAL, rig).timings
     assert clock.calls == "aabb" + "ab" + "ba" + "ab"
     assert (a.seconds, b.seconds, a.error, b.error) == ([2] * 3, [3] * 3, None, 0.5)
+    assert (a.device_seconds, b.device_seconds) == ([4] * 3, [6] * 3)
+
+
+def test_a_gpus_device_time_adds_up_its_kernels_and_nothing_else(clock, rig, monkeypatch):
+    def event(device, seconds, annotation=False):
+        fields = {"device_type": device, "duration_ns": seconds * 1e9, "is_user_annotation": annotation}
+        return Mock(**{f"{name}.return_value": value for name, value in fields.items()})
+
+    events = [event(DeviceType.CUDA, 0.25), event(DeviceType.CUDA, 0.5), event(DeviceType.CPU, 1)]
+    profiler = Mock(**{"kineto_results.events.return_value": [*events, event(DeviceType.CUDA, 1, annotation=True)]})
+    monkeypatch.setattr(timing, "profile", lambda **_: nullcontext(profiler))
+    monkeypatch.setattr(timing, "run_watching_memory", lambda workload, _: (workload.run(), 0))
+    (result,) = timing.measure(Contest([clock.contender("a", 2)]), TRIAL, Mock(on_gpu=True)).timings
+    assert (result.median, result.device_seconds) == (2, [0.75])
 
 
 def test_quick_calls_are_timed_several_at_once(clock, rig):

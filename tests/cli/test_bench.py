@@ -1,0 +1,132 @@
+import json
+import re
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from mev_kernels.check import TOLERANCE, ragged_problem, relative_errors
+from mev_kernels.event import tiles
+from mev_kernels.event.tiles import Tile
+from mev_wan.diagnostics.bench import op, rig
+from tests.stored.test_v1 import V1
+
+SMALL = "--frames 2 --tokens-per-frame 6 --heads 2 --head-dim 16 --events 3 --rounds 1".split()  # noqa: SIM905
+
+
+def rows(text):
+    """Each contender's cells."""
+    cells = [[cell.strip() for cell in line.split("│")[1:-1]] for line in text.splitlines() if line.startswith("│")]
+    return {row[0]: row[1:] for row in cells}
+
+
+@pytest.mark.parametrize(
+    ("words", "baseline", "checked"),
+    [
+        ("op --backward", "dense mask", True),
+        ("layer", "plain torch", True),
+        ("step --layers 1", "stock", True),
+        ("train --layers 1", "stock", False),
+        ("video --layers 1", "stock", False),
+    ],
+)
+def test_each_case_prints_time_memory_and_error_beside_a_baseline(words, baseline, checked, cli, monkeypatch):
+    monkeypatch.setattr(rig, "Widths", partial(rig.Widths, text=24, text_ffn=32, text_heads=1, vae=4))
+    status, printed = cli("bench", *words.split(), *SMALL, "--device", "cpu")
+    assert status == 0 and "float32: 2 frames of 6 tokens, 2 heads of 16, 3 events" in printed.out
+    assert ("32×48×5" in printed.out) == ("--layers" in words)
+    table = rows(printed.out)
+    for name in ("ours", baseline):
+        wall, _, _, _, device, memory, _ = table[name]
+        assert re.fullmatch(r"[\d.]+ [mµ]?s", wall) and device.endswith("s") and memory.endswith("B")
+    assert float(table["ours"][-1]) < 1e-5 if checked else not table["ours"][-1]
+    assert "Not measured" in printed.out  # the compiled contenders
+
+
+def test_a_wrong_result_of_ours_fails_the_command(cli, monkeypatch):
+    def doubled(*arguments, real=op.event_attention, **options):
+        return real(*arguments, **options) * (1 if options else 2)
+
+    monkeypatch.setattr(op, "event_attention", doubled)
+    status, printed = cli("bench", "op", *SMALL, "--no-compile")
+    assert status == 1 and "wrong" in rows(printed.out)["ours"][-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("op --frames 0", "--frames must be from 1"),
+        ("layer --rounds -1", "--rounds must be from 1"),
+        ("op --head-dim 7", "must be even"),
+        ("op --device meta", "benchmarks run on a CPU"),
+        ("step --tokens-per-frame 1031", "not 3 frames of 1×1031 tokens"),
+        ("tune --head-dim 256", "head sizes up to 128"),
+    ],
+)
+def test_bad_sizes_get_one_message(words, message, cli):
+    status, printed = cli("bench", *words.split(), *["--device", "cpu"] * ("meta" not in words))
+    assert status == 1 and message in printed.err and not printed.out
+
+
+@pytest.fixture
+def tiles_file(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("MEV_KERNELS_TILES", str(path := tmp_path / "tiles.json"))
+    tiles.tiles_for.cache_clear()
+    yield path
+    tiles.tiles_for.cache_clear()
+
+
+def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_file, cli, monkeypatch):
+    from mev_kernels.event import launch
+    from mev_kernels.triton_base import Launch, architecture_of
+    from mev_wan.diagnostics.bench import tune
+
+    fast, broken, unfit = Tile(64, 64, 4), Tile(64, 64, 8), Tile(64, 64, 2)
+    seconds = {tune.describe(tile): time for tile, time in ((fast, 3), (broken, 1), (unfit, 2))}
+    launched = []
+
+    def run(self, real=Launch.run):
+        warps, large = self.options["num_warps"], self.options["BLOCK_N"] == 64
+        launched.append((self.options["BLOCK_M"], self.options["BLOCK_N"], warps))
+        if large and warps == unfit.warps and self.arguments[4] is None:  # only without rotation
+            raise RuntimeError("out of shared memory")
+        q = self.arguments[0] * (2 if large and warps == broken.warps else 1)
+        real(self._replace(arguments=(q, *self.arguments[1:])))
+
+    monkeypatch.setattr(Launch, "run", run)
+    monkeypatch.setattr(tune, "CANDIDATES", {"forward": [broken, unfit, fast], "query_grad": [], "key_grad": []})
+    monkeypatch.setattr(tune, "_seconds", lambda timing: seconds.get(timing.name, 6))
+    shutil.copy(V1 / "tiles.json", tiles_file)
+    sizes = ["--frames=1", "--tokens-per-frame=4", "--heads=1", "--head-dim=16", "--events=2", "--rounds=1"]
+    status, printed = cli("bench", "tune", *sizes, "--dtype=float32")
+    assert status == 0 and "forward: 64×64, 4 warps, 1 stage, at 2.00×" in printed.out
+
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    built_in, earlier = tiles.built_in_tiles("", torch.float32), tiles.read_tiles(V1 / "tiles.json")
+    key = tiles.tuning_key(architecture_of(device), torch.float32, 16)
+    assert len(earlier) == 1 and tiles.read_tiles(tiles_file) == earlier | {key: built_in._replace(forward=fast)}
+    launched.clear()
+    problem = ragged_problem(device, torch.float32, batch=1, heads=1, tokens_per_frame=3, max_length=4, head_dim=16)
+    assert max(relative_errors(problem, "triton").values()) < TOLERANCE[torch.float32]
+    assert launched == [tile[:3] for tile in built_in._replace(forward=fast)]
+    assert launch.tiles_for(architecture_of(device), torch.float32, 32) == built_in
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:40], "not a file of tuned tiles"),
+        (lambda text: text.replace('"warps": 4', '"warps": 3'), "not a file of tuned tiles"),
+        (lambda text: "[]", "not a file of tuned tiles"),
+        (lambda text: json.dumps({"format_version": 2}), "cannot read format 2"),
+    ],
+)
+def test_a_damaged_file_of_tiles_stops_no_kernel_and_is_not_overwritten(change, message, tiles_file, cli, caplog):
+    tiles_file.write_text(text := change((V1 / "tiles.json").read_text()))
+    assert tiles.tiles_for("gfx90a", torch.bfloat16, 128) == tiles.built_in_tiles("gfx90a", torch.bfloat16)
+    assert message in caplog.text
+    status, printed = cli("bench", "tune")
+    assert status == 1 and f"{tiles_file}: " in printed.err and message in printed.err
+    assert tiles_file.read_text() == text
