@@ -256,4 +256,8 @@ def _generation_options(fields: Mapping[str, Any]) -> dict[str, Any]:
 
     if taken := sorted(fields.keys() & _NOT_PER_METHOD):
         raise InputError(f"{taken[0]}: cannot be set here; it is a flag of the whole command, or is set by it")
-    return Options.of(fields).model_dump(exclude_unset=True)
+    try:
+        return Options.of(fields).model_dump(exclude_unset=True)
+    except InputError as error:
+        plain = "not an option here; a method takes `videos`, or those of `mev-wan generate`"
+        raise InputError(str(error).replace("Extra inputs are not permitted", plain)) from None

@@ -113,7 +113,7 @@ def test_several_processes_share_the_videos_and_leave_the_judging(cli, monkeypat
         ("prompts: 2", "prompts:", "e.yaml: prompts: expected a value"),
         ("prompts: 2", "promts: 2", "e.yaml: promts: "),
         ("prompts: 2", "overwrite: true", "e.yaml: overwrite: cannot be set here"),
-        ("timeline:", "timeline: {sampelr: euler}", "e.yaml: method timeline: sampelr: "),
+        ("timeline:", "timeline: {sampelr: euler}", "e.yaml: method timeline: sampelr: not an option"),
         ("timeline:", "timeline: {seed: 3}", "method timeline: seed: cannot be set here"),
         ("timeline:", "timeline: {adapter: nowhere}", "method timeline: "),
         ("timeline:", "timeline: {videos: nowhere}", "method timeline: nowhere: not a folder"),
