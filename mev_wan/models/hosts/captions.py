@@ -90,23 +90,18 @@ def _encode_captions(pipe: Any, captions: list[str], options: dict[str, Any]) ->
         batch = captions[first : first + CAPTIONS_AT_ONCE]
         text, *others = pipe.encode_prompt(prompt=batch, **settings)
         masks = (x for x in others if isinstance(x, Tensor) and x.shape == text.shape[:2] and not x.is_floating_point())
-        if (mask := next(masks, None)) is None:
-            mask = _mask_of(pipe, batch, text)
+        counts = [len(ids) for ids in pipe.tokenizer(batch, verbose=False).input_ids]
+        if (mask := next(masks, None)) is None and host.has_text_attention(_model(pipe)):
+            mask = text.any(-1)  # the padding is zeros, or else the model reads it as it does a prompt's
+        elif mask is None:
+            mask = torch.arange(text.shape[1], device=text.device) < text.new_tensor(counts, dtype=torch.long)[:, None]
         if host.after_encoder is not None:  # it gives each caption's own tokens first
             text, mask = host.after_encoder(pipe, text, mask), mask.sort(descending=True).values
-        for caption, rows, kept in zip(batch, text, mask.bool(), strict=True):
-            if kept.all():
-                logger.warning("%r… fills all %d tokens, and any more are truncated", caption[:40], len(kept))
+        for caption, count, rows, kept in zip(batch, counts, text, mask.bool(), strict=True):
+            if count > len(rows):
+                logger.warning("%r… is truncated: only %d of its %d tokens are read", caption[:40], len(rows), count)
             tokens[caption] = rows[kept]
     return tokens
-
-
-def _mask_of(pipe: Any, captions: list[str], text: Tensor) -> Tensor:
-    """For a pipeline that returns none: its padding is zeros, or else is what follows the tokenizer's count."""
-    if not (mask := text.any(-1)).all():
-        return mask
-    token_ids = pipe.tokenizer(captions, truncation=True, max_length=text.shape[1]).input_ids
-    return (torch.arange(text.shape[1]) < torch.tensor([[len(ids)] for ids in token_ids])).to(text.device)
 
 
 def _model(pipe: Any) -> Any:

@@ -153,7 +153,12 @@ BUILT_IN = (
         fps=16,
         flow="unit",
         arguments=lambda config, latents: {"padding_mask": latents.new_zeros(1, 1, *latents.shape[3:])},
-        pipelines=("CosmosTextToWorldPipeline", "CosmosVideoToWorldPipeline", "Cosmos2VideoToWorldPipeline"),
+        pipelines=(
+            "CosmosTextToWorldPipeline",
+            "CosmosVideoToWorldPipeline",
+            "Cosmos2VideoToWorldPipeline",
+            "Cosmos2_5_PredictBasePipeline",
+        ),
     ),
     Host(
         diffusers.CogVideoXTransformer3DModel,

@@ -139,7 +139,7 @@ def _host_for(pipe: Any) -> Host:
     host = tried_host(models[0])
     if host.pipelines and {parent.__name__ for parent in type(pipe).__mro__}.isdisjoint(host.pipelines):
         raise InputError(
-            f"{kind} may denoise a video in chunks or beside other frames, where events would reach the wrong ones; "
+            f"{kind} is not known to denoise the whole video at once, so events could reach the wrong frames; "
             f"use {' or '.join(host.pipelines)}"
         )
     if CALLBACK not in defaults(pipe):
@@ -157,7 +157,8 @@ def _set_length(pipe: Any, timelines: list[Timeline], asked: int | None, options
     rate = next((name for name in RATES if name in own), None)
     length = next((name for name in _LENGTHS if name in own), None)
     asked = options.pop("frames", asked)
-    if (video := options.get("video")) is not None and (length is None or "mask" in own):  # edited, not continued
+    video = options.get("video", options.get("control_video"))
+    if video is not None and (length is None or "mask" in own):  # edited, not continued
         is_batch = isinstance(video[0], list) or getattr(video[0], "ndim", 3) == 4
         count = len(video[0] if is_batch else video)
         if length is None:  # the VAE drops the spare frames

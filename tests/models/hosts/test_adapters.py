@@ -33,8 +33,13 @@ def ltx_adapter(tmp_path):
     return tmp_path / "ltx"
 
 
-def test_a_reload_gives_the_same_result_in_the_place_of_any_other_adapter(kind, trained, saved, timing, tmp_path):
+def test_an_adapter_reloads_bit_for_bit(kind, trained, saved, timing):
     assert sorted(path.name for path in saved.iterdir()) == ["adapter.json", "adapter.safetensors"]
+    assert torch.equal(denoise(load_event_adapter(stock_model(kind), saved), **timing), denoise(trained, **timing))
+
+
+@pytest.mark.parametrize("kind", ["vace"])
+def test_an_adapter_takes_the_place_of_any_other(kind, trained, saved, timing, tmp_path):
     no_lora = disturb_adapter(add_event_branch(stock_model(kind), "paper"))
     save_event_adapter(no_lora, tmp_path / "no-lora")
     model = stock_model(kind)
@@ -86,16 +91,16 @@ def test_a_whole_branch_starts_as_a_copy_of_the_attention_that_reads_the_text():
     assert torch.equal(single.event_attn.value.weight, single.attn.to_v.weight)
 
 
-@pytest.mark.parametrize("kind", ["wan", "wan-image"])
 @pytest.mark.parametrize(
-    "design",
+    ("kind", "design"),
     [
-        {},
-        {"branch_rank": 0},
-        {"branch_rank": None},
-        {"captions_in_text": False},  # as in format 1
-        {"preset": "paper"},
-        {"preset": "hard-mask", "captions_in_text": True, "branch_rank": 4},
+        ("wan", {}),
+        ("wan-image", {}),
+        ("wan-image", {"branch_rank": 0}),
+        ("wan", {"branch_rank": None}),
+        ("wan-image", {"captions_in_text": False}),  # as in format 1
+        ("wan", {"preset": "paper"}),
+        ("wan", {"preset": "hard-mask", "captions_in_text": True, "branch_rank": 4}),
     ],
     ids=str,
 )

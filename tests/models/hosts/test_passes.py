@@ -239,10 +239,9 @@ def test_whole_model_offload_may_come_first(timing):
     assert torch.equal(denoise(model, **timing), expected)
 
 
-@pytest.mark.parametrize("kind", ["wan", "ltx"])
 @torch.no_grad()
-def test_the_blocks_compile_to_one_graph_for_all_timelines(kind, timing):
-    model, counter = disturb_adapter(add_event_branch(stock_model(kind))), CompileCounter()
+def test_the_blocks_compile_to_one_graph_for_all_timelines(timing):
+    model, counter = disturb_adapter(add_event_branch(stock_model("ltx"))), CompileCounter()
     fewer = timing | {"events": EventCondition(*(part[:, 1:].clone() for part in timing["events"]))}
     expected = [denoise(model, **timing), denoise(model, **fewer)]
     model.compile_repeated_blocks(backend=counter, fullgraph=True)

@@ -3,6 +3,7 @@ from functools import partial
 import diffusers
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers import FasterCacheConfig, FirstBlockCacheConfig
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline, add_event_branch, load_event_adapter, run_timeline
@@ -67,7 +68,7 @@ def test_every_pipeline_follows_a_timeline_and_is_stocks_again_afterwards(name):
             length = given.pop("num_frames")
             given |= (
                 {}
-                if name in ("wan-video", "cogvideox-video")
+                if name in ("wan-video", "cogvideox-video", "cogvideox-control")
                 else {"frames" if kind == "sana" else "num_frames": length}
             )
         return call(**given)[0]
@@ -147,8 +148,9 @@ def test_both_of_wans_experts_follow_the_timeline():
         ),
         lambda pipe, _: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=0)),
         lambda pipe, _: pipe.transformer.fuse_qkv_projections(),
+        lambda pipe, _: cpu_offload(pipe.transformer, "cpu"),
     ],
-    ids=["model offload", "group offload", "step cache", "fused projections"],
+    ids=["model offload", "group offload", "step cache", "fused projections", "sequential offload"],
 )
 def test_a_pipeline_is_taken_with_its_hooks_and_keeps_them(enable, tmp_path):
     pipe = stock_pipeline("wan")
@@ -166,7 +168,7 @@ def test_pipelines_that_would_run_on_the_wrong_frames_are_refused():
         ("skyreels", "SkyReelsV2DiffusionForcingPipeline"),
         ("ltx", "LTXI2VLongMultiPromptPipeline"),
     ):
-        with pytest.raises(InputError, match=f"{kind_of_pipeline} may denoise a video in chunks"):
+        with pytest.raises(InputError, match=f"{kind_of_pipeline} is not known to denoise the whole"):
             run_timeline(stock_pipeline(name, kind_of_pipeline), FIRST)
     with pytest.raises(InputError, match="denoises 3 latent frames at once, and the timeline covers 5"):
         run_timeline(stock_pipeline("wan"), FIRST, **options(latents=torch.randn(1, 4, 3, 4, 4)))

@@ -81,6 +81,7 @@ def text_parts(decoder=False):
     vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((word, -1.0) for word in words)]
     tokenizer = T5Tokenizer(vocab=vocabulary, extra_ids=0)
     if decoder:
+        tokenizer.chat_template = "{{ messages[-1].content[0].text }}"
         sizes = {"intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
         encoder = LlamaModel(LlamaConfig(vocab_size=len(tokenizer), hidden_size=TEXT_DIM, **sizes))
     else:
@@ -103,6 +104,8 @@ class SafetyChecker(diffusers.ModelMixin):
 PICTURE = Image.radial_gradient("L").resize((32, 32)).convert("RGB")
 SANA = {"use_resolution_binning": False, "complex_human_instruction": ["do"]}
 TEMPLATE = {"template": "{}", "crop_start": 0}
+_PROJECTED = {"use_crossattn_projection": True, "crossattn_proj_in_channels": 3 * TEXT_DIM}
+_PROJECTED |= {"encoder_hidden_states_channels": TEXT_DIM}
 _GIVEN = {"image": PICTURE}
 # For each pipeline: its class, its transformer's kind and changes, and the options that it needs.
 PIPELINES = {
@@ -122,7 +125,9 @@ PIPELINES = {
     "cosmos": ("CosmosTextToWorld", "cosmos", {}, {}),
     "cosmos-video": ("CosmosVideoToWorld", "cosmos", {"in_channels": 5}, {"video": [PICTURE] * 9}),
     "cosmos2": ("Cosmos2VideoToWorld", "cosmos", {"in_channels": 5}, _GIVEN),
+    "cosmos2.5": ("Cosmos2_5_PredictBase", "cosmos", _PROJECTED | {"in_channels": 5}, {}),
     "cogvideox": ("CogVideoX", "cogvideox", {}, {}),
+    "cogvideox-control": ("CogVideoXFunControl", "cogvideox", {"in_channels": 8}, {"control_video": [PICTURE] * 17}),
     "cogvideox-1.5": ("CogVideoX", "cogvideox-1.5", {}, {}),
     "cogvideox-image": ("CogVideoXImageToVideo", "cogvideox", {"in_channels": 8}, _GIVEN),
     "cogvideox-video": ("CogVideoXVideoToVideo", "cogvideox", {}, {"video": [PICTURE] * 17, "strength": 1}),
@@ -133,18 +138,23 @@ PIPELINES = {
 
 def stock_pipeline(name, kind_of_pipeline=None):
     prefix, kind, changes, _ = PIPELINES[name]
-    parts = {"transformer": stock_model(kind, **changes), **text_parts(decoder=kind in ("ltx2", "hunyuan"))}
+    parts = {
+        "transformer": stock_model(kind, **changes),
+        **text_parts(decoder=kind in ("ltx2", "hunyuan") or name == "cosmos2.5"),
+    }
     parts |= {"vae": _vae(name, kind), "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
     if parts["transformer"].config.get("image_dim"):
         parts |= _image_parts()
-    if kind in ("sana", "wan", "wan-image", "vace", "skyreels"):
+    if kind in ("sana", "wan", "wan-image", "vace", "skyreels") or name == "cosmos2.5":
         parts["scheduler"] = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     if kind.startswith("cogvideox"):
         parts["scheduler"] = diffusers.CogVideoXDDIMScheduler()
     if kind == "cosmos":
         parts["safety_checker"] = SafetyChecker()
-        flow = diffusers.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
-        parts["scheduler"] = flow if name == "cosmos2" else diffusers.EDMEulerScheduler()
+    if name in ("cosmos", "cosmos-video"):
+        parts["scheduler"] = diffusers.EDMEulerScheduler()
+    if name == "cosmos2":
+        parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
     if kind == "hunyuan":
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         clip = CLIPTextModel(CLIPTextConfig(vocab_size=64, bos_token_id=0, eos_token_id=1, **sizes))
