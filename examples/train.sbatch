@@ -13,4 +13,5 @@ export MIOPEN_USER_DB_PATH=/tmp/miopen-$USER-$SLURM_JOB_ID
 export MIOPEN_CUSTOM_CACHE_DIR=$MIOPEN_USER_DB_PATH
 srun mkdir -p "$MIOPEN_USER_DB_PATH"
 
-srun --kill-on-bad-exit=1 mev-wan train mi210-nodes --trainer.num_nodes "$SLURM_NNODES" --cache cache/mev --out runs/paper
+srun --kill-on-bad-exit=1 mev-wan train paper --base mi210-nodes --trainer.num_nodes "$SLURM_NNODES" \
+    --cache cache/mev --out runs/paper

@@ -1,4 +1,4 @@
-# One NVIDIA H100, with our default binding. Not run on the card; on an H200, compiling made a step no faster.
+# One NVIDIA H100. Not run on the card; on an H200, compiling made a step no faster.
 base: wan-1.3b
 samples:
   every: 1000

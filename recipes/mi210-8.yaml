@@ -1,5 +1,5 @@
-# The MEV paper's setting on a node of eight MI210s, with DDP. Not run on the cards.
+# A node of eight MI210s, with DDP. Not run on the cards.
 base: mi210-1
 trainer:
   devices: 8
-  accumulate_grad_batches: 1 # our choice: 8 clips a step
+  accumulate_grad_batches: 1 # 8 clips a step

@@ -1,6 +1,6 @@
-# The MEV paper's setting on four nodes of eight MI210s, with DDP. Not run on the cards.
+# Four nodes of eight MI210s, with DDP. Not run on the cards.
 # Launch it with examples/train.sbatch, or with torchrun on each node.
 base: mi210-8
 trainer:
-  num_nodes: 4 # our choice: 32 clips a step
-  max_steps: 2500 # our choice: as many clips in all as on one node
+  num_nodes: 4 # 32 clips a step
+  max_steps: 2500 # as many clips in all as on one node

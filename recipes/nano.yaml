@@ -6,7 +6,6 @@ gradient_checkpointing: false
 adapter:
   lora_rank: 32
   lora_alpha: 32
-  event_preset: default
 
 data:
   batch_size: 16

@@ -1,85 +1,262 @@
-"""Batches from the latent cache."""
+"""The Lightning data module: batches from the latent cache.
 
-import signal
-from collections.abc import Iterator
+Each batch's samples and noise follow from the seed and the batch's number alone. So a run needs no random state to
+resume, and the number of devices changes nothing.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import pairwise
+from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from mev_wan.errors import InputError
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import latent_frame_times
-from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, tensor_path
+from mev_wan.training.cache.held_out import CacheSplit
+from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, read_manifest, tensor_path
 from mev_wan.training.cache.store import is_finished
-from mev_wan.training.order import BatchOrder, Draw
-from mev_wan.training.recipe import Recipe
-from mev_wan.training.signals import STOP_SIGNALS
+from mev_wan.training.engine.signals import outlive_stop_signals
 
-TICKS = 1_000_000  # a second
+PromptChoice = Literal["short", "middle", "long", "random", "flat"]
+
+logger = logging.getLogger(__name__)
 
 
-class Batch(NamedTuple):
-    latents: Tensor
-    text: Tensor
-    empty_text: Tensor  # [1,S,C], what guidance's unconditional pass reads
-    caption_tokens: Tensor
-    caption_mask: Tensor
-    span_ticks: Tensor  # times are integers, since a precision plugin may cast a batch's floats to bfloat16
-    frame_ticks: Tensor
+class EventBatch:
+    """What `EventFlowMatching` trains on. A dict with these keys does as well.
+
+    It is no tuple or dataclass, since Lightning's half precisions would cast the times in one to 16 bits.
+    """
+
+    def __init__(
+        self,
+        latents: Tensor,  # [B,C,F,H,W], normalised as the transformer takes them
+        text: Tensor,  # [B,S,C]
+        events: EventCondition | None,
+        frame_times: Tensor,  # seconds [B,F]
+        text_mask: Tensor | None = None,  # [B,S], for a host that takes one
+        empty_text: Tensor | None = None,  # [1,S,C], which replaces a dropped prompt; without it only events drop
+        seed: int | None = None,  # of the noise; None draws from torch's own generator
+        counts: bool = True,  # False: a repeat that evens out the ranks, and is left out of the validation loss
+    ) -> None:
+        self.latents, self.text, self.events, self.frame_times = latents, text, events, frame_times
+        self.text_mask, self.empty_text, self.seed, self.counts = text_mask, empty_text, seed, counts
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> "EventBatch":
+        moved = copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor | EventCondition):
+                setattr(
+                    moved, name, value.to(device, non_blocking=non_blocking and torch.device(device).type == "cuda")
+                )
+        return moved
+
+    def pin_memory(self) -> "EventBatch":
+        self.latents, self.text = self.latents.pin_memory(), self.text.pin_memory()
+        return self
+
+
+class Draw(NamedTuple):
+    samples: list[Sample]  # of one bucket
     seed: int
+    counts: bool = True
+
+
+class EventDataModule(LightningDataModule):
+    """A cache from `mev-wan prepare`. Withdrawn videos are left out, and the validation split never trains."""
+
+    def __init__(
+        self,
+        cache: str | Path,
+        batch_size: int = 1,
+        *,
+        num_workers: int = 0,
+        prompt: PromptChoice = "short",  # the global caption; "flat" lists the events in it
+        captions: Literal["annotated", "cut"] = "annotated",
+        max_speedup: float | None = None,
+        validation_count: int = 32,
+        validate_on_training: bool = False,  # where the cache has no validation split
+        context_parallel: int = 1,  # neighbouring ranks that share each batch
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if min(batch_size, validation_count, context_parallel) < 1:
+            raise InputError("batch_size, validation_count and context_parallel must each be at least 1")
+        self.cache, self.num_workers, self.context = Path(cache).expanduser(), num_workers, context_parallel
+        self.manifest, split = read_manifest(self.cache), CacheSplit(self.cache)
+        self.manifest.samples = split.usable(self.manifest.samples)
+        self.batches = CachedBatches(self.cache, self.manifest, prompt, captions)
+
+        cap, every = max_speedup or float("inf"), [s for s in self.manifest.samples if s.split == "train"]
+        self.training_samples = [sample for sample in every if sample.speedup <= cap]
+        self.too_fast = [sample for sample in every if sample.speedup > cap]
+        if not self.training_samples:
+            raise InputError(f"{cache}: no training sample" + (f" within data.max_speedup, {cap:g}" if every else ""))
+        if self.too_fast:
+            logger.warning("%d samples play over %g times as fast as life, and are left out", len(self.too_fast), cap)
+        self.video_names = split.names_of(self.training_samples)
+        self.held_out = [sample for sample in self.manifest.samples if sample.split == "validation"]
+        self.validation_samples = self.examples(validation_count) if self.held_out or validate_on_training else []
+        self.order = BatchOrder(self.training_samples, batch_size, seed)
+        self.drawn = 0  # batches so far, over all ranks
+        self.epoch_length: int | None = None  # in batches on each rank; by default, one pass over the samples
 
     @property
-    def events(self) -> EventCondition:
-        return EventCondition(self.caption_tokens, self.caption_mask, self.span_ticks.float() / TICKS)
+    def validation_metric(self) -> str:
+        return "validation_loss" if self.held_out else "fixed_noise_training_loss"
 
-    @property
-    def frame_times(self) -> Tensor:
-        return (self.frame_ticks.float() / TICKS).expand(len(self.latents), -1)
+    def examples(self, count: int) -> list[Sample]:
+        """Samples from all over the validation split, or the training split where there is none."""
+        pool = self.held_out or self.training_samples
+        return pool[:: max(1, len(pool) // count)][:count]
+
+    def replica(self) -> tuple[int, int]:
+        """Which of the groups of ranks that draw their own batches this one is in, and how many there are."""
+        rank, ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+        return rank // self.context, max(1, ranks // self.context)
+
+    def train_dataloader(self) -> DataLoader[EventBatch]:
+        return self._loader(_TrainingDraws(self), self.num_workers)
+
+    def val_dataloader(self) -> Any:
+        """One sample at a time, at the same noise every time, so that the loss moves only with the weights."""
+        if not (count := len(self.validation_samples)):
+            return []
+        replica, replicas = self.replica()
+        # Sharded ranks must make equally many passes, so some repeat a sample.
+        numbers = range(replica, count + -count % replicas, replicas)
+        return self._loader(_FixedDraws([Draw([self.validation_samples[n % count]], n, n < count) for n in numbers]), 0)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.trainer is not None and self.trainer.training:
+            self.drawn += self.replica()[1]
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.drawn = state_dict["drawn"]
+
+    def _loader(self, draws: "_FixedDraws", workers: int) -> DataLoader[EventBatch]:
+        return DataLoader(
+            self.batches,
+            batch_size=None,
+            sampler=draws,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            worker_init_fn=outlive_stop_signals,
+            pin_memory=torch.cuda.is_available(),
+            generator=torch.Generator(),  # or each pass would draw from torch's global one
+        )
 
 
-class CachedBatches(Dataset[Batch]):
-    def __init__(self, recipe: Recipe, manifest: Manifest, frame_stride: int) -> None:
-        self.cache, self.settings, self.frame_stride = recipe.cache, manifest.settings, frame_stride
-        self.empty_prompt, self.prompt, self.captions = manifest.empty_prompt, recipe.data.prompt, recipe.data.captions
-        self.flat = recipe.adapter.event_preset == "flat"
-        if (self.flat or self.captions == "cut") and any(sample.flat_prompt is None for sample in manifest.samples):
-            raise InputError(f"{self.cache}: this baseline needs a cache from `mev-wan prepare --baselines`")
-        if self.prompt != "random" and not any(self.prompt in sample.prompts for sample in manifest.samples):
-            raise InputError(f"{self.cache}: no sample has a {self.prompt} caption; choose another data.prompt")
+class _FixedDraws(DistributedSampler[Draw]):
+    """Already one rank's share. Of this class, so that Lightning does not share it out again."""
+
+    shuffle = False
+
+    def __init__(self, draws: Sequence[Draw]) -> None:
+        self.draws = draws
+
+    def __iter__(self) -> Iterator[Draw]:
+        return iter(self.draws)
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+
+class _TrainingDraws(_FixedDraws):
+    def __init__(self, data: EventDataModule) -> None:
+        self.data, self.end = data, 0
+
+    def __iter__(self) -> Iterator[Draw]:
+        # A Trainer may stop short of an epoch's end, so it says how far it came. A plain loop takes whole epochs.
+        first = self.end if self.data.trainer is None else self.data.drawn
+        replica, replicas = self.data.replica()
+        self.end = first + len(self) * replicas
+        yield from self.data.order.draws(range(first + replica, self.end, replicas))
+
+    def __len__(self) -> int:
+        return self.data.epoch_length or -(-self.data.order.epoch_length // self.data.replica()[1])
+
+
+class BatchOrder:
+    """An endless sequence of batches. Each epoch uses every sample once: a bucket's last batch may be short."""
+
+    def __init__(self, samples: Sequence[Sample], batch_size: int, seed: int) -> None:
+        self.buckets: dict[tuple[int, int, int], list[Sample]] = defaultdict(list)
+        for sample in samples:
+            self.buckets[sample.shape].append(sample)
+        self.batch_size, self.seed = batch_size, seed
+        self.epoch_length = sum(-(-len(bucket) // batch_size) for bucket in self.buckets.values())
+
+    def draws(self, numbers: range) -> Iterator[Draw]:
+        current, batches = -1, []
+        for number in numbers:
+            epoch, position = divmod(number, self.epoch_length)
+            if epoch != current:
+                current, batches = epoch, self._epoch(epoch)
+            yield Draw(batches[position], int(np.random.default_rng([self.seed, 1, number]).integers(2**63)))
+
+    def _epoch(self, epoch: int) -> list[list[Sample]]:
+        rng, batches = np.random.default_rng([self.seed, 0, epoch]), []
+        for bucket in self.buckets.values():
+            shuffled = [bucket[index] for index in rng.permutation(len(bucket))]
+            batches += [shuffled[first : first + self.batch_size] for first in range(0, len(bucket), self.batch_size)]
+        return [batches[index] for index in rng.permutation(len(batches))]
+
+
+class CachedBatches(Dataset[EventBatch]):
+    """Reads a draw's tensors from the cache."""
+
+    def __init__(self, cache: Path, manifest: Manifest, prompt: PromptChoice, captions: str) -> None:
+        self.cache, self.settings, self.empty_prompt = cache, manifest.settings, manifest.empty_prompt
+        self.prompt, self.captions = prompt, captions
+        if (prompt == "flat" or captions == "cut") and any(sample.flat_prompt is None for sample in manifest.samples):
+            raise InputError(f"{cache}: this baseline needs a cache from `mev-wan prepare --baselines`")
+        if prompt not in ("random", "flat") and not any(prompt in sample.prompts for sample in manifest.samples):
+            raise InputError(f"{cache}: no sample has a {prompt} caption; choose another data.prompt")
         for key in {self.empty_prompt}.union(*(sample.keys for sample in manifest.samples)):
-            if not is_finished(self.cache, key):
+            if not is_finished(cache, key):
                 raise InputError(
-                    f"{tensor_path(self.cache, key)}: missing or cut short; run `mev-wan prepare` again to restore it"
+                    f"{tensor_path(cache, key)}: missing or cut short; run `mev-wan prepare` again to restore it"
                 )
 
-    def __getitem__(self, draw: Draw) -> Batch:
+    def __getitem__(self, draw: Draw) -> EventBatch:
         random, length = Random(draw.seed), self.settings.max_sequence_length
         prompts = [self._prompt(sample, random) for sample in draw.samples]
         captions, spans = zip(*map(self._events, draw.samples), strict=True)
         texts = {key: self._load(key) for key in {self.empty_prompt}.union(prompts, *captions)}
-        events = EventCondition.from_captions([[texts[key] for key in keys] for keys in captions], spans)
-        frame_times = latent_frame_times(draw.samples[0].shape[0], self.settings.fps, self.frame_stride)
-        return Batch(
-            latents=torch.stack([self._load(sample.latents) for sample in draw.samples]),
-            text=pad_texts([texts[key] for key in prompts], length),
+        latents = torch.stack([self._load(sample.latents) for sample in draw.samples])
+        frames = draw.samples[0].shape[0]
+        stride = (frames - 1) // (latents.shape[2] - 1) if frames > 1 else 1
+        times = torch.from_numpy(latent_frame_times(frames, self.settings.fps, stride)).float()
+        return EventBatch(
+            latents,
+            pad_texts([texts[key] for key in prompts], length),
+            EventCondition.from_captions([[texts[key] for key in keys] for keys in captions], spans),
+            times.repeat(len(latents), 1),
             empty_text=pad_texts([texts[self.empty_prompt]], length),
-            caption_tokens=events.tokens,
-            caption_mask=events.token_mask,
-            span_ticks=(events.spans * TICKS).round().long(),
-            frame_ticks=torch.from_numpy(frame_times * TICKS).round().long(),
             seed=draw.seed,
+            counts=draw.counts,
         )
 
     def _prompt(self, sample: Sample, random: Random) -> str:
         """A take that lacks the chosen length gives the first that it has."""
-        if self.flat and sample.flat_prompt is not None:
+        if self.prompt == "flat" and sample.flat_prompt is not None:
             return sample.flat_prompt
         available = list(sample.prompts.values())
         return random.choice(available) if self.prompt == "random" else sample.prompts.get(self.prompt, available[0])
@@ -93,32 +270,3 @@ class CachedBatches(Dataset[Batch]):
     def _load(self, key: str) -> Tensor:
         with open_tensors(tensor_path(self.cache, key)) as file:
             return file.get_tensor(TENSOR)
-
-
-class _Draws(Sampler[Draw]):
-    def __init__(self, order: BatchOrder, numbers: range) -> None:
-        self.order, self.numbers = order, numbers
-
-    def __iter__(self) -> Iterator[Draw]:
-        return self.order.draws(self.numbers)
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-
-def make_loader(batches: CachedBatches, order: BatchOrder, numbers: range, workers: int) -> DataLoader[Batch]:
-    """The batches with these numbers, as one long epoch."""
-    return DataLoader(
-        batches,
-        batch_size=None,
-        sampler=_Draws(order, numbers),
-        num_workers=workers,
-        worker_init_fn=outlive_stop_signals,
-        pin_memory=torch.cuda.is_available(),
-    )
-
-
-def outlive_stop_signals(_: int) -> None:
-    """SLURM and Ctrl-C signal every process of a job, and the step under way still needs its batches."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)

@@ -1,69 +1,249 @@
-"""The Lightning module: flow matching on a Wan transformer whose adapter alone is trainable."""
+"""The Lightning module: flow matching on a video transformer whose adapter alone is trainable."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from pydantic import ValidationError
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
-from torch.optim import Optimizer
 
-from mev_wan.models.adapters.weights import adapter_parameters
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+from mev_wan.errors import InputError, describe
+from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, AdapterDesign, find_adapter, video_mark
+from mev_wan.models.adapters.weights import (
+    EXPERT_PREFIXES,
+    PROBE,
+    adapter_parameters,
+    add_adapter,
+    base_probe,
+    design_of,
+    load_adapter,
+    save_adapter,
+)
+from mev_wan.models.folder import ModelFolder
+from mev_wan.models.hosts import save_event_adapter
 from mev_wan.models.window import TimeWindow
-from mev_wan.training.data import Batch
-from mev_wan.training.flow import sample_flow
-from mev_wan.training.parallel import parallelise
-from mev_wan.training.recipe import Recipe
-from mev_wan.training.schedule import ScheduledModule
+from mev_wan.training.base import check_cache, load_experts, move_frozen
+from mev_wan.training.data import EventBatch, EventDataModule
+from mev_wan.training.engine.module import PartlyFrozenModule
+from mev_wan.training.engine.recipes import OptimizerSettings
+from mev_wan.training.engine.sharding import gathered, shard
+from mev_wan.training.flow import FlowSample, sample_flow, sample_given_frames, with_clean_frames
+from mev_wan.training.recipe import GATE_RATE_FACTOR, FlowSettings
 
 
-class EventFlowMatching(ScheduledModule):
-    recipe: Recipe
+class EventFlowMatching(PartlyFrozenModule):
+    """Trains the adapter of a transformer that has one, or of Wan2.2's two experts. It logs "loss".
 
-    def __init__(self, transformer: MEVWanTransformer3DModel, recipe: Recipe, shift: float, steps: int) -> None:
-        super().__init__()
-        self.transformer, self.recipe, self.shift, self.steps = transformer, recipe, shift, steps
+    `optimizer` makes one from the trained weights, and it is used as it comes, with no schedule. `loss_fn` compares
+    the prediction with the target. Other keywords are the keys of a recipe's `flow` section, such as `shift`.
+    """
+
+    def __init__(
+        self,
+        transformer: nn.Module,
+        transformer_2: nn.Module | None = None,
+        *,
+        boundary_ratio: float = 0,  # the σ below which `transformer_2` works
+        optimizer: Callable[[list[nn.Parameter]], Any] | OptimizerSettings | None = None,
+        loss_fn: Callable[[Tensor, Tensor], Tensor] = mse_loss,
+        context_parallel: int = 1,
+        **flow: Any,
+    ) -> None:
+        super().__init__(optimizer if isinstance(optimizer, OptimizerSettings) else None)
+        self.make_optimizer = optimizer if callable(optimizer) else None
+        self.flow, self.loss_fn, self.context_parallel = _checked(FlowSettings, flow), loss_fn, context_parallel
+        self.design = design_of(transformer)
+        self.experts: list[Any] = [transformer] if transformer_2 is None else [transformer, transformer_2]
+        self.sigmas = [(boundary_ratio, 1.0), (0.0, boundary_ratio)]
+        for weight in self.trained().values():
+            weight.data = weight.data.float()  # small updates vanish in bfloat16
+        for expert in self.experts:
+            expert.train()
+        if transformer_2 is None:
+            self.transformer = transformer
+        else:  # Lightning moves every submodule to the card, and only the expert at work belongs there
+            self.adapters = nn.ParameterList(self.trained().values())
+        self._on_card: tuple[int, torch.device] | None = None
+        self._validated_expert = 0
+        # Taken now, while the base is whole and in its own precision.
+        self._probes = {prefix + PROBE: base_probe(e) for prefix, e in zip(EXPERT_PREFIXES, self.experts, strict=False)}
+        self.base: ModelFolder | None = None
+        self.adapter_config: AdapterConfig | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | Path | ModelFolder,
+        adapter: str | Path | None = None,
+        *,
+        design: AdapterDesign | Mapping[str, Any] | None = None,
+        dtype: torch.dtype = torch.float32,
+        quantise: Literal["int8"] | None = None,
+        gradient_checkpointing: bool = True,
+        keep_attention: bool = True,
+        seed: int = 0,
+        **options: Any,
+    ) -> Self:
+        """A Wan model ("nano", a folder or a Hub repo) with a new adapter of this `design`, or with `adapter`.
+
+        `dtype` and `quantise` are the frozen base's. Other keywords go to the constructor.
+        """
+        base = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
+        folder, start = (None, None) if adapter is None else find_adapter(adapter)
+        design = starting_design(_checked(AdapterDesign, design or {}), start)
+        if quantise and design.branch_rank is None and design.event_preset != "flat":
+            raise InputError("a whole event branch is a copy of the base's weights, so the base cannot be quantised")
+        if folder and start:
+            start.check_shape(folder, base.name, base.config("transformer"))
+
+        def add(expert: Any, _: AdapterDesign) -> None:
+            add_adapter(expert, design)
+            for weight in adapter_parameters(expert).values():
+                weight.data = weight.data.float()  # before an adapter's weights are copied in
+
+        with torch.random.fork_rng(devices=[]):
+            experts = load_experts(base, dtype, quantise, gradient_checkpointing, keep_attention)
+            torch.default_generator.manual_seed(seed)
+            if folder and start:
+                load_adapter(experts, folder, start, base.name, add=add)
+            else:
+                for expert in experts:
+                    add(expert, design)
+        options["shift"] = options.get("shift") or base.flow_shift
+        ratio = base.config("")["boundary_ratio"] if len(experts) == 2 else 0
+        module = cls(*experts, boundary_ratio=ratio, **options)
+        module.base = base
+        module.adapter_config = AdapterConfig(
+            base=base.name,
+            base_shape={key: experts[0].config[key] for key in SHAPE_KEYS},
+            design=design,
+            trained_on=start and start.trained_on,
+            flow_shift=options["shift"],
+            sampling=start and start.sampling,
+        )
+        return module
+
+    def use_cache(self, data: EventDataModule) -> None:
+        """Check that the cache is this model's, and record its videos and their size in the adapter."""
+        if (self.design.event_preset == "flat") != (data.batches.prompt == "flat"):
+            raise InputError('the "flat" event preset and the data module\'s prompt="flat" go together')
+        if self.base is not None and self.adapter_config is not None:
+            check_cache(self.base, data.cache, data.manifest)
+            config = self.adapter_config
+            config.trained_on = sorted({*map(video_mark, data.video_names), *(config.trained_on or ())})
+            config.sampling = data.manifest.settings
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Write a new folder that `load_event_adapter` takes. Call it on every rank; the first writes."""
+        first = not dist.is_initialized() or dist.get_rank() == 0
+        if self.adapter_config is not None:
+            weights = gathered(self.trained(), first)
+            if first:
+                save_adapter(Path(folder).expanduser(), *self.adapter_files(weights))
+        elif len(self.experts) > 1 or self.device_mesh is not None:
+            raise InputError("to save two experts or a sharded model, make the module with from_pretrained")
+        elif first:
+            save_event_adapter(self.transformer, folder)
+
+    def adapter_files(self, weights: dict[str, Tensor]) -> tuple[AdapterConfig, dict[str, Tensor]]:
+        """The settings and the tensors of an adapter with these trained weights."""
+        assert self.adapter_config is not None and self.base is not None
+        config = self.adapter_config.model_copy()
+        if self.flow.sampling_shift:
+            config.sampling = (config.sampling or self.base.sampling).replace(shift=self.flow.sampling_shift)
+        return config, weights | self._probes
+
+    def loss(self, batch: EventBatch | Mapping[str, Any]) -> Tensor:
+        """Out of training, nothing is dropped and no frame is given."""
+        batch = batch if isinstance(batch, EventBatch) else EventBatch(**batch)
+        latents, flow, given, expert = batch.latents, self.flow, None, self._expert_at_work()
+        generator = None if batch.seed is None else torch.Generator(latents.device).manual_seed(batch.seed)
+        logit = flow.logit_mean, flow.logit_std
+        sample = sample_flow(latents, flow.shift or 1, generator, flow.distribution, logit, self.sigmas[expert])
+        draws = torch.rand(len(latents), generator=generator, device=latents.device, dtype=torch.float32)
+        kept = draws >= (flow.drop_conditions if self.training else 0)
+        if self.design.given_frames and self.training:
+            given = sample_given_frames(latents, generator)
+            sample = with_clean_frames(sample, latents, given)
+        prediction = self._predict(self.experts[expert], sample, batch, kept).float()
+        if given is None:
+            return self.loss_fn(prediction, sample.velocity)
+        return self.loss_fn(prediction.transpose(1, 2)[~given], sample.velocity.transpose(1, 2)[~given])
+
+    def _predict(self, model: Any, sample: FlowSample, batch: EventBatch, kept: Tensor) -> Tensor:
+        """A sample that is not `kept` is exactly guidance's unconditional pass: the empty prompt, and no events."""
+        if batch.frame_times.element_size() < 4:
+            raise InputError(
+                "frame_times have been cast to 16 bits, which is too coarse: pass an EventBatch, not a dict"
+            )
+        events = None if self.design.event_preset == "flat" else batch.events
+        text = batch.text
+        if batch.empty_text is not None:
+            text = torch.where(kept[:, None, None], text, batch.empty_text)
+        timing = {"events": None if events is None else events.keep(kept), "frame_times": batch.frame_times}
+        dtype = model.patch_embedding.weight.dtype
+        # A dropped sample keeps its window's anchors, as both of guidance's passes do.
+        window = self.design.window and TimeWindow.anchored(self.design.window, events, batch.frame_times)
+        noisy, text = sample.noisy.to(dtype), text.to(dtype)
+        return model(noisy, sample.timestep, text, attention_kwargs={"window": window}, **timing).sample
+
+    def _expert_at_work(self) -> int:
+        """Two experts take turns, and the other waits in main memory. Each gets half of the validation samples."""
+        if len(self.experts) == 1:
+            return 0
+        expert = self.global_step // self.flow.expert_steps % 2 if self.training else self._validated_expert
+        if self._on_card != (expert, self.device):
+            move_frozen(self.experts[1 - expert], "cpu")
+            move_frozen(self.experts[expert], self.device)
+            self._on_card = expert, self.device
+        return expert
+
+    def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
+        self._validated_expert = int(2 * batch_idx >= sum(self.trainer.num_val_batches or [1]))
+        data = getattr(self.trainer, "datamodule", None)
+        name = getattr(data, "validation_metric", "validation_loss")
+        size = len(batch["latents"]) if isinstance(batch, Mapping) else len(batch.latents) * batch.counts
+        self.log(name, self.loss(batch), prog_bar=True, batch_size=size, sync_dist=True)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        pairs = zip(EXPERT_PREFIXES, self.experts, strict=False)
+        return {prefix + name: w for prefix, expert in pairs for name, w in adapter_parameters(expert).items()}
+
+    def rate_factor(self, name: str) -> float:
+        return getattr(self.optimizer_settings, "gate_rate_factor", GATE_RATE_FACTOR) if name.endswith(".gate") else 1
+
+    def configure_optimizers(self) -> Any:
+        if self.make_optimizer is None:
+            return super().configure_optimizers()
+        return self.make_optimizer(list(self.trained().values()))
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and isinstance(data := getattr(self.trainer, "datamodule", None), EventDataModule):
+            self.use_cache(data)
 
     def configure_model(self) -> None:
-        parallelise(self.transformer, self.recipe.parallel, self.device_mesh)
+        if self.device_mesh is not None and len(self.experts) > 1:
+            raise InputError("two experts cannot be sharded: train them with DDP")
+        if self.context_parallel > 1:  # neighbouring ranks share a take
+            group = dist.new_subgroups(self.context_parallel)[0]
+            for expert in self.experts:
+                expert.enable_context_parallel(group)
+        shard(self.experts[0], getattr(self.experts[0], "blocks", ()), self.device_mesh)
 
-    def loss(self, batch: Batch, drop_conditions: float) -> Tensor:
-        size, device = len(batch.latents), batch.latents.device
-        generator = torch.Generator(device).manual_seed(batch.seed)
-        flow = sample_flow(batch.latents, self.shift, generator)
-        # A dropped sample is exactly guidance's unconditional pass: the empty prompt, and no events.
-        kept = torch.rand(size, generator=generator, device=device, dtype=torch.float32) >= drop_conditions
-        text = torch.where(kept[:, None, None], batch.text, batch.empty_text)
-        dtype = self.transformer.patch_embedding.weight.dtype
-        frames = self.recipe.adapter.window
-        # A dropped sample keeps its anchors, as both of guidance's passes do.
-        window = None if frames is None else TimeWindow.anchored(frames, self.events_of(batch), batch.frame_times)
-        prediction = self.transformer(
-            flow.noisy.to(dtype),
-            flow.timestep,
-            text.to(dtype),
-            events=self.events_of(batch, kept),
-            frame_times=batch.frame_times,
-            attention_kwargs={"window": window},
-        ).sample
-        return mse_loss(prediction.float(), flow.velocity)
 
-    def events_of(self, batch: Batch, kept: Tensor | None = None) -> Any:
-        if self.recipe.adapter.event_preset == "flat":
-            return None
-        return batch.events if kept is None else batch.events.keep(kept)
+def starting_design(asked: AdapterDesign, start: AdapterConfig | None) -> AdapterDesign:
+    """An adapter to start from keeps its own design, but for the two choices that add no weights."""
+    if start is None:
+        return asked
+    chosen = asked.model_dump(include={"given_frames", "window"}, exclude_unset=True, exclude_none=True)
+    return start.design.model_copy(update=chosen)
 
-    def training_step(self, batch: Batch) -> Tensor:
-        return self.loss(batch, self.recipe.flow.drop_conditions)
 
-    def configure_optimizers(self) -> Optimizer:
-        settings, parameters = self.recipe.optimizer, adapter_parameters(self.transformer)
-        gates = [weight for name, weight in parameters.items() if name.endswith(".gate")]
-        others = [weight for name, weight in parameters.items() if not name.endswith(".gate")]
-        groups: list[dict[str, Any]] = [
-            {"params": [w for w in others if w.ndim > 1], "rate_factor": 1, "weight_decay": settings.weight_decay},
-            {"params": [w for w in others if w.ndim == 1], "rate_factor": 1},
-            {"params": gates, "rate_factor": settings.gate_rate_factor},
-        ]
-        fused = self.trainer.precision != "16-mixed"  # there, gradients must be unscaled before they are clipped
-        return torch.optim.AdamW([group for group in groups if group["params"]], weight_decay=0.0, fused=fused)
+def _checked(schema: Any, values: Any) -> Any:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None

@@ -1,188 +1,155 @@
-"""One training run, from a recipe to an adapter folder. The same call resumes a run that was stopped."""
+"""`mev-wan train`: the module and the data module under a recipe. The same call resumes a run that was stopped."""
 
 import logging
-from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
-from torch.utils.checkpoint import checkpoint
+from lightning import Callback
 
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
-from mev_wan.files.locks import locked
+from mev_wan.files.content import hash_model_files
+from mev_wan.files.stored import open_tensors, read_stored
 from mev_wan.generation.load import accelerate
-from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, video_mark
-from mev_wan.models.adapters.weights import adapter_parameters, add_adapter, base_probe
-from mev_wan.models.folder import ENCODERS, ModelFolder
-from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-from mev_wan.training.cache.held_out import CacheSplit
-from mev_wan.training.cache.manifest import Manifest, Sample, content_key, read_manifest
-from mev_wan.training.data import CachedBatches, make_loader
-from mev_wan.training.engine.trainer import make_trainer
-from mev_wan.training.module import EventFlowMatching
-from mev_wan.training.monitors import FixedNoiseLoss, Gates, Progress, SampleVideos
-from mev_wan.training.order import BatchOrder
+from mev_wan.models.adapters.settings import (
+    CONFIG,
+    PAPER_DESIGN,
+    WEIGHTS,
+    AdapterConfig,
+    AdapterDesign,
+    find_adapter,
+    write_adapter,
+)
+from mev_wan.models.folder import ModelFolder
+from mev_wan.training.base import check_cache, experts_of
+from mev_wan.training.cache.manifest import content_key, read_manifest
+from mev_wan.training.data import EventDataModule
+from mev_wan.training.engine.callbacks import MovingAverage
+from mev_wan.training.engine.checkpoints import SafetensorsIO, Tensors, checkpoints_in
+from mev_wan.training.engine.run import Run, earlier_run, open_run
+from mev_wan.training.module import EventFlowMatching, starting_design
+from mev_wan.training.monitors import Gates, SampleVideos
 from mev_wan.training.preflight import Preflight
-from mev_wan.training.recipe import Recipe
-from mev_wan.training.run_folder import RunFolder, RunRecord
-from mev_wan.training.supervisor import Monitor, Supervisor
+from mev_wan.training.recipe import FlowSettings, Recipe
 
 logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe) -> Path:
     """Train, and return the adapter's folder. Everything is checked before the model's weights load."""
-    manifest = read_manifest(recipe.cache)
-    model = _find_model(recipe, manifest)
-    split = CacheSplit(recipe.cache)
-    manifest.samples = split.usable(manifest.samples)
-    batches = CachedBatches(recipe, manifest, model.grid.frame_stride)
-    trainer = make_trainer(recipe)
-    with locked(recipe.out, "run") if trainer.is_global_zero else nullcontext():
-        return _run(recipe, manifest, split, model, batches, trainer)
+    model = _find_model(recipe)
+    recipe = recipe.model_copy(update={"adapter": _design(recipe)})
+    data = EventDataModule(
+        recipe.cache,
+        **recipe.data.model_dump() | ({"prompt": "flat"} if recipe.adapter.event_preset == "flat" else {}),
+        validation_count=recipe.validation.count,
+        validate_on_training=True,
+        context_parallel=recipe.parallel.context,
+        seed=recipe.seed,
+    )
+    two_experts = len(experts_of(model)) > 1
+    with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, two_experts) as run:
+        run.check_early_stopping(data.validation_metric)
+        version_1 = _flattened(adapter=PAPER_DESIGN, flow=FlowSettings().model_dump())
+        if run.has_steps_left(_identity(recipe, model, data), version_1):
+            _fit(run, recipe, model, data)
+        return run.result
 
 
-def _run(
-    recipe: Recipe, manifest: Manifest, split: CacheSplit, model: ModelFolder, batches: CachedBatches, trainer: Trainer
-) -> Path:
-    samples, too_fast = _training_samples(recipe, manifest)
-    replica, replicas = (n // recipe.parallel.context for n in (trainer.global_rank, trainer.world_size))
-    batches_a_step = replicas * trainer.accumulate_grad_batches
-
-    folder, record = RunFolder(recipe.out), _record(recipe, model, samples, trainer, batches_a_step)
-    steps = trainer.max_steps
-    if (start := folder.starting_position(record, recipe.allow_changes, steps)) is None:
-        return folder.adapter
-
-    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(trainer.precision, torch.float32)
-    transformer = _load_transformer(model, recipe, dtype)
-    accelerate(transformer, recipe.compile, recipe.attention_backend, trainer.strategy.root_device)
-    config = AdapterConfig(
-        base=model.name,
-        base_shape={key: transformer.config[key] for key in SHAPE_KEYS},
+def _fit(run: Run, recipe: Recipe, model: ModelFolder, data: EventDataModule) -> None:
+    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(run.trainer.precision, torch.float32)
+    module = EventFlowMatching.from_pretrained(
+        model,
+        recipe.init,
         design=recipe.adapter,
-        trained_on=sorted({*map(video_mark, split.names_of(samples)), *folder.trained_on()}),
-        flow_shift=recipe.flow.shift or model.flow_shift,
-        sampling=manifest.settings,
+        dtype=dtype,
+        optimizer=recipe.optimizer,
+        context_parallel=recipe.parallel.context,
+        **recipe.model_dump(include={"quantise", "gradient_checkpointing", "keep_attention", "seed"}),
+        **recipe.flow.model_dump(),
     )
-    if trainer.is_global_zero:
-        folder.open(record)
-        if too_fast:
-            write_text(recipe.out / "too-fast.txt", "".join(f"{line}\n" for line in too_fast))
-            logger.warning("%d samples are over data.max_speedup: see %s", len(too_fast), recipe.out / "too-fast.txt")
-
-    progress = Progress(start.step, steps, trainer.is_global_zero)
-    monitors = [Gates(), *_watchers(recipe, manifest, samples, batches, model, transformer, config), progress]
-    supervisor = Supervisor(folder, config, base_probe(transformer), batches_a_step, monitors)
-    preflight = Preflight(dtype, windowed=recipe.adapter.window is not None)
-    trainer.callbacks += [preflight, supervisor, progress]  # type: ignore[attr-defined]
-
-    numbers = range(start.batches + replica, start.batches + (steps - start.step) * batches_a_step, replicas)
-    loader = make_loader(
-        batches, BatchOrder(samples, recipe.data.batch_size, recipe.seed), numbers, recipe.data.num_workers
-    )
-    supervisor.fit(trainer, EventFlowMatching(transformer, recipe, config.flow_shift, steps), loader)
-    return folder.adapter
-
-
-def _find_model(recipe: Recipe, manifest: Manifest) -> ModelFolder:
-    model = ModelFolder.find(recipe.model or manifest.model)
-    if (model.path / "transformer_2").is_dir():
-        raise InputError(f"model {model.name}: it has two experts, as Wan2.2's A14B does, and train fits only one")
-    # The cache's own Hub repo is taken at its word, which spares a training node the 23 GB text encoder.
-    same_repo = model.hub_options is not None and model.name == manifest.model
-    if not same_repo and model.fingerprint(*ENCODERS) != manifest.encoders:
-        raise InputError(
-            f"{recipe.cache}: prepared with {manifest.model}, and the VAE or text encoder of {model.name} "
-            "differs from that; prepare it again"
+    for expert in module.experts:
+        accelerate(expert, recipe.compile, recipe.attention_backend, run.trainer.strategy.root_device)
+    assert module.adapter_config is not None
+    for latest in checkpoints_in(recipe.out)[-1:]:  # the data may have changed since, but the weights have seen it
+        module.adapter_config.trained_on = read_stored(latest / CONFIG, AdapterConfig).trained_on
+    module.use_cache(data)
+    data.drawn, data.epoch_length = run.start.batches, run.length
+    if data.too_fast and run.trainer.is_global_zero:
+        lines = (
+            f"take {s.take}, {len(s.captions)} events from {s.first_event}: {s.speedup:.2f}×\n" for s in data.too_fast
         )
+        write_text(recipe.out / "too-fast.txt", "".join(lines))
+        logger.warning("%s lists the samples that are over data.max_speedup", recipe.out / "too-fast.txt")
+
+    average = MovingAverage(recipe.ema_decay) if recipe.ema_decay else None
+    callbacks: list[Callback] = [Preflight(dtype, windowed=recipe.adapter.window is not None), Gates()]
+    callbacks += [average] if average else []
+    if recipe.samples.every:
+        callbacks.append(SampleVideos(module, data, recipe.samples, average, recipe.out / "samples"))
+    run.fit(AdapterCheckpointIO(module), callbacks, datamodule=data)
+    if average:
+        average.swap()
+    module.save_adapter(run.result)
+
+
+class AdapterCheckpointIO(SafetensorsIO):
+    """Each checkpoint is also an adapter to sample with: the moving average, if there is one."""
+
+    module: EventFlowMatching
+
+    def write_weights(self, folder: Path, weights: Tensors, average: Tensors | None) -> Tensors:
+        write_adapter(folder, *self.module.adapter_files(average or weights))
+        return weights if average else {}
+
+    def read_weights(self, folder: Path) -> Tensors:
+        with open_tensors(folder / WEIGHTS) as file:
+            return file.get_tensors()
+
+
+def _find_model(recipe: Recipe) -> ModelFolder:
+    manifest = read_manifest(recipe.cache)
+    model = ModelFolder.find(recipe.model or manifest.model)
+    if len(experts_of(model)) > 1 and (recipe.parallel.fsdp or recipe.samples.every):
+        raise InputError(
+            f"model {model.name}: only one of its two experts is on the card at a time, so leave out parallel.fsdp "
+            "and samples.every; any checkpoint can be given to `mev-wan generate`"
+        )
+    check_cache(model, recipe.cache, manifest)
     if (heads := model.config("transformer")["num_attention_heads"]) % recipe.parallel.context:
         raise InputError(f"parallel.context, {recipe.parallel.context}, must divide the model's {heads} heads")
     return model
 
 
-def _training_samples(recipe: Recipe, manifest: Manifest) -> tuple[list[Sample], list[str]]:
-    """Those to train on, and a line for each that plays too fast."""
-    cap = recipe.data.max_speedup or float("inf")
-    samples = [sample for sample in manifest.samples if sample.split == "train"]
-    if not (kept := [sample for sample in samples if sample.speedup <= cap]):
-        raise InputError(
-            f"{recipe.cache}: no training sample" + (f" within data.max_speedup, {cap:g}" if samples else "")
-        )
-    return kept, [
-        f"take {s.take}, {len(s.captions)} events from {s.first_event}: {s.speedup:.2f}×"
-        for s in samples
-        if s.speedup > cap
-    ]
+def _design(recipe: Recipe) -> AdapterDesign:
+    """The recipe's, unless the run starts from an adapter, or began when the defaults were other."""
+    asked = recipe.adapter.model_dump(exclude_unset=True)
+    if recipe.init is not None:
+        design = starting_design(recipe.adapter, find_adapter(recipe.init)[1])
+        for key, value in asked.items():
+            if value is not None and value != (kept := getattr(design, key)):
+                logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, kept, recipe.init, value)
+        return design
+    if (earlier := earlier_run(recipe.out)) and earlier.began_in_version == 1:
+        preset = {"event_preset": earlier.identity.get("adapter.event_preset", "default")}
+        return recipe.adapter.model_copy(update=PAPER_DESIGN | preset | asked)
+    return recipe.adapter
 
 
-def _record(
-    recipe: Recipe, model: ModelFolder, samples: list[Sample], trainer: Trainer, batches_a_step: int
-) -> RunRecord:
+def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict[str, Any]:
+    """What decides the result, besides what the engine records of every run."""
     settings = recipe.model_dump(mode="json")
-    identity: dict[str, Any] = {
-        f"{section}.{key}": value
-        for section in ("adapter", "data", "flow", "optimizer")
-        for key, value in settings[section].items()
-        if key != "num_workers"
-    }
-    identity |= {
-        "seed": recipe.seed,
+    init = recipe.init and find_adapter(recipe.init)[0]
+    return _flattened(**{section: settings[section] for section in ("adapter", "data", "flow")}) | {
         "ema_decay": recipe.ema_decay,
-        "trainer.max_steps": trainer.max_steps,
-        "trainer.precision": trainer.precision,
-        "trainer.gradient_clip_val": trainer.gradient_clip_val,
-        "number of batches a step (devices × accumulation)": batches_a_step,
-        "base model's hash": model.fingerprint("transformer")[:12],
-        "training data's hash": content_key([sample.model_dump() for sample in samples])[:12],
+        "quantise": recipe.quantise,
+        "init's hash": hash_model_files(init, [init / WEIGHTS])[:12] if isinstance(init, Path) else None,
+        "base model's hash": model.fingerprint(*experts_of(model))[:12],
+        "training data's hash": content_key([sample.model_dump() for sample in data.training_samples])[:12],
     }
-    settings["trainer"].pop("logger", None)  # its arguments may hold a service's key
-    return RunRecord(identity=identity, recipe=settings)
 
 
-def _load_transformer(model: ModelFolder, recipe: Recipe, dtype: torch.dtype) -> MEVWanTransformer3DModel:
-    folder = model.fetch(["transformer"]) / "transformer"
-    transformer = MEVWanTransformer3DModel.from_pretrained(folder, dtype=dtype, event_preset=None)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(recipe.seed)
-        add_adapter(transformer, recipe.adapter)
-    for weight in adapter_parameters(transformer).values():
-        weight.data = weight.data.float()  # small updates vanish in bfloat16
-    if recipe.gradient_checkpointing:
-        transformer.enable_gradient_checkpointing(
-            None if recipe.keep_attention else partial(checkpoint, use_reentrant=False)
-        )
-    return transformer.train()
-
-
-def _watchers(
-    recipe: Recipe,
-    manifest: Manifest,
-    samples: list[Sample],
-    batches: CachedBatches,
-    model: ModelFolder,
-    transformer: MEVWanTransformer3DModel,
-    config: AdapterConfig,
-) -> list[Monitor]:
-    """The validation loss and the sample videos. With no validation split they use training samples, and say so."""
-    held_out = [sample for sample in manifest.samples if sample.split == "validation"]
-    pool = held_out or samples
-    watchers: list[Monitor] = []
-
-    def spread(count: int) -> list[Sample]:
-        return pool[:: max(1, len(pool) // count)][:count]
-
-    if every := recipe.validation.every:
-        name = "validation_loss" if held_out else "fixed_noise_training_loss"
-        watchers.append(FixedNoiseLoss(name, batches, spread(recipe.validation.count), every))
-    if every := recipe.samples.every:
-        parts = {"tokenizer": None, "text_encoder": None, "transformer": transformer, "transformer_2": None}
-        pipe = MEVWanPipeline.from_pretrained(model.name, **parts)
-        pipe.use_settings(config.sampling.replace(num_inference_steps=recipe.samples.steps), config.flow_shift)
-        pipe.adapter_window = recipe.adapter.window
-        watchers.append(SampleVideos(pipe, batches, spread(recipe.samples.count), every, recipe.out / "samples"))
-    return watchers
+def _flattened(**sections: dict[str, Any]) -> dict[str, Any]:
+    settings = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    return {key: value for key, value in settings.items() if key not in ("data.num_workers", "flow.sampling_shift")}

@@ -21,7 +21,7 @@ data:
   single_event_share: 0.25 # the share of clips that are one event of a take, so that "single" is learned too
   num_workers: 4
 
-optimizer: # AdamW, with a linear warm-up and a cosine decay
+optimizer: # AdamW unless `name` says otherwise, as in wan-1.3b.yaml
   learning_rate: 1.0e-5
   weight_decay: 0.01
   warmup_steps: 50

@@ -47,7 +47,8 @@ FIXTURES = {
     "mev_wan/training/cache/manifest.py": ["cache/mev-cache.json"],
     "mev_wan/training/cache/ledger.py": ["cache/ledger.json"],
     "mev_wan/training/cache/survey.py": ["cache/footage.json"],
-    "mev_wan/training/run_folder.py": ["run/run.json", f"{CHECKPOINT}/training.json"],
+    "mev_wan/training/engine/run.py": ["run/run.json"],
+    "mev_wan/training/engine/checkpoints.py": [f"{CHECKPOINT}/training.json"],
     "mev_wan/vlm/local/folder.py": ["segmenter/frame_budget.json"],
     "mev_wan/vlm/store.py": ["evaluation/results/answers/*.json"],
 }

@@ -1,6 +1,7 @@
-import csv
+import logging
 import os
 import shutil
+import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -11,44 +12,15 @@ from mev_kernels.check import BackendCheck
 from mev_wan import Event, InputError, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
 from mev_wan.data import read_video
 from mev_wan.errors import DivergenceError, StoppedError
-from mev_wan.files.stored import write_stored
 from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.models.adapters.weights import adapter_parameters, load_adapter
 from mev_wan.training import preflight
-from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
+from mev_wan.training.cache.manifest import TENSOR, read_manifest, tensor_path
 from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.recipe import RECIPES, read_recipe
 from mev_wan.training.train import train
-from tests.fixtures import locked_by_another_process, write_stock_folder
-
-
-@pytest.fixture
-def run(cache, tmp_path):
-    def run(*overrides, recipe="nano", out="run", steps=3):
-        words = f"cache={cache}", f"out={tmp_path / out}", f"trainer.max_steps={steps}", "data.num_workers=0"
-        return train(read_recipe(recipe, [*words, "data.batch_size=2", "trainer.accelerator=cpu", *overrides]))
-
-    return run
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """What the transformer was called with, in order."""
-    seen, forward = [], MEVWanTransformer3DModel.forward
-
-    def spy(model, latents, timestep, text, **timing):
-        seen.append({"timestep": timestep, "text": text, **timing})
-        return forward(model, latents, timestep, text, **timing)
-
-    monkeypatch.setattr(MEVWanTransformer3DModel, "forward", spy)
-    return seen
-
-
-def log(adapter):
-    return list(csv.DictReader((adapter.parent / "logs" / "version_0" / "metrics.csv").read_text().splitlines()))
-
-
-def weights(adapter):
-    return load_file(adapter / "adapter.safetensors")
+from tests.fixtures import edit_json, locked_by_another_process, relative_error, write_stock_folder
+from tests.training.runs import logged, weights
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
@@ -85,7 +57,7 @@ def test_the_baselines_train_on_their_own_text(run, calls, cache, baseline_cache
 def test_the_adapter_is_the_moving_average_of_the_weights(run, tmp_path):
     every_step = "save_every=1", "keep_checkpoints=9"
     plain = run(*every_step, out="plain")
-    history = [weights(path) for path in (*sorted((plain.parent / "checkpoints").iterdir()), plain)]
+    history = [weights(path) for path in sorted((plain.parent / "checkpoints").iterdir())]
     name = "blocks.1.ffn.net.2.lora_B.weight"
     expected = torch.zeros_like(history[0][name])
     for decay, step in zip([1 / 10, 2 / 11, 0.2], history, strict=True):
@@ -107,7 +79,8 @@ def test_validation_and_sample_videos_are_logged_and_do_not_disturb_training(run
     videos = sorted((watched.parent / "samples").iterdir())
     assert [video.name for video in videos] == ["step-000003-0.mp4", "step-000004-0.mp4"]
     assert read_video(videos[0]).shape == (9, 32, 32, 3)
-    assert [bool(row["fixed_noise_training_loss"]) for row in log(watched)] == [False, True, False, True]
+    assert len(logged(watched.parent, "fixed_noise_training_loss")) == 2
+    assert logged(watched.parent, "step") == [1, 2, 2, 3, 4, 4]
 
 
 @pytest.mark.parametrize("where", ["decode_latents", "MEVWanPipeline.__call__"])
@@ -117,19 +90,16 @@ def test_running_out_of_memory_for_a_sample_video_does_not_end_the_run(run, monk
     assert "training goes on" in caplog.text
 
 
-def test_the_validation_split_is_never_trained_on_and_its_noise_is_fixed(run, calls, cache, tmp_path):
-    split = shutil.copytree(cache, tmp_path / "split")
-    manifest = read_manifest(split)
-    manifest.samples[0].split = "validation"
-    write_stored(split / MANIFEST, manifest)
-    adapter = run(f"cache={split}", "validation.every=1", "data.batch_size=64", "optimizer.learning_rate=1e-30")
+def test_the_validation_split_is_never_trained_on_and_its_noise_is_fixed(run, calls, split_cache):
+    manifest = read_manifest(split_cache)
+    adapter = run(f"cache={split_cache}", "validation.every=1", "data.batch_size=64", "optimizer.learning_rate=1e-30")
     assert [len(call["text"]) for call in calls] == [len(manifest.samples) - 1, 1] * 3
-    assert len({row["validation_loss"] for row in log(adapter)}) == 1 < len({row["loss"] for row in log(adapter)})
+    assert len({*logged(adapter.parent, "validation_loss")}) == 1 < len({*logged(adapter.parent, "loss")})
 
 
 def test_the_gates_are_in_the_csv_and_tensorboard_logs(run):
     adapter = run()
-    assert float(log(adapter)[-1]["gate/01"]) == pytest.approx(
+    assert logged(adapter.parent, "gate/01")[-1] == pytest.approx(
         weights(adapter)["blocks.1.event_attn.gate"].tanh().item()
     )
     (events,) = adapter.parent.glob("tensorboard/version_0/events.*")
@@ -174,7 +144,7 @@ def test_the_gate_has_its_own_learning_rate(run):
 
 
 def test_the_shift_is_applied_once_and_stored(run, calls):
-    adapter = run("flow.shift=9", "data.batch_size=64", steps=20)
+    adapter = run("flow.shift=9", "adapter.given_frames=false", "data.batch_size=64", steps=20)
     assert find_adapter(adapter)[1].flow_shift == 9
     assert torch.cat([call["timestep"] for call in calls]).median() == pytest.approx(900, abs=35)  # twice would be 988
 
@@ -229,8 +199,23 @@ def test_mistakes_are_refused_before_training(run, calls, cache, tmp_path):
     with pytest.raises(InputError, match="VAE or text encoder"):
         run(f"model={write_stock_folder(tmp_path / 'other', seed=1)}")
     shutil.copytree(tmp_path / "other" / "transformer", tmp_path / "other" / "transformer_2")
-    with pytest.raises(InputError, match="two experts"):
+    with pytest.raises(InputError, match=r"two experts.*no boundary_ratio"):
         run(f"model={tmp_path / 'other'}")
+    edit_json(tmp_path / "other" / "transformer" / "config.json", in_channels=36)
+    with pytest.raises(InputError, match="image-to-video"):
+        run(f"model={tmp_path / 'other'}")
+    for words, message in {
+        ("optimizer.name=Adamm",): "optimizer Adamm: .*no attribute",
+        ("optimizer.name=os.getcwd",): "not a torch optimizer",
+        ("optimizer.options.beta=0.5",): "optimizer AdamW: .*beta",
+        ("optimizer.options.lr=0.5",): "set optimizer.learning_rate",
+        ("adapter.lora_targets=to_q,to_x",): "no linear layer's name ends in to_x",
+        ("quantise=int8", "adapter.event_preset=paper"): "cannot be quantised",
+        ("quantise=int8", "parallel.fsdp=true"): "cannot shard a quantised base",
+        ("init=nano",): "made for nano",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            run(*words)
     with pytest.raises(InputError, match=r"trainer section.*max_stepz"):
         run("trainer.max_stepz=3")
     with pytest.raises(InputError, match="not a cache"):
@@ -297,3 +282,98 @@ def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_releas
     pipe = MEVWanPipeline.from_pretrained(stock_folder)
     pipe.load_event_adapter(adapter)
     assert pipe("a hill", num_inference_steps=1, output_type="latent").method["window"] == 5
+
+
+def test_a_recipe_chooses_the_optimizer_the_targets_the_timesteps_and_the_sampling_shift(run, calls):
+    optimizer = "optimizer.name=SGD", "optimizer.options.momentum=0.5", "optimizer.warmup_steps=0"
+    flow = "flow.distribution=logit_normal", "flow.logit_std=0.01", "flow.shift=1", "flow.sampling_shift=7"
+    adapter = run(*optimizer, *flow, "adapter.lora_targets=attn1.to_v", "optimizer.weight_decay=0", steps=1)
+    name, state = "blocks.0.attn1.to_v.lora_B.weight", adapter.parent / "checkpoints/step-000001/training.safetensors"
+    torch.testing.assert_close(
+        weights(adapter)[name], -1e-3 * load_file(state)[f"momentum_buffer/{name}"], atol=0, rtol=1e-5
+    )
+    assert {key for key in weights(adapter) if "lora_B" in key and "event" not in key} == {name, name.replace("0", "1")}
+    assert (calls[0]["timestep"][calls[0]["timestep"] > 0] - 500).abs().max() < 10
+    config = find_adapter(adapter)[1]
+    assert (config.flow_shift, config.sampling.shift) == (1, 7)
+
+
+def test_a_run_starts_from_an_adapter_in_that_adapters_design(run, caplog):
+    first = run("adapter.event_preset=paper", "adapter.lora_rank=2", "trainer.precision=bf16-mixed", out="first")
+    words = f"init={first}", "adapter.given_frames=true", "trainer.precision=bf16-mixed"
+    second = run(*words, "optimizer.learning_rate=1e-30", steps=1)
+    torch.testing.assert_close(weights(second), weights(first), rtol=0, atol=1e-20)
+    assert find_adapter(second)[1].design == find_adapter(first)[1].design.model_copy(update={"given_frames": True})
+    assert "adapter.lora_rank is 2, as in" in caplog.text
+
+
+def test_the_paper_and_the_ablations_keep_the_papers_design_and_hardware_recipes_the_default():
+    for name in (path.stem for path in RECIPES.glob("*.yaml")):
+        design = read_recipe(name).adapter
+        is_papers = name == "paper" or name.startswith("ablation")
+        expected = (None, False, False) if is_papers else (0 if name == "lora-only" else 8, True, True)
+        assert (design.branch_rank, design.captions_in_text, design.given_frames) == expected, name
+
+
+def test_training_over_an_int8_base_follows_training_over_the_whole_one(run, calls, stock_folder):
+    pytest.importorskip("torchao")
+    words = "optimizer.name=SGD", "gradient_checkpointing=true", "save_every=2"
+    quantised, whole = run("quantise=int8", *words, out="int8"), run(*words)
+    assert calls[0]["model"].blocks[0].ffn.net[2].weight.qdata.dtype == torch.int8
+    ours, theirs = (
+        torch.cat([w.flatten() for n, w in weights(a).items() if "lora_B" in n]) for a in (quantised, whole)
+    )
+    assert 0 < relative_error(ours, theirs) < 0.05
+    MEVWanPipeline.from_pretrained(stock_folder).load_event_adapter(quantised)
+
+
+def test_each_of_two_experts_learns_its_own_noise_into_one_adapter(run, calls, two_experts, monkeypatch):
+    moves = []
+    monkeypatch.setattr("mev_wan.training.module.move_frozen", lambda *move: moves.append(move))
+    words = f"model={two_experts}", "flow.expert_steps=2", "data.batch_size=8", "adapter.given_frames=false"
+    adapter = run(*words, "validation.every=4", "validation.count=2", steps=4)
+    high, low = calls[0]["model"], calls[2]["model"]
+    assert [call["model"] for call in calls] == [high, high, low, low, high, low]
+    assert all(((call["timestep"] >= 875) == (call["model"] is high)).all() for call in calls)
+    assert moves[:4] == [(low, "cpu"), (high, torch.device("cpu")), (high, "cpu"), (low, torch.device("cpu"))]
+
+    folder, config = find_adapter(adapter)
+    stock = [MEVWanTransformer3DModel.from_pretrained(two_experts / part) for part in ("transformer", "transformer_2")]
+    load_adapter(stock, folder, config, "the model")
+    for loaded, trained in zip(stock, (high, low), strict=True):
+        torch.testing.assert_close(adapter_parameters(loaded), adapter_parameters(trained), rtol=0, atol=0)
+        assert loaded.blocks[0].attn1.to_v.event_up.any()
+    with pytest.raises(InputError, match="only one of its two experts"):
+        run(*words, "samples.every=1")
+
+
+def test_a_recipe_file_lists_callbacks_and_loggers_and_stops_early_on_the_validation_loss(run, split_cache, tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text(f"""
+        base: nano
+        optimizer: {{learning_rate: 1.0e-30}}
+        trainer:
+          accumulate_grad_batches: 2
+          logger:
+            - {{class_path: CSVLogger, init_args: {{save_dir: {tmp_path}, name: logs}}}}
+          callbacks:
+            - {{class_path: EarlyStopping, init_args: {{monitor: validation_loss, patience: 2}}}}
+            - class_path: lightning.pytorch.callbacks.LearningRateMonitor
+    """)
+    with pytest.raises(InputError, match=r"set validation\.every"):
+        run(f"cache={split_cache}", recipe=recipe)
+    with pytest.raises(InputError, match="this run logs fixed_noise_training_loss"):
+        run("validation.every=2", recipe=recipe)
+    for _ in range(2):  # the second finds it finished
+        adapter = run(f"cache={split_cache}", "validation.every=2", recipe=recipe, steps=50)
+    assert adapter.is_dir() and [path.name for path in adapter.parent.glob("checkpoints/*")] == ["step-000006"]
+    assert len(logged(tmp_path, "validation_loss")) == 3 and logged(tmp_path, "lr-AdamW/pg1")
+
+
+def test_a_run_leaves_loggers_warnings_and_random_state_as_they_were(run):
+    def state():
+        levels = [logging.getLogger(f"lightning.{name}.utilities.rank_zero").level for name in ("pytorch", "fabric")]
+        return levels, list(warnings.filters), torch.get_rng_state().tolist()
+
+    before = state()
+    run(steps=1)
+    assert state() == before

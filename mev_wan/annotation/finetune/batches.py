@@ -23,14 +23,14 @@ MAX_FAULTS_IN_A_ROW = 20
 logger = logging.getLogger(__name__)
 
 
-class Batch(NamedTuple):
+class AnswerBatch(NamedTuple):
     """One example: clips differ too much in length to gain from padding them together."""
 
     inputs: dict[str, Tensor]  # the question, then all of the answer but its last token
     answer: Tensor
 
 
-class Batches(Dataset[Batch]):
+class AnswerBatches(Dataset[AnswerBatch]):
     """Endless. Batch n follows from the seed and n alone, so a run needs no random state to resume."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Batches(Dataset[Batch]):
         self.examples, self.footage, self.chat = examples, footage, chat
         self.max_frames, self.context, self.seed = max_frames, context, seed
 
-    def __getitem__(self, number: int) -> Batch:
+    def __getitem__(self, number: int) -> AnswerBatch:
         """The next example stands in for one whose video is damaged, which would otherwise stop every rerun."""
         for later in range(number, number + min(MAX_FAULTS_IN_A_ROW, 2 * len(self.examples))):
             epoch, position = divmod(later, len(self.examples))
@@ -51,7 +51,7 @@ class Batches(Dataset[Batch]):
                 logger.warning("skipped %s", fault)
         raise InputError(f"no example can be read. The last fault: {fault}")
 
-    def batch(self, example: Example) -> Batch:
+    def batch(self, example: Example) -> AnswerBatch:
         take, start, end, prompt, value = example
         size = self.footage.size(take)
         frames = Frames.spread(
@@ -65,7 +65,7 @@ class Batches(Dataset[Batch]):
         for name, tensor in inputs.items():
             if tensor.shape == question.shape:  # any other value for each token is its type, and text is 0
                 inputs[name] = torch.cat([tensor, tails.get(name, torch.zeros_like(given)).to(tensor.dtype)], dim=1)
-        return Batch(inputs, answer)
+        return AnswerBatch(inputs, answer)
 
 
 @lru_cache(2)

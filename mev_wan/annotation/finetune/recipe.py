@@ -8,8 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from mev_wan.annotation.segmenting.prompts import SCHEMAS, Target
 from mev_wan.training.engine import recipes
-from mev_wan.training.engine.recipes import Folder, Section, read_recipe_file
-from mev_wan.training.recipe import ScheduleSettings, ValidationSettings
+from mev_wan.training.engine.recipes import Folder, OptimizerSettings, RunRecipe, Section, listed, read_recipe_file
 
 RECIPES = recipes.RECIPES / "segmenter"
 
@@ -22,34 +21,27 @@ class DataSettings(Section):
     num_workers: int = Field(default=0, ge=0)
 
 
-class OptimizerSettings(ScheduleSettings):
+class SegmenterOptimizerSettings(OptimizerSettings):
     learning_rate: PositiveFloat = 1e-5
     warmup_steps: int = Field(default=50, ge=0)
 
 
-class SegmenterRecipe(Section):
+class SegmenterRecipe(RunRecipe):
     model: str
     annotations: Folder
     videos: Folder
-    out: Folder
     split: Folder | None = None
     time_unit: str | None = None
     targets: list[Target] = Field(default=list(SCHEMAS), min_length=1)
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    gradient_checkpointing: bool = True
     fsdp: bool = False
     save_every: PositiveInt = 250
-    keep_checkpoints: PositiveInt = 2
-    allow_changes: bool = False
-    validation: ValidationSettings = ValidationSettings()
     data: DataSettings = DataSettings()
-    optimizer: OptimizerSettings = OptimizerSettings()
-    trainer: dict[str, Any] = Field(default_factory=dict)  # arguments of Lightning's Trainer
+    optimizer: SegmenterOptimizerSettings = SegmenterOptimizerSettings()
 
     @field_validator("targets", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return [target.strip() for target in value.strip("[]").split(",")] if isinstance(value, str) else value
+        return listed(value)
 
 
 def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> SegmenterRecipe:

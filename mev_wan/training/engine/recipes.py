@@ -1,5 +1,6 @@
-"""Reading a recipe of any kind: a YAML file over its `base`, then the command line's overrides."""
+"""What all recipes share, and how one is read: a YAML file over its `base`, then the command line's overrides."""
 
+import json
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from functools import reduce
@@ -7,7 +8,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from mev_wan.errors import InputError, describe, located
 from mev_wan.files.documents import RepeatedKey, load_yaml
@@ -26,11 +27,54 @@ def _expanded(path: Path) -> Path:
     return Path(expanduser(path))  # noqa: PTH111 (pathlib's own raises for an unknown user)
 
 
+def _typed(value: Any) -> Any:
+    """A recipe's scalars are read as text. Where no schema gives their type, they are read as JSON if they can be."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return tuple(map(_typed, value))
+    try:
+        return json.loads(value)
+    except (TypeError, ValueError):
+        return value
+
+
+def listed(value: Any) -> Any:
+    """On the command line, a list is `a,b` or `[a, b]`."""
+    return [item.strip() for item in value.strip("[]").split(",")] if isinstance(value, str) else value
+
+
 Folder = Annotated[Path, AfterValidator(_expanded)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class ValidationSettings(Section):
+    every: PositiveInt | None = None  # steps
+    count: PositiveInt = 32
+
+
+class OptimizerSettings(Section):
+    name: str | None = None  # a class of torch.optim, or any other by its full path; None for AdamW
+    options: Annotated[dict[str, Any], AfterValidator(_typed)] | None = None  # its other arguments
+    learning_rate: PositiveFloat = 1e-4
+    weight_decay: float = Field(default=0.01, ge=0)
+    warmup_steps: int = Field(default=100, ge=0)
+    final_rate_factor: float = Field(default=0.1, ge=0, le=1)
+
+
+class RunRecipe(Section):
+    out: Folder
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    gradient_checkpointing: bool = True
+    save_every: PositiveInt = 500
+    keep_checkpoints: PositiveInt = 2
+    allow_changes: bool = False
+    validation: ValidationSettings = ValidationSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    trainer: dict[str, Any] = Field(default_factory=dict)  # arguments of Lightning's Trainer
 
 
 def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, overrides: Sequence[str]) -> Schema:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mev_wan.annotation.finetune.batches import Batches
+from mev_wan.annotation.finetune.batches import AnswerBatches
 from mev_wan.annotation.finetune.corpus import read_corpus
 from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import RECIPES, read_recipe
@@ -72,7 +72,7 @@ def test_the_language_model_alone_learns_and_the_saved_folder_gives_the_answer(d
 def test_training_sees_the_questions_own_tensors_and_scores_only_the_answer(data, tmp_path):
     recipe = read_recipe("qwen3-vl", settings(data, tmp_path, "targets=timestamps", "data.single_event_share=0"))
     corpus, (network, chat) = read_corpus(recipe), load(data / "qwen", 64, torch.float32)
-    batch = Batches(corpus.training, corpus.footage, chat, 3, 8192, seed=0)[0]
+    batch = AnswerBatches(corpus.training, corpus.footage, chat, 3, 8192, seed=0)[0]
     question = Question(segment_prompt("timestamps", 2), SCHEMAS["timestamps"], data / "videos" / "a.mp4", FPS)
     asked = chat.inputs(Frames.of(question, 3), question.prompt)
     length = asked["input_ids"].shape[1]
@@ -84,7 +84,7 @@ def test_training_sees_the_questions_own_tensors_and_scores_only_the_answer(data
     whole = asked | {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     whole["mm_token_type_ids"] = (tokens == network.config.image_token_id).long()
     stock = network(**whole, labels=tokens.masked_fill(torch.arange(tokens.shape[1]) < length, -100)).loss
-    assert SegmenterTuning(network, recipe, 1).loss(batch).item() == pytest.approx(stock.item(), rel=1e-5)
+    assert SegmenterTuning(network, recipe).loss(batch).item() == pytest.approx(stock.item(), rel=1e-5)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, cli, monkeypatch):
@@ -96,13 +96,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, cli, monkeypa
     assert len(logged(tmp_path / "straight", "validation_loss")) == 1
     assert (tmp_path / "straight" / "skipped.txt").read_text().startswith("take lost")
 
-    def signalled_step(self, batch):
+    def signalled_loss(self, batch, loss=SegmenterTuning.loss):
         if self.global_step == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return self.loss(batch)
+        return loss(self, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SegmenterTuning, "training_step", signalled_step)
+        patch.setattr(SegmenterTuning, "loss", signalled_loss)
         assert train("stopped")[0] == 75
     status, printed = train("stopped", "seed=1")
     assert status == 1 and "whose seed is 0 and not 1" in printed.err
@@ -142,7 +142,7 @@ def test_a_damaged_video_is_reported_and_replaced(data, tmp_path, caplog):
     (videos / "b.mp4").write_bytes(b"not a video")
     changes = f"annotations={data / 'four.json'}", f"videos={videos}", "targets=status", "data.single_event_share=0"
     corpus = read_corpus(read_recipe("smolvlm2", settings(data, tmp_path, *changes)))
-    batches = Batches(corpus.training, corpus.footage, load(data / "qwen", 64, torch.float32)[1], 1, 8192, seed=0)
+    batches = AnswerBatches(corpus.training, corpus.footage, load(data / "qwen", 64, torch.float32)[1], 1, 8192, seed=0)
     assert torch.equal(batches[0].inputs["pixel_values"], batches[1].inputs["pixel_values"])
     assert "skipped take b" in caplog.text
 

@@ -7,7 +7,8 @@ import sys
 import threading
 
 from mev_wan.cli import main
-from mev_wan.training import run_folder, supervisor, train  # noqa: F401
+from mev_wan.training import train  # noqa: F401
+from mev_wan.training.engine import checkpoints, signals
 
 
 def die(*_):
@@ -21,12 +22,12 @@ def die_in_mid_write(path, tensors):
 
 def arrange_death(attempt, delay):
     if attempt % 5 == 1:
-        run_folder.save_tensors = die_in_mid_write
+        checkpoints.save_tensors = die_in_mid_write
     elif attempt == 8:
-        run_folder.RunFolder.remove = die
+        checkpoints.SafetensorsIO.remove_checkpoint = die
     else:
-        start = supervisor.Supervisor.on_train_start
-        supervisor.Supervisor.on_train_start = lambda *args: (start(*args), threading.Timer(delay, die).start())
+        start = signals.StopAndSave.on_train_start
+        signals.StopAndSave.on_train_start = lambda *args: (start(*args), threading.Timer(delay, die).start())
 
 
 rng = random.Random(0)

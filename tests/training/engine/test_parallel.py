@@ -1,6 +1,5 @@
 """Two real processes on the CPU against one. Adam's first moment is a sum of gradients, so it shows their scale too."""
 
-import csv
 import json
 import os
 import signal
@@ -16,6 +15,7 @@ from safetensors.torch import load_file
 
 from mev_wan.cli import main
 from tests.fixtures import relative_error
+from tests.training.runs import logged
 
 COMMON = [
     "data.batch_size=2",
@@ -38,6 +38,7 @@ CASES = {  # two processes' settings, and those of one process that should match
     "context": (["parallel.context=2"], []),
     "fsdp and context": (["parallel.fsdp=true", "parallel.context=2"], []),
     "fsdp in bfloat16": (["parallel.fsdp=true", *BF16], [TWO_BATCHES, *BF16]),
+    "two experts": (["model={experts}"], ["model={experts}", TWO_BATCHES]),
     "a window under fsdp and context": (["parallel.fsdp=true", "parallel.context=2", *WINDOW], WINDOW),
 }
 
@@ -51,15 +52,20 @@ def flat(path, prefix=""):
     return torch.cat([x.flatten() for name, x in sorted(load_file(path).items()) if name.startswith(prefix)])
 
 
-def last_row(run):
-    return list(csv.DictReader((run / "logs" / "version_0" / "metrics.csv").read_text().splitlines()))[-1]
+def last(run, column):
+    return logged(run, column)[-1]
 
 
 @pytest.fixture(scope="module")
-def words(baseline_cache, make_cache, toy_release, stock_folder, tmp_path_factory):
+def words(baseline_cache, two_experts, make_cache, toy_release, stock_folder, tmp_path_factory):
     long = tmp_path_factory.mktemp("long")  # seven latent frames, so that the second rank starts in mid-frame
     make_cache(toy_release, stock_folder, long, num_frames=25, height=16, min_events=4)
-    return lambda settings: ["nano", f"cache={baseline_cache}", *COMMON, *(s.format(long=long) for s in settings)]
+    return lambda settings: [
+        "nano",
+        f"cache={baseline_cache}",
+        *COMMON,
+        *(s.format(long=long, experts=two_experts) for s in settings),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -90,8 +96,9 @@ def test_two_processes_match_one(two_process_runs, words, tmp_path, name):
     assert relative_error(flat(two / state, "exp_avg/"), flat(tmp_path / state, "exp_avg/")) < tolerance
     adapter = "adapter/adapter.safetensors"
     assert relative_error(flat(two / adapter), flat(tmp_path / adapter)) < tolerance
-    for column in ("loss", "fixed_noise_training_loss"):
-        assert float(last_row(two)[column]) == pytest.approx(float(last_row(tmp_path)[column]), rel=tolerance)
+    # Each rank gives half of its own validation samples to each expert.
+    for column in ("loss",) if "experts" in name else ("loss", "fixed_noise_training_loss"):
+        assert last(two, column) == pytest.approx(last(tmp_path, column), rel=tolerance)
 
 
 def test_under_slurm_one_ranks_signal_saves_and_requeues_a_sharded_run_that_then_goes_on(baseline_cache, tmp_path):

@@ -39,7 +39,7 @@ def test_a_bad_recipe_names_the_file_and_the_key(tmp_path, text, words, message)
 
 
 def test_a_missing_recipe_lists_the_shipped_ones_and_a_bare_word_is_no_override():
-    with pytest.raises(InputError, match=r"nano, wan-1\.3b"):
+    with pytest.raises(InputError, match=r"nano, paper, wan-1\.3b"):
         read_recipe("nothing.yaml")
     with pytest.raises(InputError, match="--key value or key=value"):
         read_recipe("nano", ["--out"])
@@ -50,7 +50,7 @@ def test_a_recipe_is_laid_over_its_base_which_an_override_can_swap(tmp_path):
     (tmp_path / "mine.yaml").write_text("base: lab.yaml\noptimizer: {learning_rate: 2e-4}")
     recipe = read_recipe(tmp_path / "mine.yaml")
     assert (recipe.optimizer.learning_rate, recipe.optimizer.warmup_steps) == (2e-4, 7)
-    assert (recipe.trainer["devices"], recipe.adapter.event_preset, recipe.ema_decay) == ("8", "paper", 0.999)
+    assert (recipe.trainer["devices"], recipe.adapter.event_preset, recipe.ema_decay) == ("8", "default", 0.999)
     swapped = read_recipe("ablation-hard-mask", ["--base", "nano"])
     assert (swapped.adapter.event_preset, swapped.data) == ("hard-mask", read_recipe("nano").data)
 

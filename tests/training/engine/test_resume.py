@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import shutil
 import signal
@@ -17,11 +18,12 @@ from safetensors.torch import load_file
 from mev_wan.data import Footage, read_annotations
 from mev_wan.errors import StoppedError
 from mev_wan.models.adapters.settings import find_adapter
-from mev_wan.training import run_folder, signals
+from mev_wan.training.engine import checkpoints, signals
+from mev_wan.training.engine.signals import STOP_SIGNALS
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import read_recipe
-from mev_wan.training.signals import STOP_SIGNALS
 from mev_wan.training.train import train
+from tests.training.runs import weights
 
 
 @pytest.fixture
@@ -42,10 +44,10 @@ def assert_same_adapter(first, second):
 def signal_in_step(monkeypatch, step, number):
     training_step = EventFlowMatching.training_step
 
-    def signalled(module, batch):
+    def signalled(module, *batch):
         if module.global_step + 1 == step:
             os.kill(os.getpid(), number)
-        return training_step(module, batch)
+        return training_step(module, *batch)
 
     monkeypatch.setattr(EventFlowMatching, "training_step", signalled)
 
@@ -82,20 +84,20 @@ def test_sigterm_saves_after_the_step_under_way_and_the_same_command_goes_on(cli
 
 @pytest.mark.parametrize("during", ["training_step", "save_tensors", "log_metrics"])
 def test_ctrl_c_saves_and_exits_130_with_a_line(cli, words, tmp_path, monkeypatch, during):
-    owner = {"training_step": EventFlowMatching, "save_tensors": run_folder, "log_metrics": TensorBoardLogger}[during]
+    owner = {"training_step": EventFlowMatching, "save_tensors": checkpoints, "log_metrics": TensorBoardLogger}[during]
     real, handlers = getattr(owner, during), [signal.getsignal(number) for number in STOP_SIGNALS]
 
     @wraps(real)
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)  # as torchrun forwards it
-        return real(*arguments)
+        return real(*arguments, **options)
 
     monkeypatch.setattr(owner, during, interrupted)
     status, printed = cli("train", *words("run"))
-    step = {"training_step": 1, "log_metrics": 2, "save_tensors": 3}[during]
-    assert (status, run_folder.RunFolder(tmp_path / "run").position().step) == (130, step)
+    step = {"training_step": 1, "log_metrics": 1, "save_tensors": 2}[during]
+    assert (status, checkpoints.last_position(tmp_path / "run").step) == (130, step)
     assert f"stopped and saved at step {step} of 6" in printed.err
     assert [signal.getsignal(number) for number in STOP_SIGNALS] == handlers
 
@@ -123,7 +125,7 @@ def test_float16_resumes_with_its_loss_scale_even_before_any_update(words, tmp_p
     with pytest.raises(StoppedError):
         run("stopped")
     state = load_file(tmp_path / "stopped" / "checkpoints" / f"step-{stop_at:06d}" / "training.safetensors")
-    assert (state["step/blocks.0.event_attn.gate"] == 0) == (stop_at == 1)
+    assert ("step/blocks.0.event_attn.gate" not in state) == (stop_at == 1)
     assert run("stopped") == unbroken
     assert_same_adapter(tmp_path / "stopped", tmp_path / "unbroken")
 
@@ -154,7 +156,7 @@ def test_an_adapter_knows_every_video_that_it_saw_across_resumes(
 
 def test_a_full_disk_damages_nothing(cli, words, tmp_path, monkeypatch):
     assert cli("train", *words("unbroken"))[0] == 0
-    save = run_folder.save_tensors
+    save = checkpoints.save_tensors
 
     def fill_disk(path, tensors):
         if path.parent.name == "step-000004":
@@ -163,10 +165,43 @@ def test_a_full_disk_damages_nothing(cli, words, tmp_path, monkeypatch):
         save(path, tensors)
 
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "save_tensors", fill_disk)
+        patch.setattr(checkpoints, "save_tensors", fill_disk)
         status, printed = cli("train", *words("full"), "keep_checkpoints=1")
     assert status == 1
     assert "No space left on device" in printed.err
     assert [path.name for path in (tmp_path / "full" / "checkpoints").iterdir()] == ["step-000002"]
     assert cli("train", *words("full"))[0] == 0
     assert_same_adapter(tmp_path / "full", tmp_path / "unbroken")
+
+
+def test_a_finished_run_goes_on_with_more_steps_and_keeps_its_earlier_adapter(cli, words, tmp_path):
+    constant = "optimizer.final_rate_factor=1"  # so that a run's length does not change its schedule
+    assert cli("train", *words("unbroken", 5), constant)[0] == cli("train", *words("run", 3), constant)[0] == 0
+    earlier = weights(tmp_path / "run" / "adapter")
+    assert cli("train", *words("run", 2), constant)[0] == cli("train", *words("run", 5))[0] == 1
+    assert cli("train", *words("run", 5), constant)[0] == 0
+    assert_same_adapter(tmp_path / "run", tmp_path / "unbroken")
+    torch.testing.assert_close(weights(tmp_path / "run" / "adapter-step-000003"), earlier, rtol=0, atol=0)
+    assert [path.name for path in checkpoints.checkpoints_in(tmp_path / "run")] == ["step-000004", "step-000005"]
+    assert {path.suffix for path in (tmp_path / "run").glob("checkpoints/*/*")} == {".json", ".safetensors"}
+
+    shutil.rmtree(tmp_path / "run" / "adapter")  # as if killed between the last checkpoint and the result
+    assert cli("train", *words("run", 5), constant)[0] == 0
+    assert_same_adapter(tmp_path / "run", tmp_path / "unbroken")
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    status, printed = cli("train", *words("run", 6), constant)
+    assert status == 1 and "with --init" in printed.err
+
+
+@pytest.mark.parametrize("stop_at", [1, 4])
+def test_another_optimizer_two_experts_and_early_stopping_resume_exactly(
+    cli, words, two_experts, tmp_path, monkeypatch, stop_at
+):
+    stopping = {"monitor": "fixed_noise_training_loss", "min_delta": 9, "patience": 2}
+    more = [f"trainer.callbacks={json.dumps([{'class_path': 'EarlyStopping', 'init_args': stopping}])}"]
+    more += [f"model={two_experts}", "optimizer.name=NAdam", "validation.every=2", "validation.count=1"]
+    assert cli("train", *words("unbroken", 20), *more)[0] == 0
+    signal_in_step(monkeypatch, stop_at, signal.SIGTERM)
+    assert [cli("train", *words("run", 20), *more)[0] for _ in range(2)] == [75, 0]
+    assert checkpoints.last_position(tmp_path / "run").step == 6
+    assert_same_adapter(tmp_path / "run", tmp_path / "unbroken")

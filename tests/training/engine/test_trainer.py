@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from mev_wan import InputError
 from mev_wan.runtime import Ranks
+from mev_wan.training.engine.signals import requeue_slurm_job
 from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.recipe import read_recipe
-from mev_wan.training.signals import requeue_slurm_job
 
 JOB = {"JOB_ID": 71, "JOB_NAME": "mev", "NTASKS": 4, "TASKS_PER_NODE": 4, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
 STEP = {"STEP_NUM_TASKS": 4, "TASK_PID": 1}
@@ -30,7 +30,8 @@ def slurm(monkeypatch):
 
 
 def trainer_of(*overrides):
-    return make_trainer(read_recipe("nano", overrides))
+    recipe = read_recipe("nano", overrides)
+    return make_trainer(recipe, recipe.parallel.fsdp)
 
 
 @pytest.mark.parametrize("shell", [{"JOB_NAME": "bash"}, {"JOB_NAME": "interactive"}, {"PTY_PORT": 4000}])

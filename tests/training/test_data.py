@@ -3,7 +3,7 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mev_wan.training.order import BatchOrder
+from mev_wan.training.data import BatchOrder
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

@@ -1,0 +1,99 @@
+"""The module and the data module in a Trainer of one's own."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+
+from mev_wan import InputError, MEVWanPipeline
+from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.training import EventDataModule, EventFlowMatching
+from mev_wan.training.base import move_frozen
+from tests.training.runs import logged, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+    return partial(Trainer, accelerator="cpu", logger=CSVLogger(tmp_path, "logs"), default_root_dir=tmp_path, **quiet)
+
+
+def test_three_lines_train_what_the_command_does(cache, stock_folder, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = EventFlowMatching.from_pretrained(stock_folder)
+    Trainer(max_steps=10, accelerator="cpu").fit(module, datamodule=EventDataModule(cache, batch_size=4))
+    module.save_adapter("mine")
+    assert module.trainer.current_epoch > 0 and module.trainer.callback_metrics["loss"] > 0
+    optimizer = "optimizer.learning_rate=1e-4", "optimizer.warmup_steps=1", "optimizer.final_rate_factor=0.1"
+    commands = run(*optimizer, "data.batch_size=4", "trainer.gradient_clip_val=null", steps=10)
+    torch.testing.assert_close(weights(tmp_path / "mine"), weights(commands), rtol=0, atol=0)
+    assert find_adapter("mine")[1] == find_adapter(commands)[1]
+    MEVWanPipeline.from_pretrained(stock_folder).load_event_adapter("mine")
+
+
+def test_ones_own_optimizer_loss_logger_and_callbacks_are_used_as_they_come(
+    trainer, split_cache, stock_folder, tmp_path
+):
+    module = EventFlowMatching.from_pretrained(
+        stock_folder, optimizer=partial(torch.optim.SGD, lr=0.25), loss_fn=lambda ours, _: 7 + 0 * ours.sum()
+    )
+    fitting = trainer(max_epochs=9, callbacks=[EarlyStopping("validation_loss", patience=1)])
+    fitting.fit(module, datamodule=EventDataModule(split_cache, batch_size=64))
+    assert [(type(o), o.param_groups[0]["lr"]) for o in fitting.optimizers] == [(torch.optim.SGD, 0.25)]
+    assert logged(tmp_path, "loss") == logged(tmp_path, "validation_loss") == [7, 7]
+
+
+def test_lightnings_own_checkpoints_hold_the_adapter_alone_and_resume_exactly(trainer, cache, stock_folder, tmp_path):
+    def fit(path=None, **design):
+        module = EventFlowMatching.from_pretrained(stock_folder, design=design)
+        saving = ModelCheckpoint(tmp_path / str(bool(path)), "{step}", every_n_train_steps=3, save_top_k=-1)
+        trainer(max_steps=5, callbacks=[saving]).fit(module, datamodule=EventDataModule(cache, 2), ckpt_path=path)
+        return module.trained()
+
+    unbroken, halfway = fit(), tmp_path / "False" / "step=3.ckpt"
+    assert len(torch.load(halfway, weights_only=True)["state_dict"]) == len(unbroken)
+    torch.testing.assert_close(fit(halfway), unbroken, rtol=0, atol=0)
+    with pytest.raises(InputError, match="another design"):
+        fit(halfway, branch_rank=0)
+
+
+def test_given_frames_go_in_clean_at_timestep_0_and_stay_out_of_the_loss(cache, stock_folder, calls):
+    module, outputs = EventFlowMatching.from_pretrained(stock_folder), []
+    module.transformer.register_forward_hook(lambda *both: outputs.append(both[2].sample))
+    batch = next(iter(EventDataModule(cache, 64).train_dataloader()))
+    loss = module.loss(batch)
+    given, sigma = calls[0]["timestep"] == 0, calls[0]["timestep"].amax(1).view(-1, 1, 1, 1, 1) / 1000
+    assert given.shape == batch.frame_times.shape and given.any()
+    assert torch.equal((calls[0]["latents"] == batch.latents).all(dim=(1, 3, 4)), given)
+    errors = (outputs[0] - (calls[0]["latents"] - batch.latents) / sigma).square().mean((1, 3, 4))
+    torch.testing.assert_close(loss, errors[~given].mean())
+    module.eval().loss(batch)
+    EventFlowMatching.from_pretrained(stock_folder, design={"given_frames": False}).loss(batch)
+    assert calls[1]["timestep"].ndim == calls[2]["timestep"].ndim == 1
+
+
+def test_true_half_precision_leaves_the_times_alone(trainer, cache, stock_folder, calls):
+    module = EventFlowMatching.from_pretrained(stock_folder)
+    trainer(max_steps=1, precision="bf16-true").fit(module, EventDataModule(cache).train_dataloader())
+    assert {calls[0]["frame_times"].dtype, calls[0]["events"].spans.dtype, calls[0]["timestep"].dtype} == {
+        torch.float32
+    }
+
+
+def test_another_models_cache_and_unknown_options_are_refused(trainer, cache):
+    with pytest.raises(InputError, match="VAE or text encoder of nano"):
+        trainer(max_steps=1).fit(EventFlowMatching.from_pretrained("nano", "nano"), datamodule=EventDataModule(cache))
+    with pytest.raises(InputError, match="shfit"):
+        EventFlowMatching.from_pretrained("nano", shfit=3)
+
+
+def test_a_resting_expert_keeps_only_its_adapter_on_the_card(two_experts):
+    module = EventFlowMatching.from_pretrained(two_experts)
+    assert {*module.parameters()} == {*module.trained().values()}  # all that Lightning moves
+    move_frozen(resting := module.experts[1], "meta")
+    assert all(tensor.is_meta != tensor.requires_grad for tensor in (*resting.parameters(), *resting.buffers()))
