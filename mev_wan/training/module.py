@@ -9,6 +9,7 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+from torchmetrics import MeanMetric
 
 from mev_wan.errors import InputError, describe
 from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, AdapterDesign, find_adapter, video_mark
@@ -68,6 +69,8 @@ class EventFlowMatching(PartlyFrozenModule):
             self.adapters = nn.ParameterList(self.trained().values())
         self._on_card: tuple[int, torch.device] | None = None
         self._validated_expert = 0
+        # Lightning's own mean is off where the ranks' counts differ. This one is told to keep a NaN.
+        self.validation_mean = MeanMetric(nan_strategy=torch.nan)
         # Taken now, while the base is whole and in its own precision.
         self._probes = {prefix + PROBE: base_probe(e) for prefix, e in zip(EXPERT_PREFIXES, self.experts, strict=False)}
         self.base: ModelFolder | None = None
@@ -120,9 +123,9 @@ class EventFlowMatching(PartlyFrozenModule):
             base=base.name,
             base_shape={key: experts[0].config[key] for key in SHAPE_KEYS},
             design=design,
-            trained_on=start and start.trained_on,
+            trained_on=start.trained_on if start else None,
             flow_shift=options["shift"],
-            sampling=start and start.sampling,
+            sampling=start.sampling if start else None,
         )
         return module
 
@@ -206,7 +209,8 @@ class EventFlowMatching(PartlyFrozenModule):
         data = getattr(self.trainer, "datamodule", None)
         name = getattr(data, "validation_metric", "validation_loss")
         size = len(batch["latents"]) if isinstance(batch, Mapping) else len(batch.latents) * batch.counts
-        self.log(name, self.loss(batch), prog_bar=True, batch_size=size, sync_dist=True)
+        self.validation_mean.update(self.loss(batch), size)
+        self.log(name, self.validation_mean, prog_bar=True)
 
     def trained(self) -> dict[str, nn.Parameter]:
         pairs = zip(EXPERT_PREFIXES, self.experts, strict=False)

@@ -40,9 +40,12 @@ def train(recipe: Recipe) -> Path:
     """Train, and return the adapter's folder. Everything is checked before the model's weights load."""
     model = _find_model(recipe)
     recipe = recipe.model_copy(update={"adapter": _design(recipe)})
+    options = recipe.data.model_dump()
+    if recipe.adapter.event_preset == "flat":
+        options["prompt"] = "flat"
     data = EventDataModule(
         recipe.cache,
-        **recipe.data.model_dump() | ({"prompt": "flat"} if recipe.adapter.event_preset == "flat" else {}),
+        **options,
         validation_count=recipe.validation.count,
         validate_on_training=True,
         context_parallel=recipe.parallel.context,

@@ -270,11 +270,11 @@ def test_a_time_limit_in_mid_accumulation_ends_the_step_and_saves(run, calls, tm
 
 
 def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_release, stock_folder, tmp_path, monkeypatch):
-    from mev_wan.models.wan import layers as wan_layers
+    from mev_wan.models.wan import attention
 
     make_cache(toy_release, stock_folder, tmp_path / "cache", num_frames=33, height=16)
-    windows, real = [], wan_layers.window_attention
-    monkeypatch.setattr(wan_layers, "window_attention", lambda *args: windows.append(args[3]) or real(*args))
+    windows, real = [], attention.window_attention
+    monkeypatch.setattr(attention, "window_attention", lambda *args: windows.append(args[3]) or real(*args))
     overrides = f"cache={tmp_path / 'cache'}", f"out={tmp_path / 'run'}", "adapter.window=5", "trainer.max_steps=2"
     adapter = train(read_recipe("nano", [*overrides, "data.batch_size=2", "data.num_workers=0"]))
     assert windows and {plan.frames.shape for plan in windows} == {(2, 9, 5)}

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -51,7 +52,7 @@ def _fit(run: Run, recipe: SegmenterRecipe, corpus: Corpus, base: Path) -> None:
         )
 
     first, ranks = run.start.batches + trainer.global_rank, trainer.world_size
-    data = {"train_dataloaders": loader(batches, range(first, first + run.length * ranks, ranks))}
+    data: dict[str, Any] = {"train_dataloaders": loader(batches, range(first, first + run.length * ranks, ranks))}
     if corpus.validation:  # every rank takes the same examples, so that FSDP's gathers stay in step
         count = min(recipe.validation.count, len(corpus.validation))
         data["val_dataloaders"] = loader(AnswerBatches(corpus.validation, *shared, seed=0), range(count))

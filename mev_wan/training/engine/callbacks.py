@@ -95,7 +95,7 @@ class MovingAverage(StepCallback):
         get_ema_multi_avg_fn(decay)([self.average[name] for name in self.weights], list(self.weights.values()), None)
 
     @torch.no_grad()
-    def swap(self, *_: Any) -> None:
+    def swap(self, *_: Any, **__: Any) -> None:
         """Exchange the model's weights and their average."""
         for name, weight in self.weights.items():
             held = weight.clone()

@@ -92,8 +92,8 @@ def make_optimizer(
         groups.setdefault((factor, weight.ndim <= 1), []).append(weight)
     name, rate = settings.name or "AdamW", settings.learning_rate
     try:
-        kind = resolve_name(name if "." in name else f"torch.optim.{name}")
-        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        kind: Any = resolve_name(name if "." in name else f"torch.optim.{name}")
+        if Optimizer not in getattr(kind, "__mro__", ()):
             raise TypeError("it is not a torch optimizer")
         decays = "weight_decay" in signature(kind).parameters
         options = ({"fused": fused} if kind is AdamW else {}) | (settings.options or {})

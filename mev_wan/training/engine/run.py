@@ -112,8 +112,8 @@ class Run:
             "trainer.gradient_clip_val": trainer.gradient_clip_val,
             "number of batches a step (devices × accumulation)": self.batches_a_step,
         }
-        for key in ("logger", "callbacks"):  # their arguments may hold a service's key
-            settings["trainer"].pop(key, None)
+        for name in ("logger", "callbacks"):  # their arguments may hold a service's key
+            settings["trainer"].pop(name, None)
         self.record = RunRecord(identity=identity, recipe=settings)
         if (earlier := earlier_run(self.folder)) is None:
             return True

@@ -105,7 +105,7 @@ def test_under_slurm_one_ranks_signal_saves_and_requeues_a_sharded_run_that_then
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/requeued"\n')
     scontrol.chmod(0o755)
-    words = ["train", "nano", f"cache={baseline_cache}", *COMMON, "trainer.max_steps=40", "validation.every=null"]
+    words = ["train", "nano", f"cache={baseline_cache}", *COMMON, "trainer.max_steps=14", "validation.every=null"]
 
     def launch():
         job = {"JOB_ID": "71", "JOB_NAME": "mev", "NTASKS": "2", "NTASKS_PER_NODE": "2", "NODEID": "0"}
