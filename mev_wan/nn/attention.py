@@ -10,6 +10,7 @@ from mev_kernels import event_attention
 from mev_wan.nn.condition import BoundEvents, EventCondition
 from mev_wan.nn.norm import FusedLayerNorm, RotaryRMSNorm
 from mev_wan.nn.rerope import ReRoPE
+from mev_wan.nn.sharing import bind_shared
 
 GATE_INIT = 1e-3  # near zero, so the host is undisturbed; not zero, so every weight has a gradient from the first step
 
@@ -64,12 +65,13 @@ class TemporalCrossAttention(nn.Module):
         """The residual for x [B, F·P, D], frame-major, whose frames sit at `frame_times` [B,F] in seconds.
 
         For a slice of the sequence, give `tokens_per_frame` and the index of its first token as `token_offset`.
-        `BoundEvents` from `ReRoPE.bind` need no frame times, and `keys` from `project` spare that work.
+        Layers that get the same `EventCondition` bind it once. On a GPU, checking that it is unchanged waits for the
+        device; `BoundEvents` from `ReRoPE.bind` need no check and no frame times. `keys` from `project` are reused.
         """
         if isinstance(events, EventCondition):
             if frame_times is None:
                 raise ValueError("an EventCondition needs frame_times [B,F], in seconds")
-            events = self.rerope.bind(events, frame_times)
+            events = bind_shared(self.rerope, events, frame_times)
 
         q = self.query_norm(self.query(self.norm(x))).unflatten(-1, (self.num_heads, -1))
         k, v = keys or self.project(events.tokens)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mev_wan.nn.condition import BoundEvents, EventCondition
 
-# The window, in event lengths from the event's middle: flat, then a Gaussian fall, then out of reach.
+# The bias, by distance from the event's middle in event lengths: flat, then a Gaussian fall, then out of reach.
 PLATEAU = 0.35
 FALL_OFF = 0.1
 REACH = 1.0
@@ -23,6 +23,8 @@ class ReRoPE(nn.Module):
     ℓ(t) is the length of the shortest event playing at t, or the events' mean length in a gap. For back-to-back events
     the offset is MinT's. With `window=False` the bias is zero and the rotation works alone, as in the MEV paper.
     """
+
+    settings: tuple[str, ...] = ("event_length", "window")  # layers share a binding only if its own class lists these
 
     def __init__(self, event_length: float = 8.0, window: bool = True) -> None:
         super().__init__()
