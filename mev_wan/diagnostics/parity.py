@@ -20,7 +20,7 @@ from mev_wan.models.folder import COMPONENTS, ModelFolder
 from mev_wan.models.vocabulary import known_words
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.text import pad_texts
-from mev_wan.models.wan.vae import PIECE, decode_in_pieces, encode_frames
+from mev_wan.models.wan.vae import LEAST_PSNR, PIECE, decode_in_pieces, decode_latents, decoding_dtype, encode_frames
 
 NOISE_FACTOR = 3
 FLOOR = 1e-4
@@ -32,7 +32,7 @@ class StockCheck(NamedTuple):
 
     name: str
     difference: float
-    noise: float | None  # None where the two should be equal
+    noise: float | None  # None where what is allowed does not depend on it
     allowed: float
 
     @property
@@ -165,5 +165,9 @@ def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
         torch.from_numpy(stock.video_processor.postprocess_video(vae.decode(z).sample) * 255).round()
         for z in (mode, nudged(mode))
     )
-    pieces = torch.from_numpy(np.concatenate(list(decode_in_pieces(vae, latents)), 1))
+    pieces = torch.from_numpy(np.concatenate(list(decode_in_pieces(vae, latents, vae.dtype)), 1))
     yield judge("decoding in pieces", pieces, whole, whole_again, PIXEL_FLOOR)
+    if decoding_dtype(vae, latents) != vae.dtype:
+        allowed = 255 * 10 ** (-LEAST_PSNR / 20) / float(whole.square().mean().sqrt())  # that PSNR, as a distance
+        rounded = torch.from_numpy(decode_latents(vae, latents))
+        yield StockCheck("decoding in bfloat16", _distance(rounded, whole), None, allowed)

@@ -1,0 +1,149 @@
+"""A faster pass through the encoder or decoder of diffusers' Wan VAE, on its own weights and with its results.
+
+Activations stay channels-last, as [B,T,H,W,C], which convolutions and norms both prefer. A causal convolution's input
+is written straight into the buffer that holds its history, and the convolution pads the picture itself. An upsampling
+is folded into the convolution after it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders import autoencoder_kl_wan as stock
+from torch import Tensor, nn
+
+from mev_wan.models.offload import is_hooked
+
+HISTORY = 2  # earlier frames that a causal convolution reads
+
+
+def is_plain(coder: nn.Module) -> bool:
+    """Whether it is diffusers' own throughout, with no wrapper or hook that `FastCoder` would bypass."""
+    return all(
+        type(module).__module__.startswith(("torch.nn.modules.", stock.__name__)) and not is_hooked(module)
+        for module in coder.modules()
+    )
+
+
+class FastCoder(nn.Module):
+    """Takes the place of `vae.encoder` or `vae.decoder`, without gradients, and computes in `dtype`.
+
+    It copies each weight into its own layout at first use, so make a new one for each video.
+    """
+
+    def __init__(self, coder: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.coder: Any = coder
+        self.dtype = dtype
+        self.copies: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, x: Tensor, feat_cache: list[Any], feat_idx: list[int], first_chunk: bool = False) -> Tensor:
+        """One chunk of frames [B,C,T,H,W]. `feat_cache` carries the convolutions' histories to the next chunk."""
+        coder, chunk = self.coder, _Chunk(self, feat_cache, first_chunk)
+        if isinstance(coder, stock.WanDecoder3d):
+            blocks = [coder.mid_block, *coder.up_blocks]
+        else:
+            blocks = [*coder.down_blocks, coder.mid_block]
+        hidden = chunk.causal(coder.conv_in, x.movedim(1, -1).to(self.dtype))
+        for block in blocks:
+            hidden = chunk.run(block, hidden)
+        return chunk.causal(coder.conv_out, hidden, coder.norm_out).movedim(-1, 1).to(x.dtype)
+
+    def weights(self, conv: Any, change: Callable[[Tensor], Tensor] = lambda weight: weight) -> tuple[Tensor, Tensor]:
+        if conv not in self.copies:
+            layout = torch.channels_last_3d if conv.weight.ndim == 5 else torch.channels_last
+            self.copies[conv] = change(conv.weight).to(self.dtype, memory_format=layout), conv.bias.to(self.dtype)
+        return self.copies[conv]
+
+
+class _Chunk:
+    """One chunk's way through the layers. Every x is [B,T,H,W,C]."""
+
+    def __init__(self, coder: FastCoder, histories: list[Any], first: bool) -> None:
+        self.weights, self.histories, self.first = coder.weights, histories, first
+        self.places = iter(range(len(histories)))  # each causal convolution takes the next
+
+    def run(self, block: Any, x: Tensor) -> Tensor:
+        match block:
+            case stock.WanResidualBlock():
+                update = self.causal(block.conv2, self.causal(block.conv1, x, block.norm1), block.norm2)
+                return update.add_(x if block.in_dim == block.out_dim else self._conv3d(block.conv_shortcut, x))
+            case stock.WanAttentionBlock():
+                with torch.autocast(x.device.type, x.dtype, enabled=x.dtype != block.proj.weight.dtype):
+                    return block(x.movedim(-1, 1)).movedim(1, -1).contiguous()
+            case stock.WanResample():
+                return self._upsample(block, x) if block.mode.startswith("up") else self._downsample(block, x)
+            case stock.WanMidBlock():
+                return self._run_all([block.resnets[0], *block.attentions, block.resnets[1]], x)
+            case stock.WanUpBlock():
+                return self._run_all([*block.resnets, *(block.upsamplers or ())], x)
+            case stock.WanResidualUpBlock() if block.upsampler is None:
+                return self._run_all(block.resnets, x)
+            case stock.WanResidualUpBlock():
+                y = self._run_all([*block.resnets, block.upsampler], x)
+                return y.add_(block.avg_shortcut(x.movedim(-1, 1), self.first).movedim(1, -1))
+            case stock.WanResidualDownBlock():
+                y = self._run_all([*block.resnets, *filter(None, [block.downsampler])], x)
+                return y.add_(block.avg_shortcut(x.movedim(-1, 1)).movedim(1, -1))
+        raise TypeError(f"Wan's VAE has no {type(block).__name__}")
+
+    def causal(self, conv: Any, x: Tensor, norm: Any = None, place: int | None = None) -> Tensor:
+        """conv(silu(norm(x))), or conv(x), over these frames and the two before them."""
+        place = next(self.places) if place is None else place
+        frames = x.new_empty(len(x), HISTORY + x.shape[1], *x.shape[2:])
+        frames[:, :HISTORY] = 0 if self.histories[place] is None else self.histories[place]
+        new = frames[:, HISTORY:]
+        if norm is None:
+            new.copy_(x)
+        else:
+            length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_(min=max(1e-12, torch.finfo(x.dtype).tiny))
+            gain = (norm.gamma.flatten() * norm.scale).to(x.dtype)
+            F.silu(torch.div(x, length, out=new).mul_(gain), inplace=True)
+        if self.histories[place] is None:
+            self.histories[place] = torch.empty_like(frames[:, :HISTORY])
+        self.histories[place].copy_(frames[:, -HISTORY:])
+        return self._conv3d(conv, frames)
+
+    def _run_all(self, blocks: Any, x: Tensor) -> Tensor:
+        for block in blocks:
+            x = self.run(block, x)
+        return x
+
+    def _conv3d(self, conv: Any, x: Tensor) -> Tensor:
+        padding = 0, conv.kernel_size[1] // 2, conv.kernel_size[2] // 2
+        return F.conv3d(x.movedim(-1, 1), *self.weights(conv), conv.stride, padding).movedim(1, -1).contiguous()
+
+    def _upsample(self, block: Any, x: Tensor) -> Tensor:
+        if block.mode == "upsample3d":
+            place = next(self.places)
+            if not self.first:  # a video's first frame stays one frame, and is no part of the history
+                x = self.causal(block.time_conv, x, place=place).unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)
+        weight, bias = self.weights(block.resample[1], _fold_upsampling)
+        return _each_frame(lambda frames: F.conv_transpose2d(frames, weight, bias, stride=2, padding=1), x)
+
+    def _downsample(self, block: Any, x: Tensor) -> Tensor:
+        pad, conv = block.resample
+        x = _each_frame(lambda frames: F.conv2d(pad(frames), *self.weights(conv), conv.stride), x)
+        if block.mode == "downsample3d":
+            place = next(self.places)
+            before, self.histories[place] = self.histories[place], x[:, -1:].clone()
+            if before is not None:
+                x = self._conv3d(block.time_conv, torch.cat([before, x], 1))
+        return x
+
+
+def _each_frame(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x.flatten(0, 1).movedim(-1, 1)).movedim(1, -1).contiguous().unflatten(0, x.shape[:2])
+
+
+def _fold_upsampling(weight: Tensor) -> Tensor:
+    """A 3×3 convolution's weight [out,in,3,3], as that of a transposed convolution of stride 2, [in,out,4,4].
+
+    Along each axis, doubling every pixel and then applying the taps (a, b, c) equals the transposed convolution with
+    (c, b + c, a + b, a). An output pixel then takes four products in place of nine.
+    """
+    for axis in (2, 3):
+        a, b, c = weight.unbind(axis)
+        weight = torch.stack([c, b + c, a + b, a], axis)
+    return weight.transpose(0, 1)
