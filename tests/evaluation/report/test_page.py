@@ -73,7 +73,8 @@ def visit(tab):
     tab.on("pageerror", lambda error: faults.append(error))
     tab.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
 
-    def visit(url, width=1280):
+    def visit(url, width=1280, playing=False):
+        tab.emulate_media(reduced_motion="no-preference" if playing else "reduce")  # paused pages cost less
         roots.append(url.partition("index.html")[0])
         tab.set_viewport_size({"width": width, "height": 700})
         tab.goto(url)
@@ -86,8 +87,11 @@ def visit(tab):
 
 
 @pytest.fixture
-def page(visit, folder):
-    return visit((folder / "index.html").as_uri())
+def page(visit, folder, request):
+    return visit((folder / "index.html").as_uri(), playing=getattr(request, "param", False))
+
+
+playing = pytest.mark.parametrize("page", [True], indirect=True, ids=["playing"])
 
 
 def wait_for(page, condition):
@@ -118,6 +122,7 @@ def in_view(page, selector):
     return page.locator(selector).first.evaluate(script)
 
 
+@playing
 def test_it_opens_on_a_verdict_and_a_telling_case_that_plays_and_loops(page):
     assert page.text_content("#verdict") == f"a wins: it beats {B} (pairs in the right order +0.32)."
     assert in_view(page, "#verdict") and page.locator(f"{OPENING} .track").last.bounding_box()["y"] < 650
@@ -143,6 +148,7 @@ def test_at_400_px_nothing_scrolls_sideways_and_each_verdict_names_its_method(vi
     assert page.locator("#scores .column:visible b").all_inner_texts() == ["EEA", "EOA", "TGA", "BTC"] * 2
 
 
+@playing
 def test_a_click_seeks_each_video_to_the_same_share_of_its_length(page):
     track = paused(page)
     track.click(position={"x": track.bounding_box()["width"] * 0.75, "y": 8})
@@ -168,7 +174,7 @@ def test_seeking_works_under_pythons_http_server(visit, folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(RemoteHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            page = visit(f"http://127.0.0.1:{server.server_port}/index.html")
+            page = visit(f"http://127.0.0.1:{server.server_port}/index.html", playing=True)
             paused(page)
             page.locator(f"{OPENING} .caption").last.click()
             wait_for(page, f"[...document.querySelectorAll('{OPENING} video')].every(video => !video.seeking)")
@@ -177,6 +183,7 @@ def test_seeking_works_under_pythons_http_server(visit, folder):
             server.shutdown()
 
 
+@playing
 def test_a_drag_past_a_timelines_end_stays_at_the_end(page):
     wait_for(page, f"{SHARES}.every(share => share > 0)")
     ours, neighbour = (track.bounding_box() for track in page.locator(f"{OPENING} .track").all())
@@ -189,6 +196,7 @@ def test_a_drag_past_a_timelines_end_stays_at_the_end(page):
     wait_for(page, f"{SHARES}.every(share => share < 0.9)")
 
 
+@playing
 def test_a_video_that_drifts_is_brought_back_and_a_pause_aligns_them(page):
     wait_for(page, f"{SHARES}.every(share => share > 0)")
     assert "at 0.67× speed" in page.locator(f"{OPENING} figcaption").first.inner_text()
@@ -199,6 +207,7 @@ def test_a_video_that_drifts_is_brought_back_and_a_pause_aligns_them(page):
     assert first == pytest.approx(second, abs=0.001)
 
 
+@playing
 def test_the_keyboard_seeks_and_plays(page):
     track = paused(page)
     for _ in range(4):  # past the link and the two captions
@@ -272,6 +281,7 @@ def test_html_in_a_caption_evidence_a_name_or_an_error_stays_text(page):
     assert page.evaluate("[window.ran, document.querySelectorAll('img, u, script').length]") == [None, 1]
 
 
+@playing
 def test_only_a_page_of_cases_exists_and_only_those_in_view_load(page):
     assert shown(page)[:3] == ["worst", "p02", "p05"]
     page.locator(FIRST).scroll_into_view_if_needed()
@@ -287,6 +297,7 @@ def test_only_a_page_of_cases_exists_and_only_those_in_view_load(page):
     assert shown(page) == ["p17"]
 
 
+@playing
 def test_an_extra_strip_plays_over_its_timelines(page):
     page.locator(".extra article").scroll_into_view_if_needed()
     wait_for(page, "[...document.querySelectorAll('.extra video')].filter(video => video.currentTime).length == 2")
