@@ -1,10 +1,12 @@
 """An adapter in the forms that other tools take. Each export is a new folder with a model card."""
 
 import json
+from http import HTTPStatus
 from pathlib import Path, PurePath
 from typing import Literal
 
 import torch
+from huggingface_hub import CommitOperationAdd, HfApi
 from jinja2 import Environment, PackageLoader
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from mev_wan.files.atomic import atomic_path, write_text
 from mev_wan.files.stored import open_tensors, save_tensors
 from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, write_adapter
 from mev_wan.models.adapters.styles import original_name
+from mev_wan.models.adapters.weights import split_experts
 
 Form = Literal["adapter", "diffusers", "comfyui", "merged"]
 
@@ -24,27 +27,45 @@ def export(
     out: Path,
     model: str | None = None,
     allow_other_base: bool = False,
+    repo: str | None = None,
 ) -> None:
-    """`model` is the base to merge into, by default the adapter's own."""
+    """`model` is the base, by default the adapter's own. `repo` is where the card says that the export lies."""
     if form in ("diffusers", "comfyui") and not config.design.lora_rank:
         raise InputError(f"{adapter}: it has no LoRA, which is all that the {form} format holds")
     with open_tensors(adapter / WEIGHTS) as file:
         tensors = file.get_tensors()
-    local = PurePath(config.base).is_absolute()
-    public = config.model_copy(update={"base": PurePath(config.base).name}) if local else config  # no private paths
+    base = model or config.base
+    local = PurePath(base).is_absolute() or Path(base).is_dir()
+    public = config.model_copy(update={"base": PurePath(base).name if local else base})  # no private paths
     with atomic_path(out, durable=True) as draft:
         card = Environment(
             loader=PackageLoader("mev_wan.models.adapters", ""), keep_trailing_newline=True
         ).get_template("card.md")
-        write_text(draft / "README.md", card.render(config=public, form=form, on_hub="/" in public.base))
+        text = card.render(config=public, form=form, on_hub="/" in public.base, name=repo or out.name)
+        write_text(draft / "README.md", text)
         if form == "adapter":
             write_adapter(draft, public, tensors)
-        elif form == "diffusers":
-            save_tensors(draft / "pytorch_lora_weights.safetensors", _for_diffusers(tensors, config))
-        elif form == "comfyui":
-            save_tensors(draft / "lora.safetensors", _for_comfyui(tensors, config))
+        elif form == "merged":
+            _merge(adapter, base, draft, allow_other_base)
         else:
-            _merge(adapter, model or config.base, draft, allow_other_base)
+            stem, convert = ("lora", _for_comfyui) if form == "comfyui" else ("pytorch_lora_weights", _for_diffusers)
+            experts = split_experts(tensors)
+            for expert, own in zip(("_high_noise", "_low_noise") if len(experts) > 1 else ("",), experts, strict=True):
+                save_tensors(draft / f"{stem}{expert}.safetensors", convert(own, config))
+
+
+def push(folder: Path, repo: str, public: bool = False, overwrite: bool = False) -> None:
+    """Upload an export to a new Hub repo, which is private unless asked otherwise."""
+    api = HfApi()
+    try:
+        api.create_repo(repo, private=not public, exist_ok=overwrite)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
+        api.create_commit(repo, additions, commit_message="Add a mev-wan export")
+    except (OSError, ValueError) as error:
+        exists = getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.CONFLICT
+        cause = "it exists; pass --overwrite to replace its files" if exists else str(error).strip().splitlines()[0]
+        raise InputError(f"{repo}: not pushed, and the export stays in {folder}: {cause}") from None
 
 
 def _for_diffusers(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str, Tensor]:
