@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mev_wan.cli.options import add_device_option
+from mev_wan.models.few_steps import SCHEDULES
 
 if TYPE_CHECKING:
     from mev_wan.generation.generate import Options
@@ -19,6 +20,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_timeline_arguments(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="FILE|DIR", help="an .mp4 file, or a folder")
     parser.add_argument("--seed", type=int, help="default: 0")
+    add = parser.add_argument
+    add("--image", metavar="FILE", help="a picture to start from")
+    add("--last-image", metavar="FILE", help="a picture to end on, for the image models that take one")
+    add("--video", metavar="FILE", help="a clip to go on from; the timeline covers it too")
+    add("--redo", metavar="N|START-END", help="make only this event, or these seconds, of the video again")
+    add("--caption", metavar="TEXT", help="a new caption for the event that --redo numbers")
     add_generation_options(parser)
 
 
@@ -31,19 +38,23 @@ def add_timeline_arguments(parser: ArgumentParser) -> None:
 def add_generation_options(parser: ArgumentParser) -> None:
     """What `options_from` reads."""
     add = parser.add_argument
-    add("--model", metavar="nano|REPO|DIR", help="a Wan pipeline in diffusers' layout")
-    add("--adapter", metavar="DIR|none", help="default: the one that ships with the model, if any")
+    add("--model", metavar="nano|nano-turbo|REPO|DIR", help="a Wan pipeline in diffusers' layout")
+    add("--transformer", metavar="FILE", help="a safetensors or GGUF checkpoint, in the place of the model's")
+    add("--adapter", metavar="DIR|REPO|none", help="default: the one that ships with the model, if any")
     add("--allow-other-base", action="store_true", default=None, help="use the adapter on a fine-tune of its base")
     add("--flat", action="store_true", default=None, help="the baseline: all events in one prompt, with no adapter")
     add("--lora", action="append", metavar="FILE[:SCALE]", help="a style LoRA in safetensors; may be repeated")
+    add("--lora-2", action="append", metavar="FILE[:SCALE]", help="the same, for Wan2.2's low-noise expert")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from (default: the model's)")
     add("--height", type=int, help="in pixels (default: the model's)")
     add("--width", type=int, help="in pixels (default: the model's)")
     add("--num-frames", type=int, help="4n+1; the timeline is scaled to fill them (default: the timeline's length)")
     add("--steps", type=int, dest="num_inference_steps", metavar="N", help="denoising steps (default: the model's)")
     add("--guidance", type=float, dest="guidance_scale", metavar="SCALE", help="guidance scale (default: the model's)")
+    add("--guidance-2", type=float, dest="guidance_scale_2", metavar="SCALE", help="for Wan2.2's low-noise expert")
     add("--shift", type=float, help="how far the steps lean towards high noise (default: the model's)")
-    add("--sampler", metavar="NAME", help="unipc, euler or dpm++ (default: the model's)")
+    add("--sampler", metavar="NAME", help=f"unipc, euler, dpm++, renoise, or a schedule: {', '.join(SCHEDULES)}")
+    add("--timesteps", metavar="1000,757,522", help="as they are, with no shift; for euler and renoise")
     add("--self-attention", choices=("auto", "dense", "windowed"), help="default: auto, by the take's length")
     add("--preset", choices=("exact", "fast"), help="fast: sparse attention and a step cache (default: exact)")
     add_device_option(parser)
@@ -66,6 +77,7 @@ def add_generation_options(parser: ArgumentParser) -> None:
     )
     add("--compile", action="store_true", help="compile the transformer's block first")
     add("--attention-backend", metavar="NAME", help="one of diffusers' (default: torch's choice)")
+    add("--context-parallel", action=BooleanOptionalAction, help="all ranks work on each video (default: if it is one)")
     add("--resume", action="store_true", help="keep the videos that are already made as asked")
     add("--overwrite", action="store_true", help="replace videos that exist")
 

@@ -1,6 +1,7 @@
 """Loading a model the way the commands run it: on the best device, in the precision that suits it."""
 
 import logging
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,9 @@ def load_pipeline(model: ModelFolder, device: str | None = None, **components: A
 def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) -> MEVWanPipeline:
     """The pipeline for a setup that a `Planner` has checked, with room for the largest job. Offload comes last, as
     its hooks need."""
-    model, device = ModelFolder.find(setup.model), pick_device(runtime.device)
+    model, device = setup.model_folder(), pick_device(runtime.device)
     dtype = working_dtype(device) if setup.dtype is None else getattr(torch, setup.dtype)
-    settings = model.sampling if largest is None else largest.request.settings
+    settings = model.sampling if largest is None else largest.workload
     files = [Path(lora.path) for lora in setup.loras]
     adapter = None if setup.adapter in (None, "none") else find_adapter(str(setup.adapter))[0]
     model.fetch()
@@ -49,24 +50,37 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
     pipe.flat |= setup.flat
     if adapter is not None:
         pipe.load_event_adapter(adapter, setup.allow_other_base)
-    if setup.loras:
-        names = [f"style{number}" for number in range(1, len(files) + 1)]
-        for path, name in zip(files, names, strict=True):
-            pipe.load_lora_weights(path, name)
-        pipe.transformer.set_adapters(names, [lora.scale for lora in setup.loras])
-        pipe.transformer.style_offsets.follow(pipe.transformer)
+    for low_noise, expert in ((False, pipe.transformer), (True, pipe.transformer_2)):
+        if own := {f"style{n}": lora for n, lora in enumerate(setup.loras, 1) if lora.low_noise == low_noise}:
+            for name, lora in own.items():
+                pipe.load_lora_weights(Path(lora.path), name, load_into_transformer_2=low_noise)
+            expert.set_adapters(list(own), [lora.scale for lora in own.values()])
+            expert.style_offsets.follow(expert)
     if setup.vae_tiling:
         pipe.vae.enable_tiling()
+    group = _context_group(device) if runtime.context_parallel else None
     for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
+        if group is not None:
+            transformer.enable_context_parallel(group)
         accelerate(transformer, runtime.compile, runtime.attention_backend, device)
     place_pipeline(pipe, offload, device)
     return pipe
 
 
+def _context_group(device: torch.device) -> Any:
+    """The ranks have met over gloo, and their GPUs exchange tokens over NCCL."""
+    if device.type != "cuda":
+        return torch.distributed.group.WORLD
+    torch.cuda.set_device(device)
+    return torch.distributed.new_group(backend="nccl", timeout=timedelta(hours=1))  # one rank decodes meanwhile
+
+
 def _load(model: ModelFolder, dtype: torch.dtype, **components: Any) -> MEVWanPipeline:
     """The VAE is always float32, as Wan asks, and UMT5 overflows in float16."""
     text = torch.bfloat16 if dtype == torch.float16 else dtype
-    dtypes = {"default": dtype, "vae": torch.float32, "text_encoder": text}
+    dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32, "text_encoder": text}
+    if model.transformer_file is not None:
+        components["transformer"] = model.transformer_file
     return MEVWanPipeline.from_pretrained(model.name, dtype=dtypes, **components)
 
 

@@ -31,7 +31,7 @@ def choose_offload(model: ModelFolder, largest: Sampling, dtype: torch.dtype, fr
     text, first, second = (
         weight_bytes(model, part, dtype) for part in ("text_encoder", "transformer", "transformer_2")
     )
-    free -= weight_bytes(model, "vae", torch.float32) + extra + RESERVE
+    free -= sum(weight_bytes(model, part, torch.float32) for part in ("vae", "image_encoder")) + extra + RESERVE
     denoising = HEADROOM * activation_bytes(model, largest, dtype)
     vae = model.config("vae")
     channels = (vae.get("decoder_base_dim") or vae.get("base_dim", 96)) / (vae.get("patch_size") or 1) ** 2
@@ -75,10 +75,13 @@ def activation_bytes(model: ModelFolder, settings: Sampling, dtype: torch.dtype)
 
 def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_converted: bool = False) -> int:
     """A component's size once loaded. Weights already stored in `dtype` stay mapped from their file and need no RAM."""
+    if part == "transformer" and (checkpoint := model.transformer_file) and checkpoint.suffix == ".gguf":
+        return checkpoint.stat().st_size
     stored_as = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}[dtype]
     unused = ("decoder.", "lm_head.", "encoder.embed_tokens.") if part == "text_encoder" else ()
     sizes = {}  # by name, so that a variant of the same weights in another file does not count twice
-    for path in (model.fetch([part]) / part).glob("*.safetensors"):
+    single = model.transformer_file if part == "transformer" else None
+    for path in [single] if single else (model.fetch([part]) / part).glob("*.safetensors"):
         with open_tensors(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 header = file.get_slice(name)

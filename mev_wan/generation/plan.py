@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from operator import not_
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tokenizers import Tokenizer
 
+from mev_wan.data.video.media import find_media
 from mev_wan.errors import InputError, describe, located
 from mev_wan.files.content import Sources, hash_file, hash_value
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.settings import SHIPPED, WEIGHTS, AdapterConfig, find_adapter
+from mev_wan.models.few_steps import LEAST_SCALE, recognise
 from mev_wan.models.folder import ModelFolder
+from mev_wan.models.given import Given, Splice, read_picture
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.timeline import Timeline
@@ -24,6 +29,7 @@ class StyleLora(BaseModel):
 
     path: str
     scale: float = 1.0
+    low_noise: bool = Field(default=False, exclude_if=not_)  # it goes to Wan2.2's second expert
 
     @classmethod
     def parse(cls, text: str) -> "StyleLora":
@@ -44,7 +50,7 @@ class StyleLora(BaseModel):
         if path.suffix != ".safetensors" or path.is_dir():
             raise InputError(f"{path}: a LoRA must be a .safetensors file; pickled weights are never loaded")
         with open_tensors(path, "numpy"):
-            return StyleLora(path=str(path.absolute()), scale=self.scale)
+            return self.model_copy(update={"path": str(path.absolute())})
 
 
 class Setup(BaseModel):
@@ -53,6 +59,7 @@ class Setup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str
+    transformer: str | None = Field(default=None, exclude_if=not_)  # a file, in the place of the model's own
     adapter: str | None = None  # None is the model folder's own, if it has one; "none" is none
     allow_other_base: bool = False
     flat: bool = False
@@ -69,6 +76,12 @@ class Setup(BaseModel):
         except ValidationError as error:
             raise InputError(describe(error)) from None
 
+    def model_folder(self) -> ModelFolder:
+        file = Path(self.transformer).expanduser().absolute() if self.transformer else None
+        if file and not (file.is_file() and file.suffix in (".safetensors", ".gguf")):
+            raise InputError(f"{self.transformer}: a transformer must be a .safetensors or .gguf file that exists")
+        return replace(ModelFolder.find(self.model), transformer_file=file)
+
 
 class Runtime(NamedTuple):
     """Where and how fast it is made."""
@@ -79,6 +92,7 @@ class Runtime(NamedTuple):
     attention_backend: str | None = None
     memory_check: bool = True
     batch: bool = True  # of toy sizes; it changes the rounding of a few pixels
+    context_parallel: bool = False  # all ranks make each video together
 
 
 WINDOW_FRAMES = 81
@@ -94,7 +108,12 @@ class VideoJob(NamedTuple):
     extra: Mapping[str, Any]  # more top-level keys for the record
     made_from: Sources  # the hashes of the model, the adapter and the LoRAs
     stored_shift: float  # the adapter's or the scheduler's, which a record with no shift was made with
+    denoised_frames: int  # fewer than the video has, if most of it is given
     replace: bool = False  # whether a video at `target` may be replaced
+
+    @property
+    def workload(self) -> Sampling:
+        return self.request.settings.replace(num_frames=self.denoised_frames)
 
 
 class Planner:
@@ -103,7 +122,7 @@ class Planner:
     def __init__(self, setup: Setup) -> None:
         if setup.flat and setup.adapter not in (None, "none"):
             raise InputError("--flat is the baseline without an adapter: leave out --adapter")
-        self.model = ModelFolder.find(setup.model)
+        self.model = setup.model_folder()
         self.grid, self.defaults = self.model.grid, self.model.sampling
         self.adapter: AdapterConfig | None = None
         adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
@@ -115,7 +134,13 @@ class Planner:
             adapter = named or (folder.resolve() if Path(adapter).expanduser().exists() else adapter)
         self.stored_shift = (self.adapter and self.adapter.flow_shift) or self.model.flow_shift
         loras = tuple(lora.found() for lora in setup.loras)
-        self.setup = setup.replace(model=self.model.name, adapter=str(adapter), loras=loras)
+        if any(lora.low_noise for lora in loras) and self.model.config("").get("boundary_ratio") is None:
+            raise InputError(f"--lora-2 is for Wan2.2's second expert, and {self.model.name} has one transformer")
+        distilled = (recognise(lora.path) for lora in loras if lora.scale >= LEAST_SCALE)
+        self.schedule = next(filter(None, distilled), self.model.schedule)
+        self.defaults = self.defaults.replace(**self.schedule)
+        file = self.model.transformer_file and str(self.model.transformer_file)
+        self.setup = setup.replace(model=self.model.name, transformer=file, adapter=str(adapter), loras=loras)
 
     @property
     def event_preset(self) -> str | None:
@@ -130,6 +155,7 @@ class Planner:
         negative_prompt: str | None = None,
         extra: Mapping[str, Any] | None = None,
         defaults: Sampling | None = None,
+        given: Given | None = None,
         **changes: Any,
     ) -> VideoJob:
         """`changes` are to the fields of `Sampling`, over `defaults` or else the model's and the adapter's."""
@@ -144,15 +170,35 @@ class Planner:
             if negative_prompt.encode(errors="replace").decode() != negative_prompt:
                 raise InputError("it is not UTF-8 text")
             check_vocabulary(self._tokenizer, [negative_prompt])
-        settings = fit_settings(timeline, place, defaults, self.grid, changes | {"negative_prompt": negative_prompt})
-        return VideoJob(
-            self.setup, Request(timeline, settings, seed), target, place, extra or {}, self.sources, self.stored_shift
-        )
+        given, changes = given or Given(), changes | {"negative_prompt": negative_prompt}
+        settings = fit_settings(timeline, place, defaults, self.grid, changes, any_length=given.video is not None)
+        frames = self._check_given(given, timeline, settings)
+        files: dict[str, Any] = {name: str(Path(file).expanduser().absolute()) for name, file in given.files.items()}
+        sources = self.sources | {name: find_media(file).sha256() for name, file in files.items()}
+        request = Request(timeline, settings, seed, given._replace(**files) if files else None)
+        return VideoJob(self.setup, request, target, place, extra or {}, sources, self.stored_shift, frames)
+
+    def _check_given(self, given: Given, timeline: Timeline, settings: Sampling) -> int:
+        """Returns how many frames are to be denoised."""
+        stored, design = self.model.stored, self.adapter and self.adapter.design
+        learned = design.given_frames if design else stored.given_frames
+        given.check(self.model.name, self.model.config(""), self.model.config("transformer"), learned)
+        for picture in filter(None, given[:2]):
+            read_picture(picture, settings)
+        if given.video is None:
+            return settings.num_frames
+        longest = max(stored.base_frames or stored.sampling.num_frames, self.defaults.num_frames)
+        trained = (design.window if design else stored.window) or self.grid.latent_frames(longest)
+        frames = len(Splice.plan(given, timeline, settings, self.grid.frame_stride, trained).excerpt)
+        self.grid.check(settings.replace(num_frames=frames))
+        return frames
 
     @cached_property
     def sources(self) -> Sources:
         """The content of all the weights that a video depends on."""
         found = {"model": self.model.identity()}
+        if self.model.transformer_file is not None:
+            found["transformer"] = hash_file(self.model.transformer_file)
         if self.adapter is not None:
             folder, _ = find_adapter(str(self.setup.adapter))
             found["adapter"] = hash_value(
@@ -166,14 +212,19 @@ class Planner:
 
 
 def fit_settings(
-    timeline: Timeline, place: str, defaults: Sampling, grid: VideoGrid, changes: Mapping[str, Any]
+    timeline: Timeline,
+    place: str,
+    defaults: Sampling,
+    grid: VideoGrid,
+    changes: Mapping[str, Any],
+    any_length: bool = False,
 ) -> Sampling:
     """The defaults with each change that is not None. Unless one sets it, the length is the timeline's."""
     settings = defaults.replace(**changes)
-    grid.check(settings)
+    grid.check(settings, any_length)
     with located(place):
         settings = settings.replace(num_frames=frames_for([timeline], settings.fps, grid, changes.get("num_frames")))
-        grid.check(settings)
+        grid.check(settings, any_length)
     return settings
 
 
@@ -198,7 +249,7 @@ def share(jobs: Sequence[VideoJob], rank: int, count: int) -> list[VideoJob]:
 
 
 def _cost(job: VideoJob) -> float:
-    settings = job.request.settings
+    settings = job.workload
     seen = settings.num_frames if job.setup.self_attention == "dense" else min(settings.num_frames, WINDOW_FRAMES)
     passes = settings.num_inference_steps * (2 if settings.guidance_scale > 1 else 1)
     return passes * settings.pixels * (1 + seen * settings.height * settings.width / BREAK_EVEN_PIXELS)

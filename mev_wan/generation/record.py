@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
+from operator import not_
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal
 from zlib import crc32
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
 from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
@@ -20,6 +21,7 @@ from mev_wan.files.documents import load_json
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.generation.plan import Planner, Setup, VideoJob
+from mev_wan.models.given import Given
 from mev_wan.models.sampling import Sampling
 from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
 from mev_wan.timeline.subtitles import is_as_written, webvtt
@@ -44,6 +46,7 @@ class VideoRecord(Setup):
     settings: Sampling
     seed: int
     negative_prompt: str = ""
+    given: Given | None = Field(default=None, exclude_if=not_)
     made_from: Sources | None = None  # None in a record that does not know
     method: dict[str, Any]
     cut_short: list[CutShort]
@@ -53,13 +56,18 @@ class VideoRecord(Setup):
     def of(cls, job: VideoJob, method: dict[str, Any], cut_short: Sequence[Any] = ()) -> "VideoRecord":
         if taken := sorted(job.extra.keys() & cls.model_fields.keys()):
             raise ValueError(f"{taken[0]} is one of the record's own keys")
-        timeline, settings, seed = job.request
+        timeline, settings, seed, given = job.request
         request = {"timeline": timeline.to_dict(), "seed": seed, "negative_prompt": settings.negative_prompt}
         request["settings"] = settings.replace(negative_prompt="")
+        request["given"] = given
         cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
         made = {SIDECAR_KEY: version("mev-wan"), "made_from": job.made_from, "method": method, "cut_short": cut}
         record = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
         return record.model_copy(update={"checksum": _checksum(job.target, json.loads(record.model_dump_json()))})
+
+    @field_serializer("given")
+    def _by_name(self, given: Given | None) -> dict[str, Any] | None:
+        return None if given is None else {key: value for key, value in given._asdict().items() if value is not None}
 
     @property
     def setup(self) -> Setup:
@@ -74,11 +82,14 @@ class VideoRecord(Setup):
             if planner.adapter and planner.adapter.was_trained_on(str(extra.get("uuid"))):
                 extra[SEEN_IN_TRAINING] = True
         request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
-        return request | {"defaults": self.settings, "extra": extra}
+        return request | {"defaults": self.settings, "extra": extra, "given": self.given}
 
     def changed_source(self, job: VideoJob) -> str | None:
-        """Which of the files that `job` takes from the recorded place now holds other weights, if any does."""
+        """Which of the files that `job` takes from the recorded place has changed, if any has."""
         places = {"model": self.model == job.setup.model, "adapter": self.adapter == job.setup.adapter}
+        places["transformer"] = self.transformer == job.setup.transformer
+        files = job.request.given.files if job.request.given else {}
+        places |= {name: file == files.get(name) for name, file in (self.given or Given()).files.items()}
         paths = zip(self.loras, job.setup.loras, strict=False)
         places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
         recorded = {name: value for name, value in (self.made_from or {}).items() if places.get(name)}
@@ -97,7 +108,7 @@ class VideoRecord(Setup):
     def _choices(self, stored_shift: float) -> dict[str, Any]:
         ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
         settings = dict(self.settings.replace(shift=self.settings.shift or stored_shift))
-        scales = {"LoRA's scale": [lora.scale for lora in self.loras]}
+        scales = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
         return settings | {key: value for key, value in self if key not in ignored} | scales
 
 
@@ -115,6 +126,14 @@ def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | N
 
 def record_path(video: Path) -> Path:
     return _beside(video, ".json", lambda path: (record := _document(path)).get("checksum") == _checksum(video, record))
+
+
+def video_path(record: Path) -> Path:
+    """The video that a record lies beside."""
+    video = record.with_name(record.stem.removesuffix(".mp4") + ".mp4")
+    if not video.is_file():
+        raise InputError(f"{record}: there is no {video.name} beside it; name the take with --video")
+    return video
 
 
 def subtitles_path(video: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from mev_wan.generation.record import VideoRecord, check_writable, claimed, writ
 from mev_wan.models.sampling import Request, Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.text import CutShort
-from mev_wan.models.wan.vae import decode_in_pieces, decode_within_memory
+from mev_wan.models.wan.vae import decode_within_memory
 from mev_wan.progress import track
 
 BATCH_PIXELS = 2**21  # many toy videos, or one real one
@@ -40,8 +41,8 @@ def make_videos(jobs: Sequence[VideoJob], runtime: Runtime | None = None) -> Ite
     for number, (setup, group) in enumerate(groups.items()):
         if number:
             gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
-        largest = max(group, key=lambda job: job.request.settings.pixels)
-        with plain_out_of_memory(largest.request.settings):
+        largest = max(group, key=lambda job: job.workload.pixels)
+        with plain_out_of_memory(largest.workload):
             yield from _make_with(load_setup(setup, runtime, largest), group, runtime)
 
 
@@ -49,32 +50,45 @@ def _make_with(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], runtime: Runtime)
     options = {"self_attention": jobs[0].setup.self_attention, "preset": jobs[0].setup.preset}
     for indices in track(batches([job.request for job in jobs], MAX_BATCH if runtime.batch else 1), "Generating"):
         batch = [jobs[index] for index in indices]
+        own = [] if runtime.context_parallel and torch.distributed.get_rank() else batch  # the first rank writes
         with ExitStack() as stack:
-            for job in batch:
+            for job in own:
                 stack.enter_context(claimed(job))
             output = denoise(pipe, [job.request for job in batch], labels=[job.place for job in batch], **options)
-            _write(pipe, batch, output)
+            if own:
+                _write(pipe, own, output)
         pipe.maybe_free_model_hooks()  # an offloaded VAE leaves the card
-        yield from (job.target for job in batch)
+        yield from (job.target for job in own)
 
 
 def _write(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], output: Any) -> None:
     def attempt(vae: Any) -> None:
         for job, video in zip(jobs, decode(vae, output), strict=True):
-            write_outputs(job, video.pieces, VideoRecord.of(job, video.method, video.cut_short))
+            record = VideoRecord.of(job, video.method, video.cut_short)
+            with ThreadPoolExecutor(1) as decoder:
+                write_outputs(job, _one_ahead(video.pieces, decoder), record)
 
     decode_within_memory(pipe.vae, attempt)
+
+
+def _one_ahead(pieces: Iterator[np.ndarray], decoder: ThreadPoolExecutor) -> Iterator[np.ndarray]:
+    """Decode the next piece while this one is being written."""
+    coming = decoder.submit(next, pieces, None)
+    while (piece := coming.result()) is not None:
+        coming = decoder.submit(next, pieces, None)
+        yield piece
 
 
 def denoise(pipe: MEVWanPipeline, batch: Sequence[Request], **options: Any) -> Any:
     """The pipeline's output, as latents, for requests that share their settings."""
     pipe.set_progress_bar_config(desc="Denoising", leave=False)
-    settings = batch[0].settings
-    options = settings.stock_options | {"shift": settings.shift, "sampler": settings.sampler} | options
+    _, settings, _, given = batch[0]
+    options |= given._asdict() if given else {}
     return pipe(
         [request.timeline for request in batch],
-        settings.negative_prompt,
         generator=[torch.Generator().manual_seed(request.seed) for request in batch],
+        sampling=settings,
+        num_frames=settings.num_frames,
         output_type="latent",
         **options,
     )
@@ -82,8 +96,7 @@ def denoise(pipe: MEVWanPipeline, batch: Sequence[Request], **options: Any) -> A
 
 def decode(vae: AutoencoderKLWan, output: Any) -> list[Video]:
     """A single video is decoded as it is read, and a batch of small ones at once."""
-    pieces, count = decode_in_pieces(vae, output.frames), len(output.frames)
-    each = [(piece[0] for piece in pieces)] if count == 1 else [iter([x]) for x in np.concatenate(list(pieces), 1)]
+    each, count = output.pieces(vae), len(output.frames)
     method = output.method | {"vae_tiling": vae.use_tiling}
     return [Video(frames, method, cut) for frames, cut in zip(each, output.cut_short or [[]] * count, strict=True)]
 
@@ -101,9 +114,12 @@ def sample_frames(
 def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int]]:
     """The indices of the requests that can be denoised together."""
     alike: dict[Sampling, list[int]] = {}
-    for index, request in enumerate(requests):
-        alike.setdefault(request.settings, []).append(index)
     found = []
+    for index, request in enumerate(requests):
+        if request.given is None:
+            alike.setdefault(request.settings, []).append(index)
+        else:
+            found.append([index])
     for settings, indices in alike.items():
         size = min(most, max(1, BATCH_PIXELS // settings.pixels))
         found += [indices[first : first + size] for first in range(0, len(indices), size)]

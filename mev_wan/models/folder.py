@@ -11,14 +11,15 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from tokenizers import Tokenizer
 
 from mev_wan.errors import InputError
-from mev_wan.files.content import hash_model_files
+from mev_wan.files.content import hash_file, hash_model_files, hash_value
 from mev_wan.files.stored import open_tensors, read_stored
+from mev_wan.models.few_steps import recognise
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, makers_advice, shift_of
 from mev_wan.models.vocabulary import readable_advice
 
 NANO = Path(__file__).parent / "nano"
 ENCODERS = ("vae", "text_encoder", "tokenizer")
-COMPONENTS = (*ENCODERS, "transformer", "transformer_2")
+COMPONENTS = (*ENCODERS, "transformer", "transformer_2", "image_encoder", "image_processor")
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
@@ -27,12 +28,13 @@ class ModelFolder:
     name: str  # "nano", a Hub repo, or an absolute path
     path: Path
     hub_options: dict[str, Any] | None = None  # None for a local model
+    transformer_file: Path | None = None  # a checkpoint in one file, in the place of the folder's transformer
 
     @classmethod
     def find(cls, name: str | Path, **hub_options: Any) -> "ModelFolder":
-        """`name` is "nano", a folder or a Hub repo, of which only the small JSON files are fetched here."""
-        if name == "nano":
-            folder = cls("nano", NANO)
+        """`name` is "nano", "nano-turbo", a folder or a Hub repo, of which only the JSON files are fetched here."""
+        if name in ("nano", "nano-turbo"):
+            folder = cls(str(name), NANO)
         elif (path := Path(name).expanduser()).is_dir():
             folder = cls(str(path.resolve()), path.resolve())
         else:
@@ -45,13 +47,11 @@ class ModelFolder:
             )
         if "WanTransformer3DModel" not in (kind := folder.config("transformer").get("_class_name", "")):
             raise InputError(f"model {name}: its transformer is a {kind}, not a WanTransformer3DModel")
-        config = folder.config("transformer")
-        if config.get("image_dim") is not None or config.get("in_channels") != config.get("out_channels"):
-            raise InputError(f"model {name}: it is image-to-video, and only text-to-video is supported")
         return folder
 
     def fetch(self, components: Sequence[str] = COMPONENTS) -> Path:
         """The folder, with these components' files in it and whole. Pickled weights are never fetched."""
+        components = [part for part in components if part != "transformer" or self.transformer_file is None]
         if self.hub_options is not None:
             kinds = ("json", "safetensors", "model")  # the last is a SentencePiece vocabulary
             download(
@@ -98,7 +98,23 @@ class ModelFolder:
     @property
     def sampling(self) -> Sampling:
         """For a timeline."""
-        return self.stored.sampling.replace(**self.advice)
+        return self.stored.sampling.replace(**self.advice).replace(**self.schedule)
+
+    @property
+    def schedule(self) -> dict[str, Any]:
+        """A distilled model's settings, which hold with any adapter. Empty for other models."""
+        if (stored := self.stored.sampling).timesteps is not None:
+            return stored.model_dump(include={"sampler", "timesteps", "guidance_scale"})
+        if self.transformer_file is not None:
+            return recognise(self.transformer_file)
+        if self.name != "nano-turbo" and (self.path / FILENAME).exists():
+            return {}
+        return recognise(self.name) or recognise("fastwan" * (self.config("").get("_class_name") == "WanDMDPipeline"))
+
+    @property
+    def merged_lora(self) -> Path | None:
+        """nano-turbo is nano with this LoRA merged into it."""
+        return NANO / "turbo.safetensors" if self.name == "nano-turbo" else None
 
     @property
     def grid(self) -> VideoGrid:
@@ -130,7 +146,8 @@ class ModelFolder:
         """Changes whenever the weights do. A Hub repo's commit says that before anything large is downloaded."""
         if self.hub_options is not None:
             return f"commit {self.path.name}"
-        return self.fingerprint(*COMPONENTS, "scheduler")
+        own = self.fingerprint(*COMPONENTS, "scheduler")
+        return own if self.merged_lora is None else hash_value([own, hash_file(self.merged_lora)])
 
     def fingerprint(self, *components: str) -> str:
         root = self.fetch(components)

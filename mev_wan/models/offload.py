@@ -21,7 +21,7 @@ def place_pipeline(pipe: "WanPipeline", offload: str, device: torch.device) -> N
     transformers = [model for model in (pipe.transformer, pipe.transformer_2) if model is not None]
     if offload == "sequential":
         # diffusers' own call gives every device an index, and on "cpu:0" accelerate's hooks fail.
-        for model in (pipe.text_encoder, *transformers):
+        for model in filter(None, (pipe.text_encoder, getattr(pipe, "image_encoder", None), *transformers)):
             cpu_offload(model, device, offload_buffers=True)
         add_hook_to_module(pipe.vae, AlignDevicesHook(device))  # diffusers learns the device from each part's hook
     elif offload != "none":
@@ -30,8 +30,9 @@ def place_pipeline(pipe: "WanPipeline", offload: str, device: torch.device) -> N
         for model in transformers:
             model.enable_group_offload(device, num_blocks_per_group=1)
     # The VAE is small, and would be fetched again for every latent frame.
-    for model in (pipe.text_encoder, *transformers, pipe.vae):
-        if not is_offloaded(model):
+    image_encoder = getattr(pipe, "image_encoder", None)
+    for model in (pipe.text_encoder, *transformers, pipe.vae, image_encoder):
+        if model is not None and not is_offloaded(model):
             model.to(device)
 
 

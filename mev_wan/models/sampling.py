@@ -1,18 +1,23 @@
 """How to sample from a model: Wan's own defaults, unless the model's folder or its adapter says otherwise."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from itertools import pairwise
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from mev_wan.errors import InputError, describe
+from mev_wan.models.few_steps import SCHEDULES
 from mev_wan.timeline import Timeline, nearest_frame_count
 
 FILENAME = "sampling.json"
+MAX_STEPS = 10_000
+MAX_TAKE_FRAMES = 1_000_000
 MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
 
 WindowSize = Annotated[int, Field(ge=5, le=MAX_WINDOW)]  # mev_kernels.window's minimum; importing it would load torch
-Sampler = Literal["unipc", "euler", "dpm++"]
+Sampler = Literal["unipc", "euler", "dpm++", "renoise"]
 
 # Wan's makers never sample with an empty negative prompt. This one names the faults that theirs does.
 NEGATIVE_PROMPT = (
@@ -35,13 +40,25 @@ class Sampling(BaseModel):
     width: int = Field(default=832, gt=0, le=8192)
     num_frames: PositiveInt = 81  # for a plain prompt; a timeline sets its own length
     fps: float = Field(default=16, gt=0, le=1000)
-    num_inference_steps: int = Field(default=50, gt=0, le=10_000)
+    num_inference_steps: int = Field(default=50, gt=0, le=MAX_STEPS)
     guidance_scale: float = 5.0
     max_sequence_length: int = Field(default=512, gt=1, le=8192)
     guidance_scale_2: float | None = Field(default=None, exclude_if=_unset)  # the low-noise expert's, if it differs
     negative_prompt: str = Field(default="", exclude_if=_unset)
     shift: PositiveFloat | None = Field(default=None, le=1000, exclude_if=_unset)  # None: the scheduler's own
     sampler: Sampler | None = Field(default=None, exclude_if=_unset)
+    timesteps: tuple[float, ...] | None = Field(default=None, exclude_if=_unset)  # as they are, with no shift
+
+    @model_validator(mode="after")
+    def _timesteps_fit(self) -> Self:
+        if self.timesteps is not None:
+            if not all(1000 >= now > later for now, later in pairwise([*self.timesteps, 0])):
+                raise ValueError("timesteps must fall, from at most 1000 to above 0, such as 1000, 757, 522")
+            if len(self.timesteps) != self.num_inference_steps:
+                raise ValueError(f"{len(self.timesteps)} timesteps are not {self.num_inference_steps} steps")
+            if self.sampler not in ("euler", "renoise"):
+                raise ValueError(f"explicit timesteps need the euler or renoise sampler, not {self.sampler}")
+        return self
 
     @property
     def pixels(self) -> int:
@@ -50,11 +67,28 @@ class Sampling(BaseModel):
     @property
     def stock_options(self) -> dict[str, Any]:
         """The numbers among these that diffusers' `WanPipeline` takes."""
-        return self.model_dump(exclude={"fps", "negative_prompt", "shift", "sampler"})
+        return self.model_dump(exclude={"fps", "negative_prompt", "shift", "sampler", "timesteps"})
 
     def replace(self, **changes: Any) -> "Sampling":
-        """A checked copy with each change that is not None. A new guidance scale is both experts', as in diffusers."""
+        """A checked copy with each change that is not None. A new guidance scale is both experts', as in diffusers.
+
+        `sampler` may name a distilled checkpoint's schedule. A new number of steps spreads over the same timesteps.
+        """
         changes = {key: value for key, value in changes.items() if value is not None}
+        if (name := changes.get("sampler")) in SCHEDULES:
+            return self.replace(**SCHEDULES[name].settings).replace(**changes | {"sampler": None})
+        if name is not None and name not in get_args(Sampler):
+            raise InputError(f"sampler must be one of {', '.join([*get_args(Sampler), *SCHEDULES])}, not {name!r}")
+        steps = changes.get("num_inference_steps")
+        if "timesteps" in changes:
+            changes.setdefault("num_inference_steps", len(changes["timesteps"]))
+            changes.setdefault("sampler", "renoise" if self.sampler == "renoise" else "euler")
+        elif name in ("unipc", "dpm++"):
+            changes["timesteps"] = None
+        elif self.timesteps and isinstance(steps, int) and 0 < steps <= MAX_STEPS:
+            count = len(self.timesteps)
+            spread = np.interp(np.arange(steps) * count / steps, range(count + 1), [*self.timesteps, 0])
+            changes["timesteps"] = spread.tolist()
         if "guidance_scale" in changes:
             changes.setdefault("guidance_scale_2", None)
         try:
@@ -69,6 +103,7 @@ class Request(NamedTuple):
     timeline: Timeline
     settings: Sampling
     seed: int
+    given: Any = None  # a `Given`, if it starts from a picture or a clip
 
 
 class SamplingFile(BaseModel):
@@ -77,6 +112,7 @@ class SamplingFile(BaseModel):
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
     base_frames: PositiveInt | None = None  # what the base was trained on, if a merged adapter set `sampling`
     window: WindowSize | None = None  # that a merged adapter was trained with
+    given_frames: bool = False  # whether that adapter has learned them
 
 
 def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float) -> dict[str, Any]:
@@ -85,7 +121,11 @@ def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stor
     A shift that someone has changed in the model's scheduler is theirs, and is left alone.
     """
     advice: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
-    if index.get("boundary_ratio") is not None:
+    if transformer.get("image_dim") is not None:  # Wan2.1's image models keep their own repo's shift
+        return {"guidance_scale": 5.0, "num_inference_steps": 40, "negative_prompt": NEGATIVE_PROMPT}
+    if index.get("boundary_ratio") is not None and transformer.get("in_channels") != transformer.get("out_channels"):
+        advice = {"guidance_scale": 3.5, "shift": 5.0, "num_inference_steps": 40}
+    elif index.get("boundary_ratio") is not None:
         advice = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "shift": 12.0, "num_inference_steps": 40}
     elif index.get("expand_timesteps") or transformer["num_attention_heads"] >= 40:
         advice = {"guidance_scale": 5.0, "shift": 5.0}
@@ -126,14 +166,15 @@ class VideoGrid(NamedTuple):
     def latent_frames(self, num_frames: int) -> int:
         return (num_frames - 1) // self.frame_stride + 1
 
-    def check(self, settings: Sampling) -> None:
+    def check(self, settings: Sampling, any_length: bool = False) -> None:
+        """`any_length` is for a take of which only an excerpt is denoised."""
         for name, step, first in (
             ("height", self.height_step, self.height_step),
             ("width", self.width_step, self.width_step),
             ("num_frames", self.frame_stride, 1),
         ):
             value, last = getattr(settings, name), first + step * (self.max_positions - 1)
-            if value > last:
+            if value > last and not (any_length and name == "num_frames" and value <= MAX_TAKE_FRAMES):
                 raise InputError(f"{name} is {value:,}, and this model has positions for at most {last:,}")
             if spare := (value - first) % step:
                 form = f"a multiple of {step}" if first == step else f"{step}n+1"

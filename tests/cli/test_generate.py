@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -18,7 +20,7 @@ from mev_wan.generation import load, memory, run
 from mev_wan.generation.plan import Planner, Runtime, Setup
 from mev_wan.generation.record import read_record
 from mev_wan.models.folder import NANO
-from tests.fixtures import edit_json
+from tests.fixtures import edit_json, relative_error
 from tests.stored.test_v1 import V1
 
 LEFT, UP = "the red ball moves left", "the blue ball moves up"
@@ -255,7 +257,7 @@ def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
         (["a.json", *QUICK, "--lora", "style.pt"], "must be a .safetensors file"),
         (["a.json", *QUICK, "--lora", "style.safetensors"], "style.safetensors: no such file"),
         (["a.json", *QUICK, "--lora", "style.safetensors:nan"], "scale must be a number"),
-        (["a.json", *QUICK, "--sampler", "ddim"], "'unipc', 'euler' or 'dpm++'"),
+        (["a.json", *QUICK, "--sampler", "ddim"], "one of unipc, euler, dpm++, renoise, fastwan"),
         (["a.json", *QUICK, "--shift", "0"], "shift: Input should be greater than 0"),
         (["future.json"], "cannot read format 2"),
     ],
@@ -277,3 +279,14 @@ def test_the_python_call_makes_what_the_command_makes(cli):
         generate("a.json", "call/a.mp4", model="nano")
     with pytest.raises(InputError, match="stepz"):
         generate("a.json", "new.mp4", model="nano", stepz=2)
+
+
+def test_two_ranks_make_one_video_together_as_one_does_alone(cli):
+    words = "generate", Path(__file__).parents[2] / "examples/ball.yaml", "--model=nano", "--sampler=fastwan", "--out"
+    assert cli(*words, "alone.mp4")[0] == 0
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    torchrun += "--log-dir=logs", "--redirects=2"
+    run = subprocess.run([*torchrun, "--nproc-per-node=2", "-m", "mev_wan", *words, "two.mp4"], capture_output=True)
+    assert (run.returncode, run.stdout.split()) == (0, [b"two.mp4"]), run.stderr
+    assert [b"Generating: 100%" in log.read_bytes() for log in Path("logs").rglob("stderr.log")] == [True, True]
+    assert relative_error(read_video("two.mp4"), read_video("alone.mp4")) < 0.01

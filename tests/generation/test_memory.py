@@ -37,7 +37,7 @@ def test_weights_are_counted_as_they_load(stock_folder):
 def test_the_offload_suits_the_card(monkeypatch, wan, card, offload):
     sizes = {"text_encoder": 10.6, "vae": 0.5, "transformer": wan[1], "transformer_2": wan[2]}
     configs = {"vae": {}, "transformer": wan[0] | {"attention_head_dim": 128, "patch_size": [1, 2, 2]}}
-    monkeypatch.setattr(memory, "weight_bytes", lambda _, part, __: sizes[part] * GIB)
+    monkeypatch.setattr(memory, "weight_bytes", lambda _, part, __: sizes.get(part, 0) * GIB)
     monkeypatch.setattr(ModelFolder, "config", lambda _, part: configs[part])
     assert memory.choose_offload(ModelFolder("wan", Path()), Sampling(), torch.bfloat16, card * GIB) == offload
 

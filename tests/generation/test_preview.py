@@ -22,8 +22,8 @@ def test_weights_follow_the_window_worked_by_hand():
 
 
 def test_an_adapters_own_binding_is_drawn():
-    assert set(frame_attention(TIMELINE, SETTINGS, preset="hard-mask").weights.flat) == {0, 1}
-    assert set(frame_attention(TIMELINE, SETTINGS, preset="paper").weights.flat) == {1}
+    assert set(frame_attention(TIMELINE, SETTINGS, binding="hard-mask").weights.flat) == {0, 1}
+    assert set(frame_attention(TIMELINE, SETTINGS, binding="paper").weights.flat) == {1}
 
 
 def test_the_command_draws_each_timeline_and_loads_no_model(cli, tmp_path, monkeypatch):

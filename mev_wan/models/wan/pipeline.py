@@ -1,50 +1,32 @@
 """diffusers' Wan pipeline, which here takes timelines as well as prompts."""
 
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
+import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
-from diffusers.utils import get_adapter_name
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
+from transformers import ImageProcessingMixin, PreTrainedModel, PreTrainedTokenizerBase, UMT5EncoderModel
 
-from mev_wan.errors import InputError, located
-from mev_wan.files.atomic import write_text
-from mev_wan.models.adapters.lora import merged_lora, remove_lora
-from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, find_adapter
-from mev_wan.models.adapters.styles import find_style, fit_style, read_style
-from mev_wan.models.adapters.weights import adapter_tensors, design_of, load_adapter, save_adapter
-from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder
-from mev_wan.models.sampling import (
-    FILENAME,
-    PUBLISHED_SHIFT,
-    Sampler,
-    Sampling,
-    SamplingFile,
-    VideoGrid,
-    frames_for,
-    makers_advice,
-    timing_remarks,
-)
-from mev_wan.models.vocabulary import readable_advice
+from mev_wan.errors import InputError
+from mev_wan.models.adapters.lora import merged_lora
+from mev_wan.models.given import Given, Splice, is_image_model, read_picture
+from mev_wan.models.sampling import Sampling, VideoGrid, frames_for, timing_remarks
+from mev_wan.models.wan.conditioning import FrameConditioning
 from mev_wan.models.wan.context import Prompt
-from mev_wan.models.wan.samplers import make_scheduler, scheduler_shift
+from mev_wan.models.wan.loading import WanLoading
+from mev_wan.models.wan.samplers import FewStepScheduler, scheduler_for
 from mev_wan.models.wan.shortcuts import Shortcuts
-from mev_wan.models.wan.text import CutShort, TimelineEncoding
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-from mev_wan.models.wan.vae import decode_in_pieces, decode_pixels, decode_within_memory
+from mev_wan.models.wan.text import CutShort
+from mev_wan.models.wan.vae import decode_in_pieces, decode_pixels, decode_within_memory, to_pixels
 from mev_wan.models.window import TimeWindow
-from mev_wan.timeline import Timeline
-
-_SETTINGS = ("sampling", "flat", "base_name", "base_frames", "adapter_window", "_advice", "_own_scheduler", "_base")
+from mev_wan.timeline import Timeline, latent_frame_times
 
 logger = logging.getLogger(__name__)
 
@@ -53,175 +35,19 @@ logger = logging.getLogger(__name__)
 class MEVWanPipelineOutput(WanPipelineOutput):
     method: dict[str, Any] | None = None  # which self-attention, preset and binding made the frames
     cut_short: list[list[CutShort]] | None = None  # for each prompt, if the encoder cut any text short
+    splice: Splice | None = None  # with a given video: which frames are new, and which the latents hold
+
+    def pieces(self, vae: AutoencoderKLWan) -> list[Iterator[np.ndarray]]:
+        """Each video of an output of latents, as uint8 [t,H,W,3] pieces. A single one is decoded as it is read."""
+        pieces = decode_in_pieces(vae, self.frames)
+        videos: list[Iterator[np.ndarray]] = [(piece[0] for piece in pieces)]
+        if len(self.frames) > 1:
+            videos = [iter([video]) for video in np.concatenate(list(pieces), 1)]
+        return videos if self.splice is None else [self.splice.whole_take(video) for video in videos]
 
 
-class _BaseSettings(NamedTuple):
-    """What an adapter replaces, and unloading it brings back."""
-
-    sampling: Sampling
-    advice: dict[str, Any]
-    flat: bool
-    shift: float
-
-
-class MEVWanPipeline(TimelineEncoding):
+class MEVWanPipeline(WanLoading):
     """`pipe(timeline)` makes one video in which each event happens on time. A plain prompt gives stock's result."""
-
-    scheduler: SchedulerMixin
-
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        text_encoder: UMT5EncoderModel,
-        vae: AutoencoderKLWan,
-        scheduler: SchedulerMixin,
-        transformer: WanTransformer3DModel | None = None,
-        transformer_2: WanTransformer3DModel | None = None,
-        boundary_ratio: float | None = None,
-        expand_timesteps: bool = False,
-    ) -> None:
-        # No event branch until an adapter brings one: untrained, it would cost memory and ignore the events.
-        first, second = (
-            MEVWanTransformer3DModel.from_wan(model, event_preset=None)
-            if type(model) is WanTransformer3DModel
-            else model
-            for model in (transformer, transformer_2)
-        )
-        super().__init__(tokenizer, text_encoder, vae, scheduler, first, second, boundary_ratio, expand_timesteps)
-        model, shift = first or second, scheduler_shift(scheduler)
-        advice = {} if model is None else makers_advice(self.config, model.config, shift)
-        self._advice = readable_advice(advice, getattr(tokenizer, "backend_tokenizer", None))  # for timelines alone
-        self.sampling = Sampling(**self._advice)
-        self.base_frames = self.sampling.num_frames  # the length that the base was trained on
-        self.adapter_window: int | None = None  # latent frames, if the adapter was trained with a window
-        self.base_name = "this model"
-        self._own_scheduler = scheduler, PUBLISHED_SHIFT  # any other scheduler or shift is the user's choice
-        self._base: _BaseSettings | None = None
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> "MEVWanPipeline":
-        """Load "nano", or any stock Wan repo or folder, with the sampling defaults that it carries."""
-        hub_options = {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
-        folder = ModelFolder.find(pretrained_model_name_or_path, **hub_options)
-        stored = folder.stored
-        kwargs.setdefault("use_safetensors", True)
-        path = folder.fetch([part for part in COMPONENTS if part not in kwargs])
-        for part in {"transformer", "transformer_2"} - kwargs.keys():
-            if (path / part).is_dir() and "event_preset" in folder.config(part):  # diffusers loads only its own classes
-                dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
-                dtype = dtype.get(part, dtype.get("default")) if isinstance(dtype, dict) else dtype
-                kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
-        pipe = super().from_pretrained(str(path), **kwargs)
-        pipe._advice, pipe.flat, pipe.base_name = folder.advice, stored.flat, folder.name
-        pipe._advice = readable_advice(pipe._advice, getattr(pipe.tokenizer, "backend_tokenizer", None))
-        pipe.sampling = stored.sampling.replace(**pipe._advice)
-        pipe.base_frames, pipe.adapter_window = stored.base_frames or stored.sampling.num_frames, stored.window
-        pipe._own_scheduler = None if "scheduler" in kwargs else pipe.scheduler, folder.flow_shift
-        return pipe
-
-    @classmethod
-    def from_pipe(cls, pipeline: WanPipeline, **kwargs: Any) -> "MEVWanPipeline":
-        # diffusers would drop a transformer whose class is not exactly the one that `__init__` names.
-        transformers = {part: getattr(pipeline, part, None) for part in ("transformer", "transformer_2")}
-        pipe = super().from_pipe(pipeline, **transformers | kwargs)
-        if isinstance(pipeline, MEVWanPipeline):
-            for name in _SETTINGS:
-                setattr(pipe, name, getattr(pipeline, name))
-        return pipe
-
-    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
-        """The event adapter is saved as part of the model."""
-        if getattr(self.transformer, "peft_config", None):  # peft renames the weights, and they would not load again
-            raise InputError("merge the LoRA before saving the pipeline: pipe.fuse_lora(); pipe.unload_lora_weights()")
-        settings = self.sampling.replace(shift=self._chosen_shift())
-        advised = self._advised(settings)  # left out, so that they go on applying to timelines alone
-        stored = SamplingFile(
-            sampling=settings, flat=self.flat, base_frames=self.base_frames, window=self.adapter_window
-        )
-        left_out = {"sampling": advised if "guidance_scale" in advised else set()}
-        write_text(Path(save_directory) / FILENAME, stored.model_dump_json(indent=1, exclude=left_out) + "\n")
-        for part in ("transformer", "transformer_2"):
-            if getattr(self, part) is not None:  # the index may name only diffusers' own classes
-                self.register_to_config(**{part: ("diffusers", "WanTransformer3DModel")})
-        super().save_pretrained(save_directory, **kwargs)
-
-    def load_lora_weights(
-        self,
-        pretrained_model_name_or_path_or_dict: str | Path | dict[str, Tensor],
-        adapter_name: str | None = None,
-        hotswap: bool = False,
-        load_into_transformer_2: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """As stock's, but it reads more layouts, and applies every tensor or refuses the file."""
-        model = self.transformer_2 if load_into_transformer_2 else self.transformer
-        if model is None:
-            raise InputError(f"{self.base_name} has no second transformer")
-        source = pretrained_model_name_or_path_or_dict
-        path = None if isinstance(source, dict) else find_style(source, **kwargs)
-        tensors, settings = (source, {}) if isinstance(source, dict) else read_style(path)  # type: ignore[arg-type]
-        name = adapter_name or get_adapter_name(model)
-        with located(path or "the LoRA"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of an earlier style
-            style = fit_style(model, tensors, settings)
-            model.unfuse_qkv_projections()  # a fused copy would miss the LoRA
-            self.load_lora_into_transformer(style.factors, model, name, self, hotswap=hotswap)
-            model.style_offsets.add(model, name, style.offsets)
-
-    def load_event_adapter(self, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any) -> None:
-        """Load a folder, a Hub repo or "nano", in the place of any other adapter, and take on its sampling settings."""
-        folder, config = find_adapter(adapter, **hub_options)
-        load_adapter(self._experts, folder, config, self.base_name, allow_other_base)
-        self._base = self._base or _BaseSettings(self.sampling, self._advice, self.flat, self._own_scheduler[1])
-        self.flat, self.adapter_window = config.design.event_preset == "flat", config.design.window
-        self.use_settings(config.sampling or self._base.sampling, config.flow_shift or self._base.shift)
-        self._advice = {} if config.sampling else self._base.advice
-
-    def save_event_adapter(self, folder: str | Path) -> None:
-        """Write the adapter alone to a new folder, with the pipeline's sampling settings as they are now."""
-        first = self._experts[0]
-        config = AdapterConfig(
-            base=self.base_name,
-            base_shape={key: first.config[key] for key in SHAPE_KEYS},
-            design=design_of(first),
-            trained_on=first.event_trained_on,
-            flow_shift=scheduler_shift(self.scheduler),
-            sampling=self.sampling.replace(shift=self._chosen_shift()),
-        )
-        save_adapter(Path(folder).expanduser(), config, adapter_tensors(*self._experts))
-
-    def unload_event_adapter(self) -> None:
-        """Go back to the base model and its settings. Style LoRAs stay."""
-        for model in self._experts:
-            if getattr(model, "event_design", None) is not None:
-                remove_lora(model)
-                model.add_event_branch(None)
-                model.event_design = None
-        if self._base is not None:
-            self.use_settings(self._base.sampling, self._base.shift)
-            self._advice, self.flat, self.adapter_window, self._base = self._base.advice, self._base.flat, None, None
-
-    def use_settings(self, sampling: Sampling, flow_shift: float) -> None:
-        """A shift that the user has set on the scheduler stays."""
-        self.sampling, self._advice = sampling, {}
-        if self._chosen_shift() is None:
-            self.scheduler = make_scheduler(self.scheduler, None, flow_shift)
-            self._own_scheduler = self.scheduler, flow_shift
-
-    @property
-    def _experts(self) -> list[Any]:
-        """The transformer, or Wan2.2's two."""
-        return [model for model in (self.transformer, self.transformer_2) if model is not None]
-
-    def _chosen_shift(self) -> float | None:
-        """The scheduler's shift, if the user has set it. A scheduler of another class starts at 1 by itself."""
-        (own, own_shift), shift = self._own_scheduler, scheduler_shift(self.scheduler)
-        if type(self.scheduler) is not type(own):
-            return None if shift in (1, own_shift) and own is not None else shift
-        return None if self.scheduler is own and shift == own_shift else shift
-
-    def _advised(self, settings: Sampling) -> set[str]:
-        return {key for key, value in self._advice.items() if getattr(settings, key) == value}
 
     def __call__(
         self,
@@ -235,7 +61,13 @@ class MEVWanPipeline(TimelineEncoding):
         *,
         guidance_scale_2: float | None = None,
         shift: float | None = None,
-        sampler: Sampler | None = None,
+        sampler: str | None = None,
+        timesteps: Sequence[float] | None = None,
+        sampling: Sampling | None = None,
+        image: Any = None,
+        last_image: Any = None,
+        video: Any = None,
+        redo: int | tuple[float, float] | None = None,
         num_videos_per_prompt: int = 1,
         max_sequence_length: int | None = None,
         self_attention: str = "auto",
@@ -245,44 +77,45 @@ class MEVWanPipeline(TimelineEncoding):
         return_dict: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """`WanPipeline`'s arguments, with `self.sampling` as their defaults. A timeline sets the video's length.
+        """`WanPipeline`'s arguments, with `sampling` or else `self.sampling` as their defaults.
 
-        Guidance's unconditional pass sees the negative prompt and no events. `self_attention` is "dense", "windowed",
-        or "auto": windowed for a timeline past the trained length. The "fast" `preset` narrows the window and reuses
-        steps. `labels` name the prompts in messages.
+        A timeline sets the video's length. It starts from `image` or goes on from `video`; with `redo`, only that span
+        of the video is made again. Guidance's unconditional pass sees the negative prompt and no events.
+        `self_attention` is "dense", "windowed", or "auto": windowed for a timeline past the trained length. The "fast"
+        `preset` narrows the window and reuses steps. `labels` name the prompts in messages.
         """
         prompts: list[Any] = [] if prompt is None else [prompt] if isinstance(prompt, str | Timeline) else list(prompt)
         timelines = [item for item in prompts if isinstance(item, Timeline)]
-        if 0 < len(timelines) < len(prompts):
-            raise InputError("a batch holds timelines or plain prompts, not both")
-        if prompts and kwargs.get("prompt_embeds") is not None:
-            raise InputError("give a prompt or prompt_embeds, not both")
-        transformer = self._experts[0]
-        if not hasattr(transformer, "prepare"):
-            raise InputError("this pipeline needs MEVWanTransformer3DModel.from_wan(transformer, event_preset=None)")
+        transformer, given = self._experts[0], Given(image, last_image, video, redo)
+        self._check_call(prompts, timelines, negative_prompt, given, kwargs)
         grid = VideoGrid.from_configs({} if self.vae is None else self.vae.config, transformer.config)
-        if negative_prompt is not None and kwargs.get("negative_prompt_embeds") is not None:
-            raise InputError("give negative_prompt or negative_prompt_embeds, not both")
-        defaults = self.sampling
-        if not timelines:  # stock's call, without the makers' advice
-            defaults = Sampling(**defaults.model_dump(exclude=self._advised(defaults)))
+        # A plain prompt is stock's call, without the makers' advice.
+        plain = Sampling(**self.sampling.model_dump(exclude=self._advised(self.sampling)))
+        defaults = sampling or (self._timeline_defaults() if timelines else plain)
         settings = defaults.replace(
-            shift=self._chosen_shift() if shift is None else shift,
+            shift=shift if shift is not None or (sampling and sampling.shift) else self._chosen_shift(),
             sampler=sampler,
+            timesteps=None if timesteps is None else list(timesteps),
             guidance_scale_2=guidance_scale_2,
             height=height,
             width=width,
-            num_frames=frames_for(timelines, self.sampling.fps, grid, num_frames) if timelines else num_frames,
+            num_frames=frames_for(timelines, defaults.fps, grid, num_frames) if timelines else num_frames,
             num_inference_steps=num_inference_steps,
             guidance_scale=guidance_scale,
             max_sequence_length=max_sequence_length,
         )
-        grid.check(settings)
+        grid.check(settings, any_length=video is not None)
+        trained = self.adapter_window or grid.latent_frames(max(self.base_frames, self.sampling.num_frames))
+        splice = None
+        if video is not None:
+            splice = Splice.plan(given, next(iter(timelines), None), settings, grid.frame_stride, trained)
+        denoised = settings if splice is None else settings.replace(num_frames=len(splice.excerpt))
+        grid.check(denoised)
         # A plain prompt is stock's call at any length, unless a window is asked for.
         as_stock = not (timelines or self.adapter_window) and (self_attention, preset) == ("auto", "exact")
-        trained = self.adapter_window or grid.latent_frames(max(self.base_frames, self.sampling.num_frames))
-        frames = grid.latent_frames(settings.num_frames)
+        frames = grid.latent_frames(denoised.num_frames)
         shortcuts = Shortcuts.choose("dense" if as_stock else self_attention, preset, frames, trained)
+        pictures = [read_picture(picture, settings) for picture in (image, last_image) if picture is not None]
 
         labels = labels or [f"prompt {number}" for number in range(1, len(prompts) + 1)]
         for label, timeline in zip(labels, [] if self.flat else timelines, strict=False):
@@ -300,51 +133,105 @@ class MEVWanPipeline(TimelineEncoding):
             for label, texts in zip(labels, cut, strict=True):
                 for text in texts:
                     logger.warning("%s: %s", label, text)
-        timed = bool(timelines) and not self.flat
+        if splice is not None and isinstance(timed := embeddings[0], Prompt):
+            seconds = latent_frame_times(denoised.num_frames, settings.fps, grid.frame_stride)
+            times = torch.tensor(seconds + splice.excerpt.start / settings.fps).to(timed.text.device, torch.float32)
+            embeddings[0] = timed._replace(frame_times=times.expand(len(timed.text), -1))
 
+        kwargs |= {"negative_prompt": negative_prompt, "num_videos_per_prompt": num_videos_per_prompt}
+        conditioning = self._conditioning(pictures, splice, denoised.num_frames, frames)
+        latents = self._denoise(embeddings, denoised, shortcuts, conditioning, kwargs)
+        branch = "adapter" if transformer.config.event_preset else "training-free"
+        method = shortcuts.describe() | {"binding": branch if timelines and not self.flat else "flat"}
+        output = MEVWanPipelineOutput(latents, method, cut if any(cut) else None, splice)
+        if output_type != "latent":
+            pixels = decode_within_memory(self.vae, lambda vae: _pixels(vae, output))
+            output.frames = self.video_processor.postprocess_video(pixels, output_type=output_type)
+            self.maybe_free_model_hooks()
+        return output if return_dict else (output.frames,)
+
+    def stream(self, prompt: Timeline | str, **options: Any) -> Iterator[np.ndarray]:
+        """One video as uint8 [t,H,W,3] pieces, decoded as they are read, in memory that does not grow with them."""
+        yield from self(prompt, output_type="latent", **options).pieces(self.vae)[0]
+        self.maybe_free_model_hooks()
+
+    def prepare_latents(self, batch_size: int, num_channels_latents: int, *args: Any, **kwargs: Any) -> Tensor:
+        """An image model's extra input channels are no noise. A schedule that starts below 1000 has less of it."""
+        noise = super().prepare_latents(batch_size, self._experts[0].config.out_channels, *args, **kwargs)
+        return noise * self.scheduler.sigmas[0].item() if isinstance(self.scheduler, FewStepScheduler) else noise
+
+    @classmethod
+    def _class_for(cls, transformer_config: dict[str, Any]) -> Any:
+        return MEVWanImagePipeline if cls is MEVWanPipeline and transformer_config.get("image_dim") else cls
+
+    def _check_call(
+        self, prompts: list[Any], timelines: list[Timeline], negative: Any, given: Given, kwargs: dict[str, Any]
+    ) -> None:
+        if 0 < len(timelines) < len(prompts):
+            raise InputError("a batch holds timelines or plain prompts, not both")
+        if prompts and kwargs.get("prompt_embeds") is not None:
+            raise InputError("give a prompt or prompt_embeds, not both")
+        if negative is not None and kwargs.get("negative_prompt_embeds") is not None:
+            raise InputError("give negative_prompt or negative_prompt_embeds, not both")
+        if not hasattr(self._experts[0], "prepare"):
+            raise InputError("this pipeline needs MEVWanTransformer3DModel.from_wan(transformer, event_preset=None)")
+        if isinstance(given.redo, int) and len(timelines) > 1:
+            raise InputError("with several timelines, give redo in seconds")
+        given.check(self.base_name, self.config, self._experts[0].config, self.takes_given_frames)
+
+    @torch.no_grad()
+    def _conditioning(
+        self, pictures: list[np.ndarray], splice: Splice | None, num_frames: int, latent_frames: int
+    ) -> FrameConditioning | None:
+        if splice is not None:
+            return FrameConditioning.of_splice(self.vae, splice)
+        if is_image_model(self._experts[0].config):
+            return FrameConditioning.of_channels(self.vae, pictures, num_frames)
+        if pictures:
+            return FrameConditioning.of_frames(self.vae, pictures[0][None], range(1, latent_frames), latent_frames)
+        return FrameConditioning() if self.config.expand_timesteps else None
+
+    def _denoise(
+        self,
+        embeddings: list[Any],
+        settings: Sampling,
+        shortcuts: Shortcuts,
+        conditioning: FrameConditioning | None,
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        """Stock's loop, with this call's text, scheduler, window and given frames in place."""
+        timed = isinstance(embeddings[0], Prompt)
         if shortcuts.window is not None:
-            timing = embeddings[0][1:3] if isinstance(embeddings[0], Prompt) else (None, None)
-            window = TimeWindow.anchored(shortcuts.window, *timing)
+            window = TimeWindow.anchored(shortcuts.window, *(embeddings[0][1:3] if timed else (None, None)))
             kwargs["attention_kwargs"] = {"window": window} | (kwargs.get("attention_kwargs") or {})
 
         # A callback may change the text or a LoRA between steps, so with one, nothing is kept or merged.
-        callback = kwargs.get("callback_on_step_end")
-        for name, given in zip(("prompt_embeds", "negative_prompt_embeds"), embeddings, strict=True):
-            if callback is None and given is not None:
-                given = transformer.prepare(*given[:3]) if isinstance(given, Prompt) else transformer.prepare(given)
-            kwargs[name] = given
+        callback, prepare = kwargs.get("callback_on_step_end"), self._experts[0].prepare
+        for name, text in zip(("prompt_embeds", "negative_prompt_embeds"), embeddings, strict=True):
+            if callback is None and text is not None:
+                text = prepare(*text[:3]) if isinstance(text, Prompt) else prepare(text)
+            kwargs[name] = text
         if callback is not None and timed:
             asked = getattr(callback, "tensor_inputs", kwargs.get("callback_on_step_end_tensor_inputs", ["latents"]))
             kwargs["callback_on_step_end"] = _showing_plain_text(callback)
             kwargs["callback_on_step_end_tensor_inputs"] = [*asked, "prompt_embeds"]
         merge = callback is None and "scale" not in (kwargs.get("attention_kwargs") or {})
         with ExitStack() as stack:
-            stack.enter_context(self._sampling_with(settings))
+            stack.enter_context(self._sampling_with(settings, kwargs.get("generator")))
             for model, own in self._stages(settings.num_inference_steps):
                 if merge:
                     stack.enter_context(merged_lora(model, self._execution_device))
+                if conditioning is not None:
+                    stack.enter_context(model.register_forward_pre_hook(conditioning, with_kwargs=True))
                 stack.enter_context(shortcuts.reusing_steps(model, own, settings.num_inference_steps))
-            kwargs |= {"negative_prompt": negative_prompt, "num_videos_per_prompt": num_videos_per_prompt}
-            video = super().__call__(**settings.stock_options, output_type="latent", **kwargs).frames
-        if output_type != "latent":
-            pixels = decode_within_memory(self.vae, lambda vae: decode_pixels(vae, video))
-            video = self.video_processor.postprocess_video(pixels, output_type=output_type)
-            self.maybe_free_model_hooks()
-        branch = "adapter" if transformer.config.event_preset else "training-free"
-        method = shortcuts.describe() | {"binding": branch if timed else "flat"}
-        return MEVWanPipelineOutput(video, method, cut if any(cut) else None) if return_dict else (video,)
-
-    def stream(self, prompt: Timeline | str, **options: Any) -> Iterator[np.ndarray]:
-        """One video as uint8 [t,H,W,3] pieces, decoded as they are read, in memory that does not grow with them."""
-        latents = self(prompt, output_type="latent", **options).frames
-        yield from (piece[0] for piece in decode_in_pieces(self.vae, latents))
-        self.maybe_free_model_hooks()
+            latents = super().__call__(**settings.stock_options, output_type="latent", **kwargs).frames
+        return latents if conditioning is None else conditioning.hold(latents)
 
     @contextmanager
-    def _sampling_with(self, settings: Sampling) -> Iterator[None]:
+    def _sampling_with(self, settings: Sampling, generator: Any) -> Iterator[None]:
         """Stock's loop reads `self.scheduler`, so this call's own stands there while it runs."""
         kept = self.scheduler
-        self.scheduler = make_scheduler(kept, settings.sampler, settings.shift)
+        self.scheduler = scheduler_for(kept, settings, generator)
         try:
             yield
         finally:
@@ -358,6 +245,44 @@ class MEVWanPipeline(TimelineEncoding):
             switch = int((self.scheduler.timesteps >= ratio * self.scheduler.config.num_train_timesteps).sum())
         stages = (self.transformer, range(switch)), (self.transformer_2, range(switch, steps))
         return [(model, own) for model, own in stages if model is not None and own]
+
+
+class MEVWanImagePipeline(MEVWanPipeline):
+    """For Wan2.1's image models, which also read the picture through CLIP. `MEVWanPipeline`'s loaders choose it."""
+
+    model_cpu_offload_seq = "text_encoder->image_encoder->transformer->transformer_2->vae"
+    _optional_components: ClassVar = ["transformer_2"]
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        text_encoder: UMT5EncoderModel,
+        vae: AutoencoderKLWan,
+        scheduler: SchedulerMixin,
+        image_processor: ImageProcessingMixin,
+        image_encoder: PreTrainedModel,
+        transformer: WanTransformer3DModel,
+        transformer_2: WanTransformer3DModel | None = None,
+        boundary_ratio: float | None = None,
+        expand_timesteps: bool = False,
+    ) -> None:
+        models = transformer, transformer_2
+        super().__init__(tokenizer, text_encoder, vae, scheduler, *models, boundary_ratio, expand_timesteps)
+        self.register_modules(image_processor=image_processor, image_encoder=image_encoder)
+
+    @torch.no_grad()
+    def _conditioning(
+        self, pictures: list[np.ndarray], splice: Splice | None, num_frames: int, latent_frames: int
+    ) -> FrameConditioning:
+        pixels = self.image_processor(images=pictures, return_tensors="pt").to(self._execution_device)
+        embeds = self.image_encoder(**pixels, output_hidden_states=True).hidden_states[-2]
+        return FrameConditioning.of_channels(self.vae, pictures, num_frames)._replace(image_embeds=embeds)
+
+
+def _pixels(vae: AutoencoderKLWan, output: MEVWanPipelineOutput) -> Tensor:
+    if output.splice is None:
+        return decode_pixels(vae, output.frames)
+    return to_pixels(np.stack([np.concatenate(list(video)) for video in output.pieces(vae)]))
 
 
 def _showing_plain_text(callback: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

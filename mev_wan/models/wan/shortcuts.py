@@ -14,6 +14,7 @@ from mev_wan.models.sampling import MAX_WINDOW
 SELF_ATTENTIONS = ("auto", "dense", "windowed")
 PRESETS = ("exact", "fast")
 EXACT_SHARE = 0.2  # of the steps: the first ones settle the layout, so `fast` computes them all
+FEW_STEPS = 8  # with no more than these, every step differs too much from the last to be reused
 REUSED_STEPS = 2  # after each computed one
 
 
@@ -42,7 +43,7 @@ class Shortcuts(NamedTuple):
 
         `own` are the steps that this transformer takes.
         """
-        if self.preset != "fast" or transformer.is_cache_enabled:
+        if self.preset != "fast" or steps <= FEW_STEPS or transformer.is_cache_enabled:
             yield
             return
         ratios = torch.ones(steps)

@@ -129,7 +129,10 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             require("gguf", "quantised")
             dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
             kwargs.setdefault("quantization_config", GGUFQuantizationConfig(compute_dtype=dtype))
-        return cls.from_wan(WanTransformer3DModel.from_single_file(str(path), **kwargs), event_preset)
+        try:
+            return cls.from_wan(WanTransformer3DModel.from_single_file(str(path), **kwargs), event_preset)
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            raise InputError(f"{path}: not a transformer for this model ({str(error).splitlines()[0]})") from None
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "MEVWanTransformer3DModel":

@@ -1,0 +1,128 @@
+import shutil
+
+import pytest
+import torch
+from diffusers import WanPipeline
+from safetensors.torch import save_file
+
+from mev_wan import InputError, MEVWanPipeline, generate
+from mev_wan.generation.record import read_record
+from mev_wan.models.few_steps import recognise
+from mev_wan.models.sampling import Sampling
+from tests.fixtures import edit_json, relative_error
+from tests.models.wan.test_pipeline import TIMELINE
+
+SIZE = {"height": 16, "width": 32, "num_frames": 5}
+PUBLISHED = {
+    "fastwan": ([1000, 757, 522], True),
+    "causvid": ([1000, 757, 522], True),
+    "rcm": ([987.7, 933.8, 852.9, 609.0], True),
+    "self-forcing": ([1000, 937.5, 833.333, 625], True),
+    "lightx2v": ([1000, 937.5, 833.333, 625], False),
+}
+
+
+@pytest.fixture
+def pipe(stock_folder):
+    return MEVWanPipeline.from_pretrained(stock_folder)
+
+
+def latents(pipe, prompt, seeds=(1,), **options):
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    return pipe([prompt] * len(seeds), generator=generators, output_type="latent", **SIZE | options).frames
+
+
+def passes(pipe, prompt, **options):
+    seen = []
+    with pipe.transformer.register_forward_pre_hook(lambda _, a, k: seen.append(k["timestep"]), with_kwargs=True):
+        latents(pipe, prompt, **options)
+    return torch.cat(seen).flatten().tolist()
+
+
+def write_lora(path):
+    name = "transformer.blocks.0.attn1.to_q.lora_{}.weight"
+    save_file({name.format("A"): torch.randn(2, 32), name.format("B"): torch.randn(32, 2)}, path)
+    return path
+
+
+@torch.no_grad()
+def naive_loop(stock, timesteps, renoise):
+    text, generator = stock.encode_prompt("a hill", max_sequence_length=512)[0], torch.Generator().manual_seed(1)
+    sigmas = [t / 1000 for t in timesteps]
+    x = sigmas[0] * torch.randn(1, 16, 2, 2, 4, generator=generator)
+    for now, later in zip(sigmas, [*sigmas[1:], 0], strict=True):
+        v = stock.transformer(x, torch.tensor([1000 * now]), text).sample
+        noise = torch.randn(x.shape, generator=generator)
+        x = (1 - later) * (x - now * v) + later * noise if renoise else x + (later - now) * v
+    return x
+
+
+def test_each_schedule_is_a_naive_loop_on_stock_wan(pipe, stock_folder):
+    stock = WanPipeline.from_pretrained(stock_folder)
+    for name, published in PUBLISHED.items():
+        assert relative_error(latents(pipe, "a hill", sampler=name), naive_loop(stock, *published)) < 1e-4, name
+    own = latents(pipe, "a hill", timesteps=[900, 300], guidance_scale=1)
+    assert relative_error(own, naive_loop(stock, [900, 300], False)) < 1e-4
+    even = latents(pipe, "a hill", sampler="renoise", num_inference_steps=4, shift=5, guidance_scale=1)
+    assert relative_error(even, naive_loop(stock, *PUBLISHED["self-forcing"])) < 1e-4
+
+
+def test_a_seed_repeats_whatever_else_is_in_the_batch(pipe):
+    together = latents(pipe, TIMELINE, (1, 2), sampler="fastwan")
+    assert relative_error(together[1:], latents(pipe, TIMELINE, (2,), sampler="fastwan")) < 1e-5
+
+
+def test_few_steps_are_unguided_and_never_reused(pipe):
+    assert passes(pipe, TIMELINE, sampler="fastwan") == pytest.approx([1000, 757, 522])
+    assert torch.equal(*(latents(pipe, TIMELINE, sampler="rcm", preset=preset) for preset in ("fast", "exact")))
+
+
+def test_other_choices_bend_a_schedule():
+    fast = Sampling().replace(sampler="fastwan")
+    assert fast.replace(num_inference_steps=6).timesteps == (1000, 878.5, 757, 639.5, 522, 261)
+    assert fast.replace(sampler="unipc").timesteps is None
+    assert Sampling().replace(sampler="rcm", guidance_scale=2).guidance_scale == 2
+    for changes, message in (
+        ({"timesteps": [500, 700]}, "must fall"),
+        ({"timesteps": [1000, float("nan")]}, "finite"),
+        ({"timesteps": [1000, 500], "num_inference_steps": 3}, "2 timesteps are not 3 steps"),
+        ({"timesteps": [1000], "sampler": "unipc"}, "euler or renoise"),
+        ({"sampler": "fast"}, "fastwan"),
+    ):
+        with pytest.raises(InputError, match=message):
+            Sampling().replace(**changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [
+        ("FastVideo/FastWan2.1-T2V-1.3B-Diffusers", "fastwan"),
+        ("Wan21_CausVid_bidirect2_T2V_1_3B_lora_rank32.safetensors", "causvid"),
+        ("Wan_2_1_T2V_1_3B_480p_rCM_lora_average_rank_64_bf16.safetensors", "rcm"),
+        ("Wan21_T2V_14B_lightx2v_cfg_step_distill_lora_rank32.safetensors", "lightx2v"),
+        ("Wan2_1_self_forcing_dmd_1_3B_lora_rank_32_fp16.safetensors", "self-forcing"),
+        ("fastwan/arcmage.safetensors", None),
+    ],
+)
+def test_published_names_are_known(name, schedule):
+    assert recognise(name).get("timesteps") == (pytest.approx(PUBLISHED[schedule][0]) if schedule else None)
+
+
+def test_a_distilled_lora_sets_a_timelines_steps_while_it_is_active(pipe, tmp_path):
+    pipe.sampling = pipe.sampling.replace(num_inference_steps=1)
+    pipe.load_lora_weights(write_lora(tmp_path / "my_causvid.safetensors"))
+    assert passes(pipe, TIMELINE) == pytest.approx([1000, 757, 522])
+    assert len(passes(pipe, "a hill")) == 2
+    pipe.unload_lora_weights()
+    assert len(passes(pipe, TIMELINE)) == 2
+
+
+def test_generate_needs_no_flags_and_its_record_remakes_the_video(stock_folder, tmp_path):
+    model = shutil.copytree(stock_folder, tmp_path / "renamed")
+    edit_json(model / "model_index.json", _class_name="WanDMDPipeline")
+    lora = write_lora(tmp_path / "rCM.safetensors")
+    for name, options, first in (("a", {}, 757), ("b", {"lora": lora}, 933.8), ("c", {"lora": f"{lora}:0.2"}, 757)):
+        generate(TIMELINE, tmp_path / f"{name}.mp4", model=model, **SIZE, **options)
+        settings = read_record(tmp_path / f"{name}.json").settings
+        assert (settings.timesteps[1], settings.guidance_scale) == (first, 1)
+    assert generate(tmp_path / "b.json", tmp_path / "again.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
