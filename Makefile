@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint install
 
-demo: install
+demo: $(BIN)/mev-wan
 	$(BIN)/mev-wan demo
 
 test: install
@@ -17,6 +17,10 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(VENV)/installed
+
+$(BIN)/mev-wan:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e .
 
 # A torch that is already in the environment stays, so install a ROCm or CPU build there first if you want one.
 $(VENV)/installed: pyproject.toml

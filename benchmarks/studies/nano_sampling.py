@@ -1,4 +1,4 @@
-"""How each way of sampling scores on nano: binding without training, long takes, and the fast preset.
+"""How each way of sampling scores on nano: binding without training, few steps, long takes and given frames.
 
 python -m benchmarks.studies.nano_sampling
 """
@@ -17,6 +17,7 @@ from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import judge, score, track_ball
 from mev_wan.toy.pixel_judge import JUMP
+from mev_wan.toy.seams import NEW_FRAMES, score_seams
 
 
 class Row(NamedTuple):
@@ -25,10 +26,12 @@ class Row(NamedTuple):
     self_attention: str = "auto"
     preset: str = "exact"
     events: int | None = None  # by default, as many to a second as in training
+    model: str = "nano"
 
 
 ROWS = [
     *(Row(binding) for binding in ("flat", "training-free", "adapter")),
+    *(Row(binding, model="nano-turbo") for binding in ("flat", "training-free", "adapter")),
     *(Row(binding, preset="fast") for binding in ("training-free", "adapter")),
     *(Row(binding, 197, mode) for binding in ("training-free", "adapter") for mode in ("dense", "windowed")),
     Row("adapter", 197, preset="fast"),
@@ -49,7 +52,7 @@ def timelines(row: Row, count: int, seed: int) -> list[Timeline]:
 
 
 def measure(row: Row, count: int, seed: int) -> str:
-    pipe = load_pipeline(ModelFolder.find("nano"))
+    pipe = load_pipeline(ModelFolder.find(row.model))
     pipe.flat = row.binding == "flat"
     if row.binding == "adapter":
         pipe.load_event_adapter("nano")
@@ -59,7 +62,7 @@ def measure(row: Row, count: int, seed: int) -> str:
     result = score([judge(frames, requests[index].timeline) for index, frames in videos.items()])
     moves = np.linalg.norm(np.diff([track_ball(frames).centres for frames in videos.values()], axis=1), axis=2)
     figures = f"{result.right_frames:.1%}", f"{result.tga:.3f}", f"{(moves > JUMP).mean():.1%}"
-    return f"| {' | '.join(map(str, [*row[:4], count, *figures]))} |"
+    return f"| {' | '.join(map(str, [row.model, *row[:4], count, *figures]))} |"
 
 
 def main() -> None:
@@ -67,11 +70,17 @@ def main() -> None:
     parser.add_argument("--timelines", type=int, default=128, help="at 49 frames; longer takes get as many frames")
     parser.add_argument("--seed", type=int, default=0, help="of the draw of timelines")
     arguments = parser.parse_args()
-    print("| binding | frames | self-attention | preset | videos | right frames | TGA | frames with a jump |")
-    print("|---" * 8 + "|")
+    print("| model | binding | frames | self-attention | preset | videos | right frames | TGA | frames with a jump |")
+    print("|---" * 9 + "|")
     for row in ROWS:
         count = max(1, round(arguments.timelines * world.NUM_FRAMES / row.frames))
         print(measure(row, count, arguments.seed), flush=True)
+    pipe = load_pipeline(ModelFolder.find("nano"))
+    pipe.load_event_adapter("nano")
+    print("\n| given | right frames | of the new ones | seams with a jump |\n" + "|---" * 4 + "|")
+    for mode in NEW_FRAMES:
+        scores = score_seams(pipe, world.held_out_timelines(arguments.timelines, arguments.seed), mode)
+        print(f"| {mode} | {' | '.join(f'{share:.1%}' for share in scores)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -204,7 +204,8 @@ def test_a_frame_budget():
 
 
 def test_scores_hold_what_is_written_today():
-    from benchmarks.studies.ablations import table
+    from benchmarks.studies.ablations import right_frames
 
     assert Score(**document("scores.json")["flat"]) == Score(149 / 196, 15 / 16)
-    assert "| run | 0.051 (0.051–0.051) | 0.000" in table({"run": [document("ablation-score.json")]})
+    Path("ablation-score.json").rename("score-1.json")
+    assert right_frames(None, None, 1, Path()) == pytest.approx(0.051, abs=1e-3)

@@ -19,6 +19,7 @@ from mev_wan.toy import world
 from mev_wan.toy.experiment import make_cache, train_on
 from mev_wan.toy.nano.text import make_tokenizer, train_text_encoder
 from mev_wan.toy.nano.transformer import FLOW_SHIFT, train_transformer
+from mev_wan.toy.nano.turbo import distil
 from mev_wan.toy.nano.vae import train_vae
 
 SAMPLING = Sampling(
@@ -39,6 +40,7 @@ class Budget(NamedTuple):
     transformer_steps: int = 12000
     adapter_takes: int = 6144
     adapter_steps: int = 7000
+    turbo_steps: int = 2000
 
 
 def build_nano(out: Path, budget: Budget) -> None:
@@ -49,6 +51,7 @@ def build_nano(out: Path, budget: Budget) -> None:
     with atomic_path(out) as draft:
         save_base(draft, tokenizer, text_encoder, vae, transformer)
         add_shipped_adapter(draft, budget)
+        distil(draft, budget.turbo_steps, _seeded(2))
 
 
 def build_one_event_base(out: Path, steps: int) -> None:
