@@ -15,6 +15,7 @@ OTHER_SIZES = [size for size in product(FRAMES, EVENTS) if size != (81, 5)]
 LONG_TAKE = Trial(case="long_step", frames=961, events=21, layers=3)
 CPU_GROWTH = LONG_TAKE.but(case="growth", height=128, width=128, layers=1)
 CPU_BINDING = Trial(case="binding", height=128, width=128, layers=2)
+CPU_DECODE = Trial(case="decode", frames=9, height=96, width=128)
 FORWARD_TFLOP = {17: 33, 81: 293, 161: 940, 241: 1946}  # Wan 1.3B at 480×832
 
 
@@ -35,6 +36,7 @@ def gpu() -> list[Trial]:
         *(op.but(backward=backward, compiled=True, repeats=20, estimate=18) for backward in PASSES),
         layer.but(repeats=20),
         layer.but(case="layer_call", repeats=20),
+        Trial(case="decode", warmups=1, repeats=2, estimate=15),
         Trial(case="startup", warmups=1, repeats=3, estimate=16),
         whole_model("guided_step", compiling=15),
         whole_model("lora_step", compiling=40),
@@ -47,6 +49,7 @@ def gpu() -> list[Trial]:
         *(Trial(case="window", frames=481, backward=b, compiled=True, repeats=3, estimate=14) for b in PASSES),
         layer.but(backward=True),
         *(attention.but(backward=backward, estimate=3) for backward in PASSES),
+        Trial(case="encode", warmups=1, repeats=2, estimate=12),
         whole_model("forward"),
         *(Trial(case=name, backward=b, compiled=True, estimate=2) for name in FUSIONS for b in PASSES),
         whole_model("generate", repeats=2),
@@ -77,6 +80,7 @@ def quick() -> list[Trial]:
         short.but(case="guided_step", estimate=85),
         short.but(case="forward", estimate=40),
         Trial(case="layer", warmups=1, repeats=3, estimate=28),
+        CPU_DECODE.but(warmups=1, repeats=3, estimate=45),
         short.but(case="layer_call", repeats=15, estimate=4),
         medium.but(compiled=True, warmups=2, estimate=25),
         Trial(case="startup", warmups=1, repeats=5, estimate=12),
@@ -88,6 +92,7 @@ def quick() -> list[Trial]:
         *(short.but(case="layer", backward=backward) for backward in PASSES),
         *(medium.but(case="self_attention", frames=17, backward=backward) for backward in PASSES),
         *(medium.but(case=name, compiled=True, warmups=2) for name in FUSIONS),
+        CPU_DECODE.but(case="encode", warmups=1, repeats=3, estimate=25),
         short.but(case="window", frames=481, estimate=15),
         LONG_TAKE.but(frames=481, height=128, width=128, layers=1, warmups=1, repeats=2, estimate=45),
         short.but(case="fast", frames=81, height=64, width=64, layers=1, repeats=1, estimate=20),

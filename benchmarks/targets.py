@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from benchmarks.cases.model import FLAT, LONG, SHORT
 from benchmarks.cases.startup import HELP, LAYERS, TORCH
-from benchmarks.suites import CPU_BINDING, CPU_GROWTH, LONG_TAKE
+from benchmarks.suites import CPU_BINDING, CPU_DECODE, CPU_GROWTH, LONG_TAKE
 from mev_wan.diagnostics.bench.contest import OURS, OURS_COMPILED, STOCK, STOCK_COMPILED
 from mev_wan.diagnostics.bench.layer import BOUND
 from mev_wan.diagnostics.bench.op import DENSE_MASK, FOLDED_SDPA
@@ -119,6 +119,8 @@ def _targets() -> list[Target]:
         ]
     return [
         *rows,
+        Target("Decoding: speed against stock's float32", gpu, Trial(case="decode"), speed, "≥", 2),
+        Target("CPU, 96×128×9: decoding's speed against stock", cpu, CPU_DECODE, speed, "≥", 1.2),
         Target("481 frames: speed against dense stock", gpu, LONG_TAKE.but(frames=481), speed, "≥", 4),
         Target("961 frames: speed against dense stock", gpu, LONG_TAKE, speed, "≥", 7),
         Target("The fast preset: speed against stock", gpu, Trial(case="fast"), speed, "≥", 3),

@@ -43,6 +43,8 @@ CASES = {
     "growth": SuiteCase("A guided step at ten times the length", f"{_SUITE}.model:growth", _WHOLE_MODEL),
     "fast": SuiteCase("A step of the fast preset", f"{_SUITE}.model:fast", _WHOLE_MODEL),
     "lora_step": SuiteCase("A LoRA training step", f"{_BENCH}.steps:lora_step", _WHOLE_MODEL),
+    "decode": SuiteCase("Decoding", f"{_SUITE}.vae:decode"),
+    "encode": SuiteCase("Encoding", f"{_SUITE}.vae:encode"),
     "generate": SuiteCase("Generating a video", f"{_BENCH}.video:contest", _WHOLE_MODEL),
     "startup": SuiteCase("Start-up", f"{_SUITE}.startup:contest", ()),
 }

@@ -128,7 +128,7 @@ def lora_step(trial: Trial, rig: Rig) -> Contest:
     latents, text = inputs.latents(trial, rig), inputs.padded_text(rig)
     events, times = inputs.event_condition(trial, rig, rig.widths.text), inputs.frame_times(trial, rig)
 
-    def workload(model: Any, **conditions: object) -> Workload:
+    def workload(model: Any, find_loss: Callable[[], Tensor]) -> Workload:
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
         for weight in trainable:
             weight.data = weight.data.float()
@@ -136,28 +136,35 @@ def lora_step(trial: Trial, rig: Rig) -> Contest:
         optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
 
         def run() -> Outputs:
-            flow = sample_flow(latents, SHIFT)
-            with torch.autocast(rig.device.type, torch.bfloat16, enabled=rig.dtype == torch.bfloat16):
-                prediction = model(flow.noisy.to(rig.dtype), flow.timestep, text, **conditions).sample
-            loss = mse_loss(prediction.float(), flow.velocity)
+            with torch.autocast(rig.device.type, rig.dtype, enabled=rig.dtype != torch.float32):
+                loss = find_loss()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             return [loss.detach()]
 
-        return Workload(run, (model, optimizer, latents, text, conditions))
+        return Workload(run, (model, optimizer, latents, text))
 
     def ours(model: Any) -> Workload:
+        from mev_wan.training.data import EventBatch  # Lightning takes seconds to import, and only this case needs it
+        from mev_wan.training.module import EventFlowMatching
+
         add_adapter(model, design)
-        return workload(model, events=events, frame_times=times)
+        module = EventFlowMatching(model, shift=SHIFT, drop_conditions=0)  # a dropped sample would be quicker
+        return workload(model, functools.partial(module.loss, EventBatch(latents, text, events, times)))
 
     def stock(model: Any) -> Workload:
         lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(LORA_TARGETS))
         model.requires_grad_(False).add_adapter(lora)
-        return workload(model)
+
+        def find_loss() -> Tensor:
+            flow = sample_flow(latents, SHIFT)
+            return mse_loss(model(flow.noisy.to(rig.dtype), flow.timestep, text).sample.float(), flow.velocity)
+
+        return workload(model, find_loss)
 
     note = (
         f"Forward, backward and fused AdamW, with checkpointing and a float32 LoRA of rank {design.lora_rank} on the "
-        "same projections. Ours also trains the event branch; stock has no events."
+        "same projections. Ours is EventFlowMatching's loss with the default adapter; stock has no events."
     )
     return Contest(model_contenders(trial, rig, ours, stock), note=note)

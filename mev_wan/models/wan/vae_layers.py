@@ -2,7 +2,7 @@
 
 Activations stay channels-last, as [B,T,H,W,C], which convolutions and norms both prefer. A causal convolution's input
 is written straight into the buffer that holds its history, and the convolution pads the picture itself. An upsampling
-is folded into the convolution after it.
+is folded into the convolution after it. On a CPU, where products are the whole cost, Winograd's method saves a third.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mev_wan.models.offload import is_hooked
 
 HISTORY = 2  # earlier frames that a causal convolution reads
+WINOGRAD_CHANNELS = 64  # with fewer, its extra sums cost more than the products that it saves
 
 
 def is_plain(coder: nn.Module) -> bool:
@@ -52,8 +53,9 @@ class FastCoder(nn.Module):
 
     def weights(self, conv: Any, change: Callable[[Tensor], Tensor] = lambda weight: weight) -> tuple[Tensor, Tensor]:
         if conv not in self.copies:
-            layout = torch.channels_last_3d if conv.weight.ndim == 5 else torch.channels_last
-            self.copies[conv] = change(conv.weight).to(self.dtype, memory_format=layout), conv.bias.to(self.dtype)
+            weight = change(conv.weight)
+            layout = torch.channels_last_3d if weight.ndim == 5 else torch.channels_last
+            self.copies[conv] = weight.to(self.dtype, memory_format=layout), conv.bias.to(self.dtype)
         return self.copies[conv]
 
 
@@ -103,7 +105,27 @@ class _Chunk:
         if self.histories[place] is None:
             self.histories[place] = torch.empty_like(frames[:, :HISTORY])
         self.histories[place].copy_(frames[:, -HISTORY:])
+        wide = min(conv.in_channels, conv.out_channels) >= WINOGRAD_CHANNELS and conv.kernel_size == (3, 3, 3)
+        if wide and x.is_cpu and x.element_size() >= 4:  # in half precision it would round too much
+            return self._winograd(conv, frames)
         return self._conv3d(conv, frames)
+
+    def _winograd(self, conv: Any, frames: Tensor) -> Tensor:
+        """F(2,3) along time, for one frame or an even number: two frames take four 2D convolutions in place of six."""
+        count = frames.shape[1] - HISTORY
+        weights, bias = self.weights(conv, _winograd_taps)
+        taps = weights.chunk(4)
+
+        def product(x: Tensor, tap: int) -> Tensor:  # the second product goes into both frames, so it adds the bias
+            return _each_frame(lambda y: F.conv2d(y, taps[tap], bias if tap == 1 else None, padding=1), x)
+
+        d0, d1, d2, d3 = (frames[:, first : first + count : 2] for first in range(4))
+        m0, m1, m2 = product(d0 - d2, 0), product(d1 + d2, 1), product(d2 - d1, 2)
+        out = m0.new_empty(len(m0), count, *m0.shape[2:])
+        torch.add(m0.add_(m1), m2, out=out[:, 0::2])
+        if count > 1:
+            torch.sub(m1.sub_(m2), product(d1 - d3, 3), out=out[:, 1::2])
+        return out
 
     def _run_all(self, blocks: Any, x: Tensor) -> Tensor:
         for block in blocks:
@@ -135,6 +157,12 @@ class _Chunk:
 
 def _each_frame(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return function(x.flatten(0, 1).movedim(-1, 1)).movedim(1, -1).contiguous().unflatten(0, x.shape[:2])
+
+
+def _winograd_taps(weight: Tensor) -> Tensor:
+    """[out,in,3,3,3] as the weights of four 2D convolutions, [4·out,in,3,3]."""
+    a, b, c = weight.permute(2, 0, 3, 4, 1).contiguous()  # channels-last already, which spares a second slow copy
+    return torch.cat([a, (a + c).add_(b).div_(2), (a + c).sub_(b).div_(2), c]).movedim(-1, 1)
 
 
 def _fold_upsampling(weight: Tensor) -> Tensor:

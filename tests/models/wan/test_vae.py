@@ -7,6 +7,7 @@ from accelerate import cpu_offload, cpu_offload_with_hook
 from diffusers import AutoencoderKLWan
 
 from mev_wan.models.wan import vae as ours
+from mev_wan.models.wan import vae_layers
 from mev_wan.models.wan.vae_layers import FastCoder, is_plain
 from tests.fixtures import relative_error
 
@@ -22,9 +23,10 @@ def random_vae(**config):
     return vae
 
 
-@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize(("tiled", "winograd"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("config", [{}, WAN_2_2 | {"decoder_base_dim": 6}], ids=["2.1", "2.2"])
-def test_both_ways_give_stock_s_results_and_leave_the_vae_as_it_was(config, tiled, monkeypatch):
+def test_both_ways_give_stock_s_results_and_leave_the_vae_as_it_was(config, tiled, winograd, monkeypatch):
+    monkeypatch.setattr(vae_layers, "WINOGRAD_CHANNELS", 1 if winograd else 1000)
     monkeypatch.setattr(ours, "PIECE", 2)
     vae, latents = random_vae(**config).double(), torch.randn(2, 16, 3, 3, 2, dtype=torch.float64)
     if tiled:
