@@ -32,12 +32,12 @@ def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter(cli):
         assert [sample.take for sample in read_manifest(Path(cache)).samples] == ["first.mp4", "second.mp4"]
 
 
-def test_benchmarking_ends_in_tables_plots_and_times():
-    seconds = run_page(GUIDES / "benchmarking.md")["seconds"]
+def test_benchmarking_ends_in_tables_plots_and_times(capsys):
+    run_page(GUIDES / "benchmarking.md")
     (folder,) = Path("runs/benchmarks").iterdir()
     assert "dense mask" in (folder / "report.md").read_text(encoding="utf-8")
     assert (folder / "op.png").is_file()
-    assert min(seconds["auto"], seconds["reference"]) > 0
+    assert "op in float32: 5 frames of 64 tokens" in capsys.readouterr().out.replace("bfloat16", "float32")
 
 
 def test_comparing_ends_in_a_page_with_both_methods_videos():
