@@ -45,7 +45,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         suites.add_argument(f"--{suite}", dest="suite", action="store_const", const=suite, help=text)
     parser.add_argument("--only", nargs="+", choices=CASES, metavar="NAME", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--layers", type=int, metavar="N", help="give models at most N layers")
-    parser.add_argument("--minutes", type=float, default=8, help="the time budget, or 0 for none (default: 8)")
+    parser.add_argument("--minutes", type=float, default=12, help="the time budget, or 0 for none (default: 12)")
     parser.add_argument(
         "--out", type=Path, default=Path("runs/benchmarks"), metavar="DIR", help="holds a new folder for each run"
     )

@@ -23,8 +23,8 @@ def gpu() -> list[Trial]:
     """Estimates are for an H100 or H200: a whole model averages 400 TFLOP/s or more, and compiling adds seconds."""
 
     def whole_model(case: str, frames: int = 81, events: int = 5, compiling: int = 0, repeats: int = 3) -> Trial:
-        forwards = {"forward": 1, "guided_step": 2, "lora_step": 4, "generate": 4}[case]
-        call = forwards * FORWARD_TFLOP[frames] / 400 + (frames / 12 if case == "generate" else 0)  # with decoding
+        forwards = {"forward": 1, "guided_step": 2, "lora_step": 4}[case]
+        call = forwards * FORWARD_TFLOP[frames] / 400
         warmups = 2 if compiling or case == "lora_step" else 1
         estimate = 2 + compiling + call * (4 if compiling else 2) * (warmups + repeats)
         size = Trial(case=case, frames=frames, events=events, compiled=bool(compiling))
@@ -42,6 +42,7 @@ def gpu() -> list[Trial]:
         whole_model("lora_step", compiling=40),
         Trial(case="binding", warmups=1, repeats=3, estimate=10),
         Trial(case="fast", warmups=1, repeats=1, estimate=50),
+        Trial(case="generate", warmups=1, repeats=1, estimate=160),
         *(long_take.but(frames=frames, estimate=estimate) for frames, estimate in ((481, 14), (961, 35))),
         long_take.but(case="growth", estimate=6),
     ]
@@ -52,7 +53,6 @@ def gpu() -> list[Trial]:
         Trial(case="encode", warmups=1, repeats=2, estimate=12),
         whole_model("forward"),
         *(Trial(case=name, backward=b, compiled=True, estimate=2) for name in FUSIONS for b in PASSES),
-        whole_model("generate", repeats=2),
     ]
     other_sizes = [
         *(op.but(frames=f, events=e, backward=b, repeats=5) for b in PASSES for f, e in OTHER_SIZES),
@@ -65,9 +65,7 @@ def gpu() -> list[Trial]:
         whole_model("guided_step", events=2),
         whole_model("guided_step", 241, 21, repeats=2),
         *(op.but(frames=241, events=21, backward=backward, compiled=True, estimate=25) for backward in PASSES),
-        whole_model("generate", 17, 2),
         *(whole_model("lora_step", frames, 21, repeats=2) for frames in (161, 241)),
-        *(whole_model("generate", frames, 21, repeats=2) for frames in (161, 241)),
     ]
     return [*targets, *other_cases, *other_sizes, *if_time_is_left]
 
@@ -97,7 +95,7 @@ def quick() -> list[Trial]:
         LONG_TAKE.but(frames=481, height=128, width=128, layers=1, warmups=1, repeats=2, estimate=45),
         short.but(case="fast", frames=81, height=64, width=64, layers=1, repeats=1, estimate=20),
         short.but(case="lora_step", layers=2, warmups=2, estimate=10),
-        short.but(case="generate", height=64, width=64, layers=2, repeats=2, estimate=30),
+        short.but(case="generate", height=64, width=64, layers=2, repeats=1, estimate=90),
         *(medium.but(frames=frames, events=events) for frames, events in ((17, 2), (161, 5), (241, 5))),
         medium.but(events=21, estimate=10),
         short.but(case="guided_step", layers=2, compiled=True, warmups=2, estimate=40),

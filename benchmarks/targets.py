@@ -11,6 +11,7 @@ from mev_wan.diagnostics.bench.contest import OURS, OURS_COMPILED, STOCK, STOCK_
 from mev_wan.diagnostics.bench.layer import BOUND
 from mev_wan.diagnostics.bench.op import DENSE_MASK, FOLDED_SDPA
 from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Trial
+from mev_wan.diagnostics.bench.video import STOCK_USUAL
 
 Figure = Callable[[Measurement], float | None]
 
@@ -117,8 +118,15 @@ def _targets() -> list[Target]:
             Target(f"{where}Ten times the frames: a step's time", suites, longer, _ratio(LONG, SHORT), "≤", 12),
             Target(f"{where}Ten times the frames: a step's memory", suites, longer, _memory_growth, "≤", 12),
         ]
+    video, cards = Trial(case="generate"), ("H100", "H200")
     return [
         *rows,
+        Target("Three passes: speed against stock's 50 steps", gpu, video, _ratio(STOCK_USUAL, OURS), "≥", 25),
+        Target("Three passes: speed against stock's three", gpu, video, speed, "≥", 1.6),
+        *(
+            Target(f"Three passes: time on an {card}", gpu, video, _seconds(OURS), "<", 2.5, " s", card)
+            for card in cards
+        ),
         Target("Decoding: speed against stock's float32", gpu, Trial(case="decode"), speed, "≥", 2),
         Target("CPU, 96×128×9: decoding's speed against stock", cpu, CPU_DECODE, speed, "≥", 1.2),
         Target("481 frames: speed against dense stock", gpu, LONG_TAKE.but(frames=481), speed, "≥", 4),

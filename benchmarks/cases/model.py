@@ -10,11 +10,12 @@ from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, W
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.steps import TIMESTEP, GuidedStep, model_contenders, our_model
-from mev_wan.diagnostics.bench.video import STEPS, stock_scheduler, text_encoder, word_tokenizer
+from mev_wan.diagnostics.bench.video import stock_scheduler, text_encoder, word_tokenizer
 from mev_wan.models.sampling import MAX_WINDOW, Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 
 FLAT, SHORT, LONG = "flat prompt", "a tenth of the frames", "all the frames"
+STOCK_STEPS = 4
 
 
 def forward(trial: Trial, rig: Rig) -> Contest:
@@ -67,10 +68,10 @@ def fast(trial: Trial, rig: Rig) -> Contest:
         trial,
         rig,
         ours=lambda model: workload(MEVWanPipeline, model, timeline, steps, preset="fast"),
-        stock=lambda model: workload(WanPipeline, model, timeline.prompt, 2 * STEPS),
+        stock=lambda model: workload(WanPipeline, model, timeline.prompt, STOCK_STEPS),
     )
     note = (
         f"The pipeline's call without decoding, for each step. Ours runs all {steps} steps, on a schedule of reuse "
-        f"that does not depend on the weights. Stock's steps are all alike, so it runs {2 * STEPS}."
+        f"that does not depend on the weights. Stock's steps are all alike, so it runs {STOCK_STEPS}."
     )
     return Contest(contenders, note=note)

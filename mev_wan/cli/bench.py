@@ -126,6 +126,7 @@ def _set_up(arguments: Namespace) -> "tuple[Trial, Rig]":
         layers=layers,
         backward=arguments.backward,
         compiled=device.type == "cuda" if arguments.compile is None else arguments.compile,
+        warmups=1 if arguments.case == "video" else 2,  # a video is many calls already
         repeats=arguments.rounds,
     )
     wan = Widths()

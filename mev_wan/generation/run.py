@@ -66,12 +66,12 @@ def _write(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], output: Any) -> None:
         for job, video in zip(jobs, decode(vae, output), strict=True):
             record = VideoRecord.of(job, video.method, video.cut_short)
             with ThreadPoolExecutor(1) as decoder:
-                write_outputs(job, _one_ahead(video.pieces, decoder), record)
+                write_outputs(job, one_ahead(video.pieces, decoder), record)
 
     decode_within_memory(pipe.vae, attempt)
 
 
-def _one_ahead(pieces: Iterator[np.ndarray], decoder: ThreadPoolExecutor) -> Iterator[np.ndarray]:
+def one_ahead(pieces: Iterator[np.ndarray], decoder: ThreadPoolExecutor) -> Iterator[np.ndarray]:
     """Decode the next piece while this one is being written."""
     coming = decoder.submit(next, pieces, None)
     while (piece := coming.result()) is not None:

@@ -96,9 +96,9 @@ def test_a_suite_has_every_case_and_runs_its_targets_first(suite):
     assert flags == sorted(flags, reverse=True)
 
 
-def test_the_gpu_suite_plans_every_case_and_every_size_of_the_op_within_eight_minutes():
+def test_the_gpu_suite_plans_every_case_and_every_size_of_the_op_within_twelve_minutes():
     spent = 0
-    planned = [trial for trial in select("gpu") if (spent := spent + trial.estimate) < 8 * 60]
+    planned = [trial for trial in select("gpu") if (spent := spent + trial.estimate) < 12 * 60]
     assert {trial.case for trial in planned} == set(CASES)
     sizes = {(trial.frames, trial.events, trial.backward) for trial in planned if trial.case == "op"}
     assert len(sizes) == len(FRAMES) * len(EVENTS) * 2

@@ -44,7 +44,7 @@ def model_contenders(
     """Each side, eager and regionally compiled. Every contender has its own modules, over one copy of the weights."""
 
     def build(is_ours: bool, compiled: bool) -> Workload:
-        model = our_model(trial, rig) if is_ours else _sharing_weights(_random_wan(rig, trial.layers))
+        model = our_model(trial, rig) if is_ours else stock_model(trial, rig)
         workload = (ours if is_ours else stock)(model)
         if compiled:
             model.compile_repeated_blocks(fullgraph=True)
@@ -58,7 +58,11 @@ def model_contenders(
 
 
 def our_model(trial: Trial, rig: Rig, event_preset: str | None = "default") -> MEVWanTransformer3DModel:
-    return MEVWanTransformer3DModel.from_wan(_sharing_weights(_random_wan(rig, trial.layers)), event_preset)
+    return MEVWanTransformer3DModel.from_wan(stock_model(trial, rig), event_preset)
+
+
+def stock_model(trial: Trial, rig: Rig) -> WanTransformer3DModel:
+    return _sharing_weights(_random_wan(rig, trial.layers))
 
 
 @functools.lru_cache(maxsize=1)
