@@ -100,24 +100,29 @@ def _attend(
     if scale is not None:
         q = q * (scale * q.shape[-1] ** 0.5)
     batch, count = k.shape[:2]
-    lengths = torch.full((batch, 1), count, device=k.device)
+    kept = torch.ones(batch, count, dtype=torch.bool, device=k.device)
     if attn_mask is not None:
         mask = attn_mask.expand(batch, q.shape[2], -1, count)[:, 0, 0].float()
-        kept, order = (mask == mask.amax(-1, keepdim=True)).sort(dim=-1, descending=True, stable=True)
-        k, v = (x.take_along_dim(order[..., None, None], 1) for x in (k, v))
-        lengths = kept.sum(-1, keepdim=True)
-    lengths = (lengths - torch.arange(0, count, GROUP, device=k.device)).clamp(0, GROUP)
-    bias = pad(events.bias, (lengths.shape[1], 0))
-    k, v = _grouped(k, captions.k), _grouped(v, captions.v)
-    attended = event_attention(q, k, v, torch.cat([lengths, events.lengths], 1), None, bias)
+        kept = mask == mask.amax(-1, keepdim=True)
+    # Wan and Cosmos attend to their padding. n equal keys act as one with a bias of log n, but share one gradient.
+    padding = kept & ((k == k[:, -1:]) & (v == v[:, -1:])).flatten(2).all(-1)
+    if k.requires_grad or v.requires_grad:
+        padding = torch.zeros_like(padding)
+    kept, order = (kept & ~padding).sort(dim=-1, descending=True, stable=True)
+    lengths = (kept.sum(-1, keepdim=True) - torch.arange(0, count, GROUP, device=k.device)).clamp(0, GROUP)
+    bias = pad(padding.sum(-1, keepdim=True).to(events.bias).log(), (0, lengths.shape[1]))
+    bias = torch.cat([bias[:, None].expand(-1, events.bias.shape[1], -1), events.bias], 2)
+    lengths = torch.cat([pad(lengths, (1, 0), value=1), events.lengths], 1)
+    attended = event_attention(q, _grouped(k, order, captions.k), _grouped(v, order, captions.v), lengths, None, bias)
     if branch is not None:
         layer, bound = branch
         attended = layer(q, attended, layer.project(*captions), bound)
     return attended.transpose(1, 2)
 
 
-def _grouped(text: Tensor, captions: Tensor) -> Tensor:
-    """The text's [B,K,H,d] in groups, and then the captions' [B,E,S,H,d]."""
-    groups = pad(text, (0, 0, 0, 0, 0, -text.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+def _grouped(text: Tensor, order: Tensor, captions: Tensor) -> Tensor:
+    """The last row of the text [B,K,H,d], its rows in `order` as several groups, and the captions [B,E,S,H,d]."""
+    rows = pad(text.take_along_dim(order[..., None, None], 1), (0, 0, 0, 0, 0, -text.shape[1] % GROUP))
+    groups = text[:, None, -1:], rows.unflatten(1, (-1, GROUP)), captions
     width = torch.sym_max(GROUP, captions.shape[2])
-    return torch.cat([pad(x, (0, 0, 0, 0, 0, width - x.shape[2])) for x in (groups, captions)], 1)
+    return torch.cat([pad(x, (0, 0, 0, 0, 0, width - x.shape[2])) for x in groups], 1)

@@ -114,6 +114,17 @@ def test_an_adapter_of_the_fast_path_gives_its_result_in_stock_wan(kind, design,
     assert relative_error(denoise(fast), expected) > 5e-4
 
 
+def test_stock_wan_under_checkpointing_has_the_fast_paths_gradients(timing):
+    stock = disturb_adapter(add_event_branch(stock_model("wan"), lora_rank=2))
+    fast = add_event_branch(MEVWanTransformer3DModel.from_wan(stock_model("wan")), lora_rank=2)
+    fast.load_state_dict(stock.state_dict())
+    stock.enable_gradient_checkpointing()
+    for model in (stock, fast):
+        denoise(model, **timing).square().mean().backward()
+    gradients = ({name: weight.grad for name, weight in model.named_parameters()} for model in (stock, fast))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-7)
+
+
 @pytest.mark.parametrize("kind", ["vace", "skyreels"])
 @torch.no_grad()
 def test_wans_adapter_loads_in_the_classes_that_hold_its_weights(kind, timing, tmp_path):
