@@ -58,6 +58,7 @@ def load_experts(
     return experts
 
 
+@torch.inference_mode(False)  # or weights moved by `Trainer.validate` could never be trained over
 def move_frozen(model: nn.Module, device: torch.device | str) -> None:
     """Move all but the trained weights, which stay with their gradients and the optimizer's state."""
     for layer in model.modules():
@@ -66,3 +67,9 @@ def move_frozen(model: nn.Module, device: torch.device | str) -> None:
                 setattr(layer, name, nn.Parameter(weight.to(device), requires_grad=False))
         for name, buffer in list(layer.named_buffers(recurse=False)):
             setattr(layer, name, buffer.to(device))
+
+
+def working_dtype_of(model: nn.Module) -> torch.dtype:
+    """That of the base's first layer. diffusers' `dtype` may name a table that stays float32."""
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d))
+    return next(layer.weight.dtype for layer in layers if layer.weight.element_size() > 1)

@@ -6,7 +6,7 @@ resume, and the number of devices changes nothing.
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from lightning import LightningDataModule
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 class EventBatch:
-    """What `EventFlowMatching` trains on. A dict with these keys does as well.
+    """What `EventFlowMatching` trains on. A dict of these arguments does as well, or a tuple of the first few.
 
     It is no tuple or dataclass, since Lightning's half precisions would cast the times in one to 16 bits.
     """
@@ -48,19 +49,24 @@ class EventBatch:
         frame_times: Tensor,  # seconds [B,F]
         text_mask: Tensor | None = None,  # [B,S], for a host that takes one
         empty_text: Tensor | None = None,  # [1,S,C], which replaces a dropped prompt; without it only events drop
+        empty_text_mask: Tensor | None = None,  # [1,S]
         seed: int | None = None,  # of the noise; None draws from torch's own generator
         counts: bool = True,  # False: a repeat that evens out the ranks, and is left out of the validation loss
+        **more: Any,  # for the host's own `forward`, such as HunyuanVideo's `pooled_projections`
     ) -> None:
         self.latents, self.text, self.events, self.frame_times = latents, text, events, frame_times
-        self.text_mask, self.empty_text, self.seed, self.counts = text_mask, empty_text, seed, counts
+        self.text_mask, self.empty_text, self.empty_text_mask = text_mask, empty_text, empty_text_mask
+        self.seed, self.counts, self.more = seed, counts, more
+        if frame_times.element_size() < 4:
+            raise InputError("frame_times are too coarse in 16 bits: if Lightning cast them, give it an EventBatch")
 
-    def to(self, device: torch.device | str, non_blocking: bool = True) -> "EventBatch":
+    @classmethod
+    def of(cls, batch: Any) -> "EventBatch":
+        return batch if isinstance(batch, cls) else cls(**batch) if isinstance(batch, Mapping) else cls(*batch)
+
+    def to(self, device: torch.device | str, **_: Any) -> "EventBatch":
         moved = copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor | EventCondition):
-                setattr(
-                    moved, name, value.to(device, non_blocking=non_blocking and torch.device(device).type == "cuda")
-                )
+        vars(moved).update(move_data_to_device(vars(self), device))
         return moved
 
     def pin_memory(self) -> "EventBatch":

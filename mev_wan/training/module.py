@@ -24,9 +24,11 @@ from mev_wan.models.adapters.weights import (
     save_adapter,
 )
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.hosts import save_event_adapter
+from mev_wan.models.hosts import predict_flow, save_event_adapter
+from mev_wan.models.hosts.descriptions import host_of
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.models.window import TimeWindow
-from mev_wan.training.base import check_cache, load_experts, move_frozen
+from mev_wan.training.base import check_cache, load_experts, move_frozen, working_dtype_of
 from mev_wan.training.data import EventBatch, EventDataModule
 from mev_wan.training.engine.module import PartlyFrozenModule
 from mev_wan.training.engine.recipes import OptimizerSettings
@@ -36,7 +38,7 @@ from mev_wan.training.recipe import GATE_RATE_FACTOR, FlowSettings
 
 
 class EventFlowMatching(PartlyFrozenModule):
-    """Trains the adapter of a transformer that has one, or of Wan2.2's two experts. It logs "loss".
+    """Trains the adapter of any flow-matching host that has one, or of Wan2.2's two experts. It logs "loss".
 
     `optimizer` makes one from the trained weights, and it is used as it comes, with no schedule. `loss_fn` compares
     the prediction with the target. Other keywords are the keys of a recipe's `flow` section, such as `shift`.
@@ -57,6 +59,11 @@ class EventFlowMatching(PartlyFrozenModule):
         self.make_optimizer = optimizer if callable(optimizer) else None
         self.flow, self.loss_fn, self.context_parallel = _checked(FlowSettings, flow), loss_fn, context_parallel
         self.design = design_of(transformer)
+        only_ours = self.design.given_frames or self.design.window or context_parallel > 1
+        if only_ours and not isinstance(transformer, MEVWanTransformer3DModel):
+            raise InputError("given_frames, window and context_parallel need an MEVWanTransformer3DModel")
+        if transformer_2 is not None and not 0 < boundary_ratio < 1:
+            raise InputError("two experts need their pipeline's boundary_ratio")
         self.experts: list[Any] = [transformer] if transformer_2 is None else [transformer, transformer_2]
         self.sigmas = [(boundary_ratio, 1.0), (0.0, boundary_ratio)]
         for weight in self.trained().values():
@@ -159,9 +166,9 @@ class EventFlowMatching(PartlyFrozenModule):
             config.sampling = (config.sampling or self.base.sampling).replace(shift=self.flow.sampling_shift)
         return config, weights | self._probes
 
-    def loss(self, batch: EventBatch | Mapping[str, Any]) -> Tensor:
+    def loss(self, batch: Any) -> Tensor:
         """Out of training, nothing is dropped and no frame is given."""
-        batch = batch if isinstance(batch, EventBatch) else EventBatch(**batch)
+        batch = EventBatch.of(batch)
         latents, flow, given, expert = batch.latents, self.flow, None, self._expert_at_work()
         generator = None if batch.seed is None else torch.Generator(latents.device).manual_seed(batch.seed)
         logit = flow.logit_mean, flow.logit_std
@@ -178,20 +185,22 @@ class EventFlowMatching(PartlyFrozenModule):
 
     def _predict(self, model: Any, sample: FlowSample, batch: EventBatch, kept: Tensor) -> Tensor:
         """A sample that is not `kept` is exactly guidance's unconditional pass: the empty prompt, and no events."""
-        if batch.frame_times.element_size() < 4:
-            raise InputError(
-                "frame_times have been cast to 16 bits, which is too coarse: pass an EventBatch, not a dict"
-            )
-        events = None if self.design.event_preset == "flat" else batch.events
-        text = batch.text
+        text, mask, times = batch.text, batch.text_mask, batch.frame_times
         if batch.empty_text is not None:
             text = torch.where(kept[:, None, None], text, batch.empty_text)
-        timing = {"events": None if events is None else events.keep(kept), "frame_times": batch.frame_times}
-        dtype = model.patch_embedding.weight.dtype
-        # A dropped sample keeps its window's anchors, as both of guidance's passes do.
-        window = self.design.window and TimeWindow.anchored(self.design.window, events, batch.frame_times)
+        if mask is not None and batch.empty_text_mask is not None:
+            mask = torch.where(kept[:, None], mask, batch.empty_text_mask)
+        every = None if self.design.event_preset == "flat" else batch.events
+        events = None if every is None else every.keep(kept)
+        dtype = working_dtype_of(model)
         noisy, text = sample.noisy.to(dtype), text.to(dtype)
-        return model(noisy, sample.timestep, text, attention_kwargs={"window": window}, **timing).sample
+        if not isinstance(model, MEVWanTransformer3DModel):
+            return predict_flow(model, noisy, sample.timestep, text, mask, events, times, **batch.more)
+        # A dropped sample keeps its window's anchors, as both of guidance's passes do.
+        window = self.design.window and TimeWindow.anchored(self.design.window, every, times)
+        text = text if mask is None else text * mask[..., None].bool()
+        timing = {"events": events, "frame_times": times, "attention_kwargs": {"window": window}}
+        return model(noisy, sample.timestep, text, **timing, **batch.more).sample
 
     def _expert_at_work(self) -> int:
         """Two experts take turns, and the other waits in main memory. Each gets half of the validation samples."""
@@ -208,8 +217,8 @@ class EventFlowMatching(PartlyFrozenModule):
         self._validated_expert = int(2 * batch_idx >= sum(self.trainer.num_val_batches or [1]))
         data = getattr(self.trainer, "datamodule", None)
         name = getattr(data, "validation_metric", "validation_loss")
-        size = len(batch["latents"]) if isinstance(batch, Mapping) else len(batch.latents) * batch.counts
-        self.validation_mean.update(self.loss(batch), size)
+        batch = EventBatch.of(batch)
+        self.validation_mean.update(self.loss(batch), len(batch.latents) * batch.counts)
         self.log(name, self.validation_mean, prog_bar=True)
 
     def trained(self) -> dict[str, nn.Parameter]:
@@ -235,7 +244,7 @@ class EventFlowMatching(PartlyFrozenModule):
             group = dist.new_subgroups(self.context_parallel)[0]
             for expert in self.experts:
                 expert.enable_context_parallel(group)
-        shard(self.experts[0], getattr(self.experts[0], "blocks", ()), self.device_mesh)
+        shard(model := self.experts[0], host_of(model).all_blocks(model), self.device_mesh)
 
 
 def starting_design(asked: AdapterDesign, start: AdapterConfig | None) -> AdapterDesign:

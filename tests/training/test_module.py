@@ -1,17 +1,23 @@
 """The module and the data module in a Trainer of one's own."""
 
+import runpy
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
 
-from mev_wan import InputError, MEVWanPipeline
+from mev_wan import InputError, MEVWanPipeline, add_event_branch, load_event_adapter
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.training import EventDataModule, EventFlowMatching
 from mev_wan.training.base import move_frozen
+from tests.fixtures import random_events
+from tests.models.hosts.tiny import stock_model
 from tests.training.runs import logged, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -97,3 +103,28 @@ def test_a_resting_expert_keeps_only_its_adapter_on_the_card(two_experts):
     assert {*module.parameters()} == {*module.trained().values()}  # all that Lightning moves
     move_frozen(resting := module.experts[1], "meta")
     assert all(tensor.is_meta != tensor.requires_grad for tensor in (*resting.parameters(), *resting.buffers()))
+
+
+def test_the_ltx_example_learns_to_read_its_events_and_saves_an_adapter(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train_ltx.py", str(tmp_path / "adapter")])
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_ltx.py"))
+    module, batch = names["module"].eval(), next(iter(names["validation"])) | {"seed": 0}
+    loss = module.loss(batch)
+    swapped = batch["events"]._replace(tokens=batch["events"].tokens.flip(1))
+    assert names["after"][0]["validation_loss"] < 0.5 * names["before"][0]["validation_loss"]
+    assert module.loss(batch | {"events": swapped}) > 1.5 * loss
+    again = EventFlowMatching(load_event_adapter(add_event_branch(names["base"]), tmp_path / "adapter"))
+    assert again.eval().loss(batch) == loss
+
+
+@pytest.mark.parametrize("kind", ["wan", "ltx2", "sana", "cosmos", "hunyuan", "mochi"])
+def test_other_hosts_train_from_a_plain_batch(trainer, kind):
+    model = add_event_branch(stock_model(kind), lora_rank=2)
+    events, times = random_events()
+    batch = {"latents": torch.randn(2, 4, 6, 4, 4), "text": events.tokens[:, 0], "events": events, "frame_times": times}
+    batch |= {"pooled_projections": torch.randn(2, 8)} if kind == "hunyuan" else {}
+    module = EventFlowMatching(model, drop_conditions=0)
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+    trainer(max_steps=2, precision="bf16-mixed").fit(module, DataLoader([batch] * 2, batch_size=None))
+    changed = {name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])}
+    assert all(".event_" in name for name in changed) and any(name.endswith(".gate") for name in changed)
