@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from mev_wan.data import read_annotations, read_video
+from mev_wan.data import read_video
 from mev_wan.evaluation import read_results
 from mev_wan.training.cache.manifest import read_manifest
-from tests.docs.pages import DOCS, run_page
+from tests.docs.pages import DOCS, run_page, tokens
 
 GUIDES = DOCS / "guides"
 
@@ -20,16 +20,16 @@ def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter(cli):
+def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter_and_its_cache_suits_ones_own_trainer():
     run_page(GUIDES / "fine-tuning.md")
     assert Path(read_json("mine.json")["adapter"]).samefile("runs/mine/adapter")
-    assert read_video("mine.mp4").shape == (49, 32, 32, 3)
+    assert read_video("mine.mp4").shape == read_video("clips/first.mp4").shape
+    samples = read_manifest(Path("cache/mine")).samples
+    assert [(sample.take, len(sample.captions)) for sample in samples] == [("first.mp4", 2), ("second.mp4", 2)]
 
-    spreadsheet, projects = ({t.id: t.timeline.events for t in read_annotations(p)} for p in ("events.csv", "clips"))
-    assert spreadsheet == projects
-    assert cli("prepare", "clips", "--videos", "clips", "--model", "nano", "--out", "cache/cut")[0] == 0
-    for cache in ("cache/mine", "cache/cut"):
-        assert [sample.take for sample in read_manifest(Path(cache)).samples] == ["first.mp4", "second.mp4"]
+    (script,) = (block.content for block in tokens(DOCS / "training.md") if block.info == "python")
+    exec(script.replace("max_steps=100", "max_steps=2"), {})
+    assert Path("my-adapter/adapter.safetensors").is_file()
 
 
 def test_benchmarking_ends_in_tables_plots_and_times(capsys):
