@@ -157,13 +157,14 @@ class EventDataModule(LightningDataModule):
         self.drawn = state_dict["drawn"]
 
     def _loader(self, draws: "_FixedDraws", workers: int) -> DataLoader[EventBatch]:
+        managed = self.trainer is not None  # it ends the workers; Python's own exit would wait on them for ever
         return DataLoader(
             self.batches,
             batch_size=None,
             sampler=draws,
             num_workers=workers,
-            persistent_workers=workers > 0,
-            worker_init_fn=outlive_stop_signals,
+            persistent_workers=workers > 0 and managed,
+            worker_init_fn=outlive_stop_signals if managed else None,
             pin_memory=torch.cuda.is_available(),
             generator=torch.Generator(),  # or each pass would draw from torch's global one
         )

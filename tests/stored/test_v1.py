@@ -129,6 +129,20 @@ def test_a_run_resumes_to_the_adapter_that_it_was_making(cli):
     assert [row["step"] for row in csv.DictReader(log.read_text().splitlines())] == ["3", "4"]
 
 
+def test_a_run_keeps_the_design_that_it_began_in_whatever_the_recipes_defaults_become(cli):
+    record = Path("run/run.json")  # as the MI210 recipes began theirs
+    record.write_text(
+        record.read_text().replace('"adapter.event_preset": "default"', '"adapter.event_preset": "paper"')
+    )
+    shutil.copytree("adapter", "run/adapter")
+    status, printed = cli("train", "recipe.yaml", "trainer.max_steps=5")
+    assert status == 1 and "with --init" in printed.err  # finished, and without its last checkpoint
+    shutil.rmtree("run/adapter")
+    assert [cli("train", "recipe.yaml", f"trainer.max_steps={steps}")[0] for steps in (4, 5)] == [0, 0]
+    design = document("run/adapter/adapter.json")["design"]
+    assert (design["event_preset"], design["branch_rank"], design["given_frames"]) == ("paper", None, False)
+
+
 def test_a_cache_is_reused_and_its_ledger_withdraws_a_video(cli):
     def tensors():
         return {path.stem: path.stat().st_mtime_ns for path in Path("cache/tensors").glob("*/*")}

@@ -57,15 +57,16 @@ def test_ones_own_optimizer_loss_logger_and_callbacks_are_used_as_they_come(
 def test_lightnings_own_checkpoints_hold_the_adapter_alone_and_resume_exactly(trainer, cache, stock_folder, tmp_path):
     def fit(path=None, **design):
         module = EventFlowMatching.from_pretrained(stock_folder, design=design)
-        saving = ModelCheckpoint(tmp_path / str(bool(path)), "{step}", every_n_train_steps=3, save_top_k=-1)
-        trainer(max_steps=5, callbacks=[saving]).fit(module, datamodule=EventDataModule(cache, 2), ckpt_path=path)
+        saving = ModelCheckpoint(tmp_path / str(bool(path)), "{step}", every_n_train_steps=1, save_top_k=-1)
+        data = EventDataModule(cache, 8, num_workers=int(bool(path)))
+        trainer(max_steps=7, callbacks=[saving]).fit(module, datamodule=data, ckpt_path=path)
         return module.trained()
 
-    unbroken, halfway = fit(), tmp_path / "False" / "step=3.ckpt"
-    assert len(torch.load(halfway, weights_only=True)["state_dict"]) == len(unbroken)
-    torch.testing.assert_close(fit(halfway), unbroken, rtol=0, atol=0)
+    unbroken, early = fit(), tmp_path / "False" / "step=1.ckpt"
+    assert len(torch.load(early, weights_only=True)["state_dict"]) == len(unbroken)
+    torch.testing.assert_close(fit(early), unbroken, rtol=0, atol=0)
     with pytest.raises(InputError, match="another design"):
-        fit(halfway, branch_rank=0)
+        fit(early, branch_rank=0)
 
 
 def test_given_frames_go_in_clean_at_timestep_0_and_stay_out_of_the_loss(cache, stock_folder, calls):
