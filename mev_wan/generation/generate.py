@@ -95,20 +95,26 @@ class Options(BaseModel):
             raise InputError("give --model: nano, a Hub repo or a folder")
         changes = {key: getattr(self, key, None) for key in Setup.model_fields}
         changes |= {key: str(changes[key]) for key in ("model", "transformer", "adapter") if changes[key] is not None}
-        if self.lora is not None or self.lora_2 is not None:
-            changes["loras"] = tuple(
-                StyleLora.parse(str(file)).model_copy(update={"low_noise": low_noise})
-                for low_noise, files in ((False, self.lora), (True, self.lora_2))
-                for file in (files if isinstance(files, list) else filter(None, [files]))
-            )
+        loras: list[StyleLora] = []
+        for low_noise, files in ((False, self.lora), (True, self.lora_2)):
+            if files is None and recorded is not None:
+                loras += [lora for lora in recorded.loras if lora.low_noise == low_noise]
+            for file in files if isinstance(files, list) else filter(None, [files]):
+                loras.append(StyleLora.parse(str(file)).model_copy(update={"low_noise": low_noise}))
+        changes["loras"] = loras
         if self.flat or self.adapter:  # either one replaces the binding that was recorded
             changes |= {"flat": bool(self.flat), "adapter": changes["adapter"] or "none"}
         return (recorded or Setup(model=str(self.model))).replace(**changes)
 
-    def request(self) -> dict[str, Any]:
-        """Keywords for `Planner.job`: those that were given."""
+    def request(self, recorded: Given | None = None) -> dict[str, Any]:
+        """Keywords for `Planner.job`: those that were given. Pictures replace a recorded video, and the reverse."""
         request = self.model_dump(include={"seed", "extra", *Sampling.model_fields}, exclude_none=True)
-        given = Given(self.image, self.last_image, self.video, self.redo)
+        given = recorded or Given()
+        if self.image or self.last_image:
+            given = given._replace(video=None, redo=None)
+        if self.video or self.redo is not None:
+            given = given._replace(image=None, last_image=None)
+        given = given._replace(**{key: value for key, value in self if key in Given._fields and value is not None})
         return request | ({} if given == Given() else {"given": given})
 
     def recaptioned(self, timeline: Timeline) -> Timeline:
@@ -138,8 +144,9 @@ def plan_jobs(sources: Sequence[Source], out: Path, options: Options) -> list[Vi
     planner_for, jobs = cache(Planner), []
     for source, (record, timelines) in zip(sources, files, strict=True):
         planner = planner_for(options.setup(record.setup if record else None))
-        request = (record.request(planner) if record else {}) | options.request()
+        request = (record.request(planner) if record else {}) | options.request(record.given if record else None)
         if record and options.redo is not None and options.video is None:
+            record = record.model_copy(update={"given": None})  # the take itself is the source now
             request["given"] = request["given"]._replace(video=video_path(Path(str(source))))
             if options.seed is None and options.caption is None:  # the same noise would give the same frames again
                 request["seed"] = (record.seed + 1) % 2**64

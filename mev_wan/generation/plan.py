@@ -17,7 +17,7 @@ from mev_wan.files.content import Sources, hash_file, hash_value
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.settings import SHIPPED, WEIGHTS, AdapterConfig, find_adapter
 from mev_wan.models.few_steps import LEAST_SCALE, recognise
-from mev_wan.models.folder import ModelFolder
+from mev_wan.models.folder import ModelFolder, check_transformer_file
 from mev_wan.models.given import Given, Splice, read_picture
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.vocabulary import check_vocabulary
@@ -76,10 +76,15 @@ class Setup(BaseModel):
         except ValidationError as error:
             raise InputError(describe(error)) from None
 
+    @property
+    def lora_schedule(self) -> dict[str, Any]:
+        """The few steps of a distilled LoRA among these. Empty if there is none."""
+        return next(filter(None, (recognise(lora.path) for lora in self.loras if lora.scale >= LEAST_SCALE)), {})
+
     def model_folder(self) -> ModelFolder:
         file = Path(self.transformer).expanduser().absolute() if self.transformer else None
-        if file and not (file.is_file() and file.suffix in (".safetensors", ".gguf")):
-            raise InputError(f"{self.transformer}: a transformer must be a .safetensors or .gguf file that exists")
+        if file is not None:
+            check_transformer_file(file)
         return replace(ModelFolder.find(self.model), transformer_file=file)
 
 
@@ -134,10 +139,10 @@ class Planner:
             adapter = named or (folder.resolve() if Path(adapter).expanduser().exists() else adapter)
         self.stored_shift = (self.adapter and self.adapter.flow_shift) or self.model.flow_shift
         loras = tuple(lora.found() for lora in setup.loras)
-        if any(lora.low_noise for lora in loras) and self.model.config("").get("boundary_ratio") is None:
+        self.two_experts = self.model.config("").get("boundary_ratio") is not None
+        if any(lora.low_noise for lora in loras) and not self.two_experts:
             raise InputError(f"--lora-2 is for Wan2.2's second expert, and {self.model.name} has one transformer")
-        distilled = (recognise(lora.path) for lora in loras if lora.scale >= LEAST_SCALE)
-        self.schedule = next(filter(None, distilled), self.model.schedule)
+        self.schedule = setup.lora_schedule or self.model.schedule
         self.defaults = self.defaults.replace(**self.schedule)
         file = self.model.transformer_file and str(self.model.transformer_file)
         self.setup = setup.replace(model=self.model.name, transformer=file, adapter=str(adapter), loras=loras)
@@ -172,6 +177,7 @@ class Planner:
             check_vocabulary(self._tokenizer, [negative_prompt])
         given, changes = given or Given(), changes | {"negative_prompt": negative_prompt}
         settings = fit_settings(timeline, place, defaults, self.grid, changes, any_length=given.video is not None)
+        settings.refuse_unused(changes, self.two_experts)
         frames = self._check_given(given, timeline, settings)
         files: dict[str, Any] = {name: str(Path(file).expanduser().absolute()) for name, file in given.files.items()}
         sources = self.sources | {name: find_media(file).sha256() for name, file in files.items()}

@@ -21,12 +21,14 @@ from mev_wan.files.documents import load_json
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.generation.plan import Planner, Setup, VideoJob
+from mev_wan.models.few_steps import recognise
 from mev_wan.models.given import Given
 from mev_wan.models.sampling import Sampling
 from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
 from mev_wan.timeline.subtitles import is_as_written, webvtt
 
 SEEN_IN_TRAINING = "seen_in_training"
+_STEP_SETTINGS = ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2")
 
 
 class CutShort(BaseModel):
@@ -82,7 +84,10 @@ class VideoRecord(Setup):
             if planner.adapter and planner.adapter.was_trained_on(str(extra.get("uuid"))):
                 extra[SEEN_IN_TRAINING] = True
         request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
-        return request | {"defaults": self.settings, "extra": extra, "given": self.given}
+        defaults = self.settings
+        if _named_schedule(self) != _named_schedule(planner.setup):  # the recorded steps do not suit these weights
+            defaults = defaults.model_copy(update={key: getattr(planner.defaults, key) for key in _STEP_SETTINGS})
+        return request | {"defaults": defaults, "extra": extra, "given": self.given}
 
     def changed_source(self, job: VideoJob) -> str | None:
         """Which of the files that `job` takes from the recorded place has changed, if any has."""
@@ -110,6 +115,11 @@ class VideoRecord(Setup):
         settings = dict(self.settings.replace(shift=self.settings.shift or stored_shift))
         scales = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
         return settings | {key: value for key, value in self if key not in ignored} | scales
+
+
+def _named_schedule(setup: Setup) -> dict[str, Any]:
+    """By names alone, since a record's model may no longer be there."""
+    return setup.lora_schedule or recognise(setup.transformer or setup.model)
 
 
 def _changed_since(video: Path, record: VideoRecord) -> bool:

@@ -20,13 +20,17 @@ SCHEDULES = {
     "fastwan": Schedule((1000, 757, 522), "renoise", "fastwan"),
     "causvid": Schedule((1000, 757, 522), "renoise", "causvid"),
     "rcm": Schedule((987.7, 933.8, 852.9, 609.0), "renoise", "(?<![a-z])rcm(?![a-z])"),
-    "lightx2v": Schedule(_QUARTERS_AT_SHIFT_5, "euler", "lightx2v|step.?distill|wan2.2-lightning|^nano-turbo$"),
+    "lightx2v": Schedule(
+        _QUARTERS_AT_SHIFT_5, "euler", "lightx2v|step.?distill|2.2-lightning|4steps.lora|^nano-turbo$"
+    ),
     "self-forcing": Schedule(_QUARTERS_AT_SHIFT_5, "renoise", "self.?forcing"),
 }
 LEAST_SCALE = 0.5  # of a distilled LoRA; people mix weaker ones into ordinary sampling
+_NAMELESS = ("high_noise_model", "low_noise_model", "distill_model")  # published files that only their folder names
 
 
 def recognise(name: object) -> dict[str, Any]:
     """The settings for a repo, folder or file with a distilled checkpoint's name. Empty for any other."""
-    last = PurePath(str(name)).name.lower()
+    path = PurePath(str(name).lower())
+    last = path.parent.name if path.stem in _NAMELESS else path.name
     return next((schedule.settings for schedule in SCHEDULES.values() if re.search(schedule.pattern, last)), {})

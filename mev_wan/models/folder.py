@@ -155,6 +155,22 @@ class ModelFolder:
         return hash_model_files(root, files)
 
 
+def check_transformer_file(path: Path) -> None:
+    """Refuse, by its header, a checkpoint that diffusers would misread."""
+    if not (path.is_file() and path.suffix in (".safetensors", ".gguf")):
+        raise InputError(f"{path}: a transformer must be a .safetensors or .gguf file that exists")
+    if path.suffix == ".safetensors":
+        with open_tensors(path, "numpy") as file:
+            names = file.keys()
+        if any(".lora_" in name for name in names):
+            raise InputError(f"{path}: it is a LoRA, and not a whole transformer")
+        if scale := next((name for name in names if name.endswith((".scale_weight", ".weight_scale"))), None):
+            raise InputError(
+                f"{path}: its weights are scaled ({scale}), and diffusers would drop the scales; "
+                "use the bf16, fp16 or GGUF file"
+            )
+
+
 def download(kind: str, repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
     try:
         return Path(str(snapshot_download(repo, allow_patterns=patterns, **hub_options)))

@@ -54,6 +54,8 @@ class Sampling(BaseModel):
         if self.timesteps is not None:
             if not all(1000 >= now > later for now, later in pairwise([*self.timesteps, 0])):
                 raise ValueError("timesteps must fall, from at most 1000 to above 0, such as 1000, 757, 522")
+            if max(self.timesteps, default=0) <= 1:
+                raise ValueError("timesteps count down from 1000, and these look like sigmas: multiply them by 1000")
             if len(self.timesteps) != self.num_inference_steps:
                 raise ValueError(f"{len(self.timesteps)} timesteps are not {self.num_inference_steps} steps")
             if self.sampler not in ("euler", "renoise"):
@@ -68,6 +70,16 @@ class Sampling(BaseModel):
     def stock_options(self) -> dict[str, Any]:
         """The numbers among these that diffusers' `WanPipeline` takes."""
         return self.model_dump(exclude={"fps", "negative_prompt", "shift", "sampler", "timesteps"})
+
+    def refuse_unused(self, asked: Mapping[str, Any], two_experts: bool) -> None:
+        """Refuse a setting that the user has asked for, and that would have no effect."""
+        if asked.get("guidance_scale_2") is not None and not two_experts:
+            raise InputError(
+                "a second guidance scale is for Wan2.2's second expert, and this model has one transformer"
+            )
+        if asked.get("shift") is not None and self.timesteps:
+            fixed = ", ".join(f"{timestep:.4g}" for timestep in self.timesteps)
+            raise InputError(f"a shift does not move fixed timesteps ({fixed}): leave it out, or give other timesteps")
 
     def replace(self, **changes: Any) -> "Sampling":
         """A checked copy with each change that is not None. A new guidance scale is both experts', as in diffusers.

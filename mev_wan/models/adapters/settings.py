@@ -85,7 +85,6 @@ class AdapterConfig(BaseModel):
         for key, value in self.base_shape.items():
             if (found := transformer_config.get(key)) != value and not (other_base and key == "in_channels"):
                 hint = "; to try it there, pass allow_other_base=True (--allow-other-base)" * (key == "in_channels")
-                hint = "; to try it there, pass allow_other_base=True (--allow-other-base)" * (key == "in_channels")
                 fault = f"made for {self.base} ({key} {value}), not for {base} ({key} {found}){hint}"
                 raise InputError(f"{folder}: {fault}")
 

@@ -72,7 +72,13 @@ def find_style(source: str | Path, weight_name: str | None = None, subfolder: st
         if weight_name is None:
             access = {key: hub.get(key) for key in ("revision", "token")}
             names = list(map(str, (path / (subfolder or "")).glob("*"))) if path.is_dir() else None
-            found = [Path(name).name for name in names or list_repo_files(str(source), **access)]
+            try:
+                found = [
+                    Path(name).name for name in (list_repo_files(str(source), **access) if names is None else names)
+                ]
+            except (OSError, ValueError) as error:
+                cause = str(error).strip().splitlines()[0]
+                raise InputError(f"{source}: no such LoRA file, and the Hub did not supply it ({cause})") from None
             found = [name for name in found if name.endswith(".safetensors")]
             usual = [name for name in found if name == "pytorch_lora_weights.safetensors"]
             if len(usual or found) != 1:

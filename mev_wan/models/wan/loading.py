@@ -9,7 +9,6 @@ import torch
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from diffusers.utils import get_adapter_name
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
 
@@ -19,7 +18,7 @@ from mev_wan.models.adapters.lora import remove_lora
 from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, find_adapter
 from mev_wan.models.adapters.styles import find_style, fit_style, read_style
 from mev_wan.models.adapters.weights import adapter_tensors, design_of, load_adapter, save_adapter
-from mev_wan.models.few_steps import recognise
+from mev_wan.models.few_steps import LEAST_SCALE, recognise
 from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder
 from mev_wan.models.sampling import (
     FILENAME,
@@ -35,7 +34,7 @@ from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 _SETTINGS = (
     *("sampling", "flat", "base_name", "base_frames", "adapter_window", "merged_given_frames"),
-    *("_advice", "_own_scheduler", "_base", "_schedule", "_lora_schedules"),
+    *("_advice", "_own_scheduler", "_base", "_schedule", "_lora_schedules", "_fused_schedule"),
 )
 
 
@@ -81,7 +80,8 @@ class WanLoading(TimelineEncoding):
         self._base: _BaseSettings | None = None
         self.merged_given_frames = False  # an adapter that has learned them is merged into the weights
         self._schedule: dict[str, Any] = {}  # a distilled base's few steps
-        self._lora_schedules: dict[str, dict[str, Any]] = {}  # and each distilled LoRA's, by its name
+        self._lora_schedules: dict[tuple[str, str], dict[str, Any]] = {}  # each LoRA's, by its transformer and name
+        self._fused_schedule: dict[str, Any] = {}  # that of a LoRA which was fused and then unloaded
 
     @classmethod
     def _class_for(cls, transformer_config: dict[str, Any]) -> Any:
@@ -135,9 +135,9 @@ class WanLoading(TimelineEncoding):
 
     def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
         """The event adapter is saved as part of the model."""
-        if getattr(self.transformer, "peft_config", None):  # peft renames the weights, and they would not load again
+        if any(getattr(model, "peft_config", None) for model in self._experts):  # peft's names would not load again
             raise InputError("merge the LoRA before saving the pipeline: pipe.fuse_lora(); pipe.unload_lora_weights()")
-        settings = self.sampling.replace(shift=self._chosen_shift())
+        settings = self.sampling.replace(shift=self._chosen_shift(), **self._fused_schedule)
         advised = self._advised(settings)  # left out, so that they go on applying to timelines alone
         stored = SamplingFile(
             sampling=settings,
@@ -162,8 +162,8 @@ class WanLoading(TimelineEncoding):
         **kwargs: Any,
     ) -> None:
         """As stock's, but it reads more layouts, and applies every tensor or refuses the file."""
-        model = self.transformer_2 if load_into_transformer_2 else self.transformer
-        if model is None:
+        part = "transformer_2" if load_into_transformer_2 else "transformer"
+        if (model := getattr(self, part)) is None:
             raise InputError(f"{self.base_name} has no second transformer")
         source = pretrained_model_name_or_path_or_dict
         path = None if isinstance(source, dict) else find_style(source, **kwargs)
@@ -175,7 +175,12 @@ class WanLoading(TimelineEncoding):
             model.unfuse_qkv_projections()  # a fused copy would miss the LoRA
             self.load_lora_into_transformer(style.factors, model, name, self, hotswap=hotswap)
             model.style_offsets.add(model, name, style.offsets)
-        self._lora_schedules[name] = recognise(path) or (recognise(source) if path else {})
+        self._lora_schedules[part, name] = recognise(path) or (recognise(source) if path else {})
+
+    def unload_lora_weights(self, *args: Any, **kwargs: Any) -> None:
+        """A distilled LoRA that is fused stays in the weights, and so its few steps stay."""
+        self._fused_schedule = self._lora_schedule(only_fused=True)
+        super().unload_lora_weights(*args, **kwargs)
 
     def load_event_adapter(self, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any) -> None:
         """Load a folder, a Hub repo or "nano", in the place of any other adapter, and take on its sampling settings."""
@@ -225,13 +230,17 @@ class WanLoading(TimelineEncoding):
 
     def _timeline_defaults(self) -> Sampling:
         """`self.sampling`, in the few steps of any distilled LoRA that is active."""
-        distilled = {name: schedule for name, schedule in self._lora_schedules.items() if schedule}
-        layers = (layer for model in self._experts if distilled for layer in model.modules())
-        for layer in layers:
-            if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters:
-                for name in distilled.keys() & layer.active_adapters:
-                    return self.sampling.replace(**distilled[name])
-        return self.sampling
+        return self.sampling.replace(**self._lora_schedule())
+
+    def _lora_schedule(self, only_fused: bool = False) -> dict[str, Any]:
+        for (part, name), schedule in self._lora_schedules.items():
+            for layer in getattr(self, part).modules() if schedule else ():
+                if name in getattr(layer, "scaling", ()):  # one of peft's layers
+                    active = name in layer.active_adapters and not (only_fused or layer.disable_adapters)
+                    if (active or name in layer.merged_adapters) and layer.scaling[name] >= LEAST_SCALE:
+                        return schedule
+                    break
+        return self._fused_schedule
 
     @property
     def _experts(self) -> list[Any]:

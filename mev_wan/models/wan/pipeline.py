@@ -104,6 +104,10 @@ class MEVWanPipeline(WanLoading):
             guidance_scale=guidance_scale,
             max_sequence_length=max_sequence_length,
         )
+        two_experts = self.config.boundary_ratio is not None
+        settings.refuse_unused({"shift": shift, "guidance_scale_2": guidance_scale_2}, two_experts)
+        if not two_experts:  # a record or an adapter may bring a second expert's guidance, which stock refuses
+            settings = settings.replace(guidance_scale=settings.guidance_scale)
         grid.check(settings, any_length=video is not None)
         trained = self.adapter_window or grid.latent_frames(max(self.base_frames, self.sampling.num_frames))
         splice = None

@@ -24,6 +24,7 @@ from mev_wan.models.adapters.branch import BINDINGS, is_quantised
 from mev_wan.models.adapters.lora import lora_layers
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.styles import TensorOffsets
+from mev_wan.models.folder import check_transformer_file
 from mev_wan.models.offload import is_offloaded
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor
 from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
@@ -123,16 +124,16 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         cls, path: str | Path, event_preset: str | None = None, **kwargs: Any
     ) -> "MEVWanTransformer3DModel":
         """A safetensors or GGUF checkpoint in one file. `config` and `subfolder` say where its settings are."""
-        if (suffix := Path(path).suffix) not in (".safetensors", ".gguf"):
-            raise InputError(f"{path}: a transformer must be a .safetensors or .gguf file; pickles are never loaded")
-        if suffix == ".gguf":
+        check_transformer_file(path := Path(path).expanduser())
+        if path.suffix == ".gguf":
             require("gguf", "quantised")
             dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
             kwargs.setdefault("quantization_config", GGUFQuantizationConfig(compute_dtype=dtype))
         try:
             return cls.from_wan(WanTransformer3DModel.from_single_file(str(path), **kwargs), event_preset)
         except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise InputError(f"{path}: not a transformer for this model ({str(error).splitlines()[0]})") from None
+            cause = "it lacks some of the weights" if "meta tensor" in str(error) else str(error).splitlines()[0]
+            raise InputError(f"{path}: not a transformer for this model ({cause})") from None
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "MEVWanTransformer3DModel":

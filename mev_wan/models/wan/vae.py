@@ -39,7 +39,8 @@ def encode_frames(vae: AutoencoderKLWan, frames: np.ndarray) -> Tensor:
     if frames.shape[1] % stride != 1:  # the VAE would drop the remainder in silence
         raise ValueError(f"the VAE takes {stride}n+1 frames, not {frames.shape[1]}")
     with _using(vae, "encoder", _faster(vae.encoder, vae.dtype)):
-        mode = vae.encode(to_pixels(frames, vae.device).to(vae.dtype)).latent_dist.mode().float()
+        pixels = to_pixels(frames, get_module_execution_device(vae))  # an offloaded VAE waits elsewhere
+        mode = vae.encode(pixels.to(vae.dtype)).latent_dist.mode().float()
     mean, std = _statistics(vae, mode.device)
     return ((mode - mean) / std).contiguous()
 

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,11 @@ from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionMode
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline, generate
 from mev_wan.data import read_video, write_video
+from mev_wan.generation.generate import Options
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import add_adapter
+from mev_wan.models.given import Given
 from mev_wan.models.wan.vae import encode_frames
 from tests.fixtures import disturb_adapter, relative_error, stock_transformer
 from tests.models.wan.test_few_steps import write_lora
@@ -127,6 +131,21 @@ def test_a_model_that_has_not_learned_them_is_refused(pipe, stock_folder, tmp_pa
             sample(pipe, TIMELINE, **given)
 
 
+def test_a_record_keeps_the_picture_and_the_lora_that_are_not_named():
+    assert Options(image="new").request(Given("old", "last"))["given"] == Given("new", "last")
+    assert Options(image="new").request(Given(video="old", redo=2))["given"] == Given("new")
+    recorded = Options(model="m", lora="high", lora_2="low").setup()
+    assert [lora.path for lora in Options(lora_2="new").setup(recorded).loras] == ["high", "new"]
+
+
+def test_pictures_go_to_where_an_offloaded_vae_will_run(pipe, monkeypatch):
+    monkeypatch.setattr("mev_wan.models.wan.vae.get_module_execution_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(pipe.vae, "encode", encode := Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        sample(pipe, TIMELINE, image=FIRST)
+    assert encode.call_args.args[0].is_meta
+
+
 def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tmp_path, monkeypatch):
     pipe.save_event_adapter(tmp_path / "adapter")
     take = generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, adapter=tmp_path / "adapter", **SMALL)
@@ -138,6 +157,11 @@ def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tm
     assert generate(tmp_path / "b.json", tmp_path / "c.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
     assert cli("generate", tmp_path / "a.json", "--redo", "0.3-0.5", "--out", tmp_path / "d.mp4")[0] == 0
     assert "already made" in cli("generate", tmp_path / "d.json", "--out", tmp_path / "d.mp4", "--resume")[1].err
+    assert (
+        generate(tmp_path / "b.json", tmp_path / "f.mp4", video=take).read_bytes() == (tmp_path / "b.mp4").read_bytes()
+    )
+    for event in (1, 3):  # one retake after another, in place
+        generate(tmp_path / "d.json", tmp_path / "d.mp4", redo=event, overwrite=True)
 
     monkeypatch.setattr("mev_wan.generation.run.load_setup", None)  # each of these fails before any weights load
     for words, message in (

@@ -6,6 +6,7 @@ from diffusers import WanPipeline
 from safetensors.torch import save_file
 
 from mev_wan import InputError, MEVWanPipeline, generate
+from mev_wan.generation.generate import Options, plan_jobs
 from mev_wan.generation.record import read_record
 from mev_wan.models.few_steps import recognise
 from mev_wan.models.sampling import Sampling
@@ -87,6 +88,7 @@ def test_other_choices_bend_a_schedule():
         ({"timesteps": [1000, float("nan")]}, "finite"),
         ({"timesteps": [1000, 500], "num_inference_steps": 3}, "2 timesteps are not 3 steps"),
         ({"timesteps": [1000], "sampler": "unipc"}, "euler or renoise"),
+        ({"timesteps": [1, 0.5]}, "look like sigmas"),
         ({"sampler": "fast"}, "fastwan"),
     ):
         with pytest.raises(InputError, match=message):
@@ -101,6 +103,7 @@ def test_other_choices_bend_a_schedule():
         ("Wan_2_1_T2V_1_3B_480p_rCM_lora_average_rank_64_bf16.safetensors", "rcm"),
         ("Wan21_T2V_14B_lightx2v_cfg_step_distill_lora_rank32.safetensors", "lightx2v"),
         ("Wan2_1_self_forcing_dmd_1_3B_lora_rank_32_fp16.safetensors", "self-forcing"),
+        ("Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1/high_noise_model.safetensors", "lightx2v"),
         ("fastwan/arcmage.safetensors", None),
     ],
 )
@@ -113,8 +116,39 @@ def test_a_distilled_lora_sets_a_timelines_steps_while_it_is_active(pipe, tmp_pa
     pipe.load_lora_weights(write_lora(tmp_path / "my_causvid.safetensors"))
     assert passes(pipe, TIMELINE) == pytest.approx([1000, 757, 522])
     assert len(passes(pipe, "a hill")) == 2
+    pipe.set_adapters("default_0", 0.2)
+    assert len(passes(pipe, TIMELINE)) == 2
+    pipe.set_adapters("default_0", 1.0)
     pipe.unload_lora_weights()
     assert len(passes(pipe, TIMELINE)) == 2
+
+
+def test_a_fused_lora_keeps_its_steps_when_unloaded_and_saved(pipe, tmp_path):
+    pipe.load_lora_weights(write_lora(tmp_path / "my_causvid.safetensors"))
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    pipe.save_pretrained(tmp_path / "saved")
+    for model in (pipe, MEVWanPipeline.from_pretrained(tmp_path / "saved")):
+        assert passes(model, TIMELINE) == pytest.approx([1000, 757, 522])
+
+
+def test_a_setting_that_would_do_nothing_is_refused(pipe, stock_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("mev_wan.generation.run.load_setup", None)
+    for options, message in (({"guidance_scale_2": 3}, "one transformer"), ({"shift": 3, "sampler": "rcm"}, "fixed")):
+        with pytest.raises(InputError, match=message):
+            latents(pipe, TIMELINE, **options)
+        with pytest.raises(InputError, match=message):
+            generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, **options)
+    assert len(passes(pipe, TIMELINE, sampling=Sampling(num_inference_steps=1, guidance_scale_2=3))) == 2
+
+
+def test_a_record_takes_the_steps_of_a_lora_that_is_added_or_removed(stock_folder, tmp_path):
+    generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, steps=1, **SIZE)
+    generate(tmp_path / "a.json", tmp_path / "b.mp4", lora=write_lora(tmp_path / "causvid.safetensors"))
+    assert read_record(tmp_path / "b.json").settings.timesteps == (1000, 757, 522)
+    (job,) = plan_jobs([tmp_path / "b.json"], tmp_path / "c.mp4", Options(lora=[]))
+    settings = job.request.settings
+    assert (settings.timesteps, settings.num_inference_steps, settings.guidance_scale) == (None, 50, 6)
 
 
 def test_generate_needs_no_flags_and_its_record_remakes_the_video(stock_folder, tmp_path):

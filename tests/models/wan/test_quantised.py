@@ -8,6 +8,7 @@ from torchao.quantization import Int8WeightOnlyConfig
 from mev_wan import InputError, MEVWanPipeline, generate
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.branch import is_quantised
+from mev_wan.models.adapters.styles import original_name
 from mev_wan.models.adapters.weights import adapter_parameters
 from tests.fixtures import random_events, relative_error, stock_transformer
 from tests.models.wan.test_conditioning import SMALL, TIMELINE, sample, with_adapter
@@ -70,3 +71,13 @@ def test_generate_takes_a_single_file_and_refuses_one_that_does_not_fit(stock_fo
     for name in ("short.safetensors", "text.gguf", "absent.gguf"):
         with pytest.raises(InputError, match=name):
             generate(TIMELINE, tmp_path / "c.mp4", transformer=tmp_path / name, **options)
+
+
+def test_a_file_whose_scales_would_be_dropped_is_refused(stock_folder, tmp_path):
+    weights = {original_name(name): weight for name, weight in stock_transformer().state_dict().items()}
+    save_file(weights, tmp_path / "plain.safetensors")
+    MEVWanPipeline.from_pretrained(stock_folder, transformer=tmp_path / "plain.safetensors")
+    for key, message in (("scale_weight", "drop the scales"), ("lora_up.weight", "it is a LoRA")):
+        save_file(weights | {f"blocks.0.self_attn.q.{key}": torch.ones(1)}, path := tmp_path / f"{key}.safetensors")
+        with pytest.raises(InputError, match=message):
+            MEVWanPipeline.from_pretrained(stock_folder, transformer=path)
