@@ -69,11 +69,6 @@ def rotate_(x: Tensor, phase: Tensor) -> Tensor:
     return x
 
 
-def whole_slots(keys: int) -> int:
-    """The slots to give this many keys. The spare ones hold zeros."""
-    return max(keys + -keys % _SLOT_STEP, _SLOT_STEP)
-
-
 class _Slots:
     """The caption tokens in reach of each of G = B·groups groups, packed into as few slots K as the fullest needs."""
 
@@ -85,7 +80,8 @@ class _Slots:
         ends = lengths.cumsum(1)
         # A frame with no key attends to the spare slots, so frames that share their keys always need one.
         frames, most = bias.shape[2], int(ends[:, -1].max())  # the one wait for the device
-        slot = torch.arange(whole_slots(most + (frames > 1)), device=device).repeat(len(ends), 1)
+        needed = max(most + (frames > 1), 1)
+        slot = torch.arange(needed + -needed % _SLOT_STEP, device=device).repeat(len(ends), 1)
         event = torch.searchsorted(ends, slot, right=True).clamp_(max=events - 1)
         spare = slot >= ends[:, -1:]
 

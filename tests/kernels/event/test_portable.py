@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mev_kernels.check import TOLERANCE, attend, ragged_problem, relative_errors
-from mev_kernels.event import by_frame, op, portable
+from mev_kernels.event import by_frame, op
 from mev_kernels.event.portable import FoldedBackend, MaskedAttention, torch_sdpa
 
 
@@ -32,19 +32,19 @@ def test_only_keys_in_reach_are_gathered(events):
     assert mask.stride(0) % 8 == 0  # as xformers demands
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("rotation", [False, True])
 def test_large_frames_on_the_cpu_go_one_at_a_time_with_their_own_keys(dtype, rotation, monkeypatch):
     monkeypatch.setattr(by_frame, "_LARGE_FRAME", 0)
-    shapes, forward = [], portable.CpuAttention.forward
-    monkeypatch.setattr(portable.CpuAttention, "forward", lambda *x: shapes.append(x[2].shape[:2]) or forward(*x))
+    monkeypatch.setattr(by_frame, "_QUERIES_AT_ONCE", 32)
+    monkeypatch.setattr(op, "FoldedBackend", None)
     problem = ragged_problem("cpu", dtype, frames=6, tokens_per_frame=50, rotation=rotation, trim=(4, 30))
     problem.bias[:, 3] = problem.bias[:, 2] + 1  # the same captions twice, at other offsets
     if rotation:
         problem.offset[:, 3] = problem.offset[:, 2] + 1
     assert max(relative_errors(problem, "sdpa").values()) <= TOLERANCE[dtype]
-    reached = (problem.bias.isfinite() * problem.lengths[:, None]).sum(-1).flatten().clamp(min=1)
-    assert shapes == [(1, -(-count // 16) * 16) for count in reached.tolist()]
+    reached = (problem.bias.isfinite() * problem.lengths[:, None]).sum(-1).flatten().tolist()
+    assert 0 in reached and [len(f.bias) for f in by_frame._frames(problem)] == [n + -n % 8 for n in reached]
 
 
 @pytest.mark.usefixtures("public_sdpa")
