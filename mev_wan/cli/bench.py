@@ -37,11 +37,11 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "frames": Size("latent frames; 21 make a video of 81", 21, 3),
+    "frames": Size("latent frames; 21 make a video of 81", 21, 5),
     "tokens_per_frame": Size("one for each 16×16 pixels; 480×832 has 1560", 1560, 16),
     "heads": Size("attention heads", 12),
     "head_dim": Size("channels in each head", 128),
-    "events": Size("events in the timeline", 5),
+    "events": Size("events in the timeline", 5, 3),
     "layers": Size("transformer blocks", 30, 2),
 }
 ASPECT = 480 / 832  # a frame's tokens are laid out as near to this shape as they divide

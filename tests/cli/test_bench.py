@@ -60,7 +60,7 @@ def test_a_wrong_result_of_ours_fails_the_command(cli, monkeypatch):
         ("layer --rounds -1", "--rounds must be from 1"),
         ("op --head-dim 7", "must be even"),
         ("op --device meta", "benchmarks run on a CPU"),
-        ("step --tokens-per-frame 1031", "not 3 frames of 1×1031 tokens"),
+        ("step --tokens-per-frame 1031", "not 5 frames of 1×1031 tokens"),
         ("tune --head-dim 256", "head sizes up to 128"),
     ],
 )
