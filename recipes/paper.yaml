@@ -1,5 +1,5 @@
 # The MEV paper's design. For its hardware too, add `--base mi210-8`. Its data squeezes each group of events into
-# 81 frames: see docs/paper.md for the options of `prepare`.
+# 81 frames: make its cache with `mev-wan prepare --paper`.
 base: wan-1.3b # or another, with --base
 out: runs/paper
 adapter:

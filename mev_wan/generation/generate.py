@@ -17,6 +17,7 @@ from mev_wan.generation.plan import Planner, Runtime, Setup, StyleLora, VideoJob
 from mev_wan.generation.record import VideoRecord, read_record, still_to_make, video_path
 from mev_wan.models.given import Given
 from mev_wan.models.sampling import Sampling
+from mev_wan.runtime import Ranks
 from mev_wan.timeline import NamedTimeline, Timeline, read_timelines
 from mev_wan.timeline.files import MAX_BYTES
 
@@ -193,10 +194,6 @@ def run_jobs(jobs: Sequence[VideoJob], options: Options, done: Callable[[Path], 
     """Under torchrun or srun, the ranks share out the videos, or make each one together."""
     check_targets((job.target, job.place) for job in jobs)
     runtime = Runtime(**options.model_dump(include={*Runtime._fields} - {"context_parallel"}))
-    if not {"RANK", "SLURM_PROCID"} & os.environ.keys():  # asking costs the import of torch
-        return _make(_left(jobs, options), runtime, done)
-    from mev_wan.runtime import Ranks
-
     ranks = Ranks.from_environment()
     if not 0 <= ranks.rank < ranks.count:
         raise InputError(f"the environment makes this rank {ranks.rank} of {ranks.count}, and ranks count from 0")

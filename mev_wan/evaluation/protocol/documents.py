@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mev_wan.data.video.media import is_hidden
 from mev_wan.errors import InputError, describe, printable
 from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.files.stored import Schema
@@ -43,7 +44,7 @@ def document_text(content: object) -> str:
 def visible_files(folder: Path, pattern: str) -> list[Path]:
     """Sorted, at any depth. Hidden ones are a killed writer's scratch, or what macOS adds to an archive."""
     files = (file for file in folder.rglob(pattern) if not file.is_dir())
-    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    return sorted(file for file in files if not is_hidden(file, folder))
 
 
 def relative_name(video: Path, folder: Path) -> str:
