@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from mev_kernels.check import BackendCheck
-from mev_wan import Event, InputError, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
+from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.data import read_video
 from mev_wan.errors import DivergenceError, StoppedError
 from mev_wan.models.adapters.settings import find_adapter
-from mev_wan.models.adapters.weights import adapter_parameters, load_adapter
+from mev_wan.models.adapters.weights import adapter_parameters
 from mev_wan.training import preflight
 from mev_wan.training.cache.manifest import TENSOR, read_manifest, tensor_path
 from mev_wan.training.engine.trainer import make_trainer
@@ -337,10 +337,9 @@ def test_each_of_two_experts_learns_its_own_noise_into_one_adapter(run, calls, t
     assert all(((call["timestep"] >= 875) == (call["model"] is high)).all() for call in calls)
     assert moves[:4] == [(low, "cpu"), (high, torch.device("cpu")), (high, "cpu"), (low, torch.device("cpu"))]
 
-    folder, config = find_adapter(adapter)
-    stock = [MEVWanTransformer3DModel.from_pretrained(two_experts / part) for part in ("transformer", "transformer_2")]
-    load_adapter(stock, folder, config, "the model")
-    for loaded, trained in zip(stock, (high, low), strict=True):
+    pipe = MEVWanPipeline.from_pretrained(two_experts)
+    pipe.load_event_adapter(adapter)
+    for loaded, trained in ((pipe.transformer, high), (pipe.transformer_2, low)):
         torch.testing.assert_close(adapter_parameters(loaded), adapter_parameters(trained), rtol=0, atol=0)
         assert loaded.blocks[0].attn1.to_v.event_up.any()
     with pytest.raises(InputError, match="only one of its two experts"):

@@ -104,11 +104,12 @@ def test_ctrl_c_saves_and_exits_130_with_a_line(cli, words, tmp_path, monkeypatc
 
 def test_a_later_second_ctrl_c_stops_at_once(cli, words, monkeypatch):
     monkeypatch.setattr(signals, "_SAME_CTRL_C", -1)
+    handler = signal.getsignal(signal.SIGINT)
     signal_in_step(monkeypatch, 3, signal.SIGINT)  # once for each of the step's two batches
     status, printed = cli("train", *words("run"))
     assert status == 130
     assert "stopped without saving; the same command goes on from step 2" in printed.err
-    assert signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+    assert signal.getsignal(signal.SIGINT) is handler  # Lightning leaves it ignored
 
 
 @pytest.mark.parametrize("stop_at", [1, 5])
