@@ -1,7 +1,8 @@
 """Train an event adapter for LTX-Video in a plain Lightning Trainer: python train_ltx.py OUT
 
 The model is tiny and random, and the data made up, so that it runs anywhere. For the real one, take a pipeline's
-`transformer`, encode clips with its VAE, and get `events` and `frame_times` from `mev_wan.encode_timelines`.
+`transformer`, encode clips with its VAE, and get `events` and `frame_times` from `encode_timelines`, which is in
+`mev_wan.models.hosts`.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """The Lightning module: flow matching on a video transformer whose adapter alone is trainable."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
 from mev_wan.errors import InputError, describe
@@ -40,8 +42,8 @@ from mev_wan.training.recipe import GATE_RATE_FACTOR, FlowSettings
 class EventFlowMatching(PartlyFrozenModule):
     """Trains the adapter of any flow-matching host that has one, or of Wan2.2's two experts. It logs "loss".
 
-    `optimizer` makes one from the trained weights, and it is used as it comes, with no schedule. `loss_fn` compares
-    the prediction with the target. Other keywords are the keys of a recipe's `flow` section, such as `shift`.
+    `optimizer` is one, or makes one from the trained weights. It is used as it comes, with no schedule. `loss_fn`
+    compares the prediction with the target. Other keywords are the keys of a recipe's `flow` section, such as `shift`.
     """
 
     def __init__(
@@ -50,13 +52,15 @@ class EventFlowMatching(PartlyFrozenModule):
         transformer_2: nn.Module | None = None,
         *,
         boundary_ratio: float = 0,  # the σ below which `transformer_2` works
-        optimizer: Callable[[list[nn.Parameter]], Any] | OptimizerSettings | None = None,
+        optimizer: Callable[[list[nn.Parameter]], Any] | Optimizer | OptimizerSettings | None = None,
         loss_fn: Callable[[Tensor, Tensor], Tensor] = mse_loss,
         context_parallel: int = 1,
         **flow: Any,
     ) -> None:
         super().__init__(optimizer if isinstance(optimizer, OptimizerSettings) else None)
-        self.make_optimizer = optimizer if callable(optimizer) else None
+        self.own_optimizer = None if isinstance(optimizer, OptimizerSettings) else optimizer
+        if not (callable(optimizer) or isinstance(optimizer, Optimizer | OptimizerSettings | None)):
+            raise InputError(f"optimizer must be one, or make one, as partial(SGD, lr=0.1) does; not {optimizer!r}")
         self.flow, self.loss_fn, self.context_parallel = _checked(FlowSettings, flow), loss_fn, context_parallel
         self.design = design_of(transformer)
         only_ours = self.design.given_frames or self.design.window or context_parallel > 1
@@ -178,12 +182,16 @@ class EventFlowMatching(PartlyFrozenModule):
         if self.design.given_frames and self.training:
             given = sample_given_frames(latents, generator)
             sample = with_clean_frames(sample, latents, given)
-        prediction = self._predict(self.experts[expert], sample, batch, kept).float()
+        # A base in half precision under float32 trained weights needs autocast, whatever the Trainer's precision.
+        device, dtype = latents.device.type, working_dtype_of(self.experts[expert])
+        mixed = dtype.itemsize == 2 and not torch.is_autocast_enabled(device)
+        with torch.autocast(device, dtype) if mixed else nullcontext():
+            prediction = self._predict(self.experts[expert], sample, batch, kept, dtype).float()
         if given is None:
             return self.loss_fn(prediction, sample.velocity)
         return self.loss_fn(prediction.transpose(1, 2)[~given], sample.velocity.transpose(1, 2)[~given])
 
-    def _predict(self, model: Any, sample: FlowSample, batch: EventBatch, kept: Tensor) -> Tensor:
+    def _predict(self, model: Any, sample: FlowSample, batch: EventBatch, kept: Tensor, dtype: torch.dtype) -> Tensor:
         """A sample that is not `kept` is exactly guidance's unconditional pass: the empty prompt, and no events."""
         text, mask, times = batch.text, batch.text_mask, batch.frame_times
         if batch.empty_text is not None:
@@ -192,7 +200,6 @@ class EventFlowMatching(PartlyFrozenModule):
             mask = torch.where(kept[:, None], mask, batch.empty_text_mask)
         every = None if self.design.event_preset == "flat" else batch.events
         events = None if every is None else every.keep(kept)
-        dtype = working_dtype_of(model)
         noisy, text = sample.noisy.to(dtype), text.to(dtype)
         if not isinstance(model, MEVWanTransformer3DModel):
             return predict_flow(model, noisy, sample.timestep, text, mask, events, times, **batch.more)
@@ -229,9 +236,9 @@ class EventFlowMatching(PartlyFrozenModule):
         return getattr(self.optimizer_settings, "gate_rate_factor", GATE_RATE_FACTOR) if name.endswith(".gate") else 1
 
     def configure_optimizers(self) -> Any:
-        if self.make_optimizer is None:
-            return super().configure_optimizers()
-        return self.make_optimizer(list(self.trained().values()))
+        if callable(self.own_optimizer):
+            return self.own_optimizer(list(self.trained().values()))
+        return self.own_optimizer or super().configure_optimizers()
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and isinstance(data := getattr(self.trainer, "datamodule", None), EventDataModule):

@@ -33,13 +33,16 @@ from mev_wan.training.monitors import Gates, SampleVideos
 from mev_wan.training.preflight import Preflight
 from mev_wan.training.recipe import FlowSettings, Recipe
 
+INIT_HASH = "init's hash"
+
 logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe) -> Path:
     """Train, and return the adapter's folder. Everything is checked before the model's weights load."""
     model = _find_model(recipe)
-    recipe = recipe.model_copy(update={"adapter": _design(recipe)})
+    init, init_hash = _find_init(recipe)
+    recipe = recipe.model_copy(update={"adapter": _design(recipe, init)})
     options = recipe.data.model_dump()
     if recipe.adapter.event_preset == "flat":
         options["prompt"] = "flat"
@@ -55,16 +58,16 @@ def train(recipe: Recipe) -> Path:
     with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, two_experts) as run:
         run.check_early_stopping(data.validation_metric)
         version_1 = _flattened(adapter=PAPER_DESIGN, flow=FlowSettings().model_dump())
-        if run.has_steps_left(_identity(recipe, model, data), version_1):
-            _fit(run, recipe, model, data)
+        if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, version_1):
+            _fit(run, recipe, model, init, data)
         return run.result
 
 
-def _fit(run: Run, recipe: Recipe, model: ModelFolder, data: EventDataModule) -> None:
+def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: EventDataModule) -> None:
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(run.trainer.precision, torch.float32)
     module = EventFlowMatching.from_pretrained(
         model,
-        recipe.init,
+        init,
         design=recipe.adapter,
         dtype=dtype,
         optimizer=recipe.optimizer,
@@ -125,11 +128,28 @@ def _find_model(recipe: Recipe) -> ModelFolder:
     return model
 
 
-def _design(recipe: Recipe) -> AdapterDesign:
+def _find_init(recipe: Recipe) -> tuple[Path | None, str | None]:
+    """The adapter to start from, and its hash.
+
+    It may be another run's checkpoint, which that run later deletes. A run that has its own then goes on without it.
+    """
+    if recipe.init is None:
+        return None, None
+    try:
+        folder = find_adapter(recipe.init)[0]
+    except InputError:
+        earlier, saved = earlier_run(recipe.out), checkpoints_in(recipe.out)
+        if earlier and saved and earlier.recipe.get("init") == recipe.init:
+            return saved[-1], earlier.identity.get(INIT_HASH)
+        raise
+    return folder, hash_model_files(folder, [folder / WEIGHTS])[:12]
+
+
+def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
     """The recipe's, unless the run starts from an adapter, or began when the defaults were other."""
     asked = recipe.adapter.model_dump(exclude_unset=True)
-    if recipe.init is not None:
-        design = starting_design(recipe.adapter, find_adapter(recipe.init)[1])
+    if init is not None:
+        design = starting_design(recipe.adapter, find_adapter(init)[1])
         for key, value in asked.items():
             if value is not None and value != (kept := getattr(design, key)):
                 logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, kept, recipe.init, value)
@@ -143,11 +163,9 @@ def _design(recipe: Recipe) -> AdapterDesign:
 def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict[str, Any]:
     """What decides the result, besides what the engine records of every run."""
     settings = recipe.model_dump(mode="json")
-    init = recipe.init and find_adapter(recipe.init)[0]
     return _flattened(**{section: settings[section] for section in ("adapter", "data", "flow")}) | {
         "ema_decay": recipe.ema_decay,
         "quantise": recipe.quantise,
-        "init's hash": hash_model_files(init, [init / WEIGHTS])[:12] if isinstance(init, Path) else None,
         "base model's hash": model.fingerprint(*experts_of(model))[:12],
         "training data's hash": content_key([sample.model_dump() for sample in data.training_samples])[:12],
     }

@@ -54,6 +54,30 @@ def test_ones_own_optimizer_loss_logger_and_callbacks_are_used_as_they_come(
     assert logged(tmp_path, "loss") == logged(tmp_path, "validation_loss") == [7, 7]
 
 
+def test_an_optimizer_that_is_already_made_is_used_and_a_name_is_refused():
+    model = add_event_branch(stock_model("ltx"))
+    made = torch.optim.SGD(model.parameters())
+    assert EventFlowMatching(model, optimizer=made).configure_optimizers() is made
+    with pytest.raises(InputError, match="not 'SGD'"):
+        EventFlowMatching(model, optimizer="SGD")
+
+
+def test_the_rate_does_not_swing_on_a_stream_of_unknown_length(trainer, cache, stock_folder):
+    fitting, batch = trainer(max_epochs=1), next(iter(EventDataModule(cache).train_dataloader()))
+    fitting.fit(EventFlowMatching.from_pretrained(stock_folder), (batch for _ in range(2)))
+    rates = list(map(fitting.lr_scheduler_configs[0].scheduler.lr_lambdas[0], range(200)))
+    assert rates == sorted(rates) and rates[-1] == 1
+
+
+def test_a_whole_branch_trains_over_a_bfloat16_base_in_a_trainer_with_no_precision(trainer, cache, stock_folder):
+    def fit(**precision):
+        module = EventFlowMatching.from_pretrained(stock_folder, dtype=torch.bfloat16, design={"event_preset": "paper"})
+        trainer(max_steps=1, **precision).fit(module, datamodule=EventDataModule(cache))
+        return module.trained()
+
+    torch.testing.assert_close(fit(), fit(precision="bf16-mixed"), rtol=0, atol=0)
+
+
 def test_lightnings_own_checkpoints_hold_the_adapter_alone_and_resume_exactly(trainer, cache, stock_folder, tmp_path):
     def fit(path=None, **design):
         module = EventFlowMatching.from_pretrained(stock_folder, design=design)

@@ -307,6 +307,18 @@ def test_a_run_starts_from_an_adapter_in_that_adapters_design(run, caplog):
     assert "adapter.lora_rank is 2, as in" in caplog.text
 
 
+def test_a_run_goes_on_once_the_adapter_that_it_started_from_is_gone(run):
+    first = run("adapter.lora_rank=2", out="first", steps=1)
+    words = f"init={first}", "optimizer.final_rate_factor=1"
+    unbroken = run(*words, out="unbroken", steps=2)
+    run(*words, steps=1)
+    shutil.rmtree(first)
+    torch.testing.assert_close(weights(run(*words, steps=2)), weights(unbroken), rtol=0, atol=0)
+    for init, out in ((first, "new"), (first.with_name("other"), "run")):
+        with pytest.raises(InputError, match="not an adapter folder"):
+            run(f"init={init}", out=out)
+
+
 def test_the_paper_and_the_ablations_keep_the_papers_design_and_hardware_recipes_the_default():
     for name in (path.stem for path in RECIPES.glob("*.yaml")):
         design = read_recipe(name).adapter

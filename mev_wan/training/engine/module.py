@@ -46,6 +46,7 @@ class PartlyFrozenModule(LightningModule):
     def configure_optimizers(self) -> Any:
         """The settings' optimizer, with a linear warm-up under a cosine decay."""
         steps = self.trainer.max_steps if self.trainer.max_steps > 0 else self.trainer.estimated_stepping_batches
+        steps = steps if steps > 0 else math.inf  # Lightning gives −1 for a stream of unknown length: no decay then
         settings = self.optimizer_settings or OptimizerSettings(warmup_steps=int(min(100, steps / 10)))
 
         def schedule(step: int) -> float:
