@@ -106,7 +106,9 @@ class ModelFolder:
         if (stored := self.stored.sampling).timesteps is not None:
             return stored.model_dump(include={"sampler", "timesteps", "guidance_scale"})
         if self.transformer_file is not None:
-            return recognise(self.transformer_file)
+            if (found := recognise(self.transformer_file)) and self.config("").get("boundary_ratio") is not None:
+                raise InputError(f"{self.transformer_file}: it would distil only one of two experts; use their LoRAs")
+            return found
         if self.name != "nano-turbo" and (self.path / FILENAME).exists():
             return {}
         return recognise(self.name) or recognise("fastwan" * (self.config("").get("_class_name") == "WanDMDPipeline"))

@@ -9,6 +9,7 @@ from mev_wan import InputError, MEVWanPipeline, generate
 from mev_wan.generation.generate import Options, plan_jobs
 from mev_wan.generation.record import read_record
 from mev_wan.models.few_steps import recognise
+from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
 from tests.fixtures import edit_json, relative_error
 from tests.models.wan.test_pipeline import TIMELINE
@@ -160,3 +161,10 @@ def test_generate_needs_no_flags_and_its_record_remakes_the_video(stock_folder, 
         settings = read_record(tmp_path / f"{name}.json").settings
         assert (settings.timesteps[1], settings.guidance_scale) == (first, 1)
     assert generate(tmp_path / "b.json", tmp_path / "again.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
+
+
+def test_one_distilled_expert_of_two_is_refused(stock_folder, tmp_path):
+    model = shutil.copytree(stock_folder, tmp_path / "two")
+    edit_json(model / "model_index.json", boundary_ratio=0.9)
+    with pytest.raises(InputError, match="only one of two experts"):
+        assert ModelFolder("two", model, transformer_file=tmp_path / "high_lightx2v.gguf").sampling
