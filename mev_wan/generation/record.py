@@ -11,7 +11,7 @@ from typing import Any, Literal
 from zlib import crc32
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_validator
 
 from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
@@ -53,6 +53,13 @@ class VideoRecord(Setup):
     method: dict[str, Any]
     cut_short: list[CutShort]
     checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_first_shipped_adapter(cls, saved: Any) -> Any:
+        """Records without hashes were made when "nano" named it."""
+        first = isinstance(saved, dict) and saved.get("adapter") == "nano" and saved.get("made_from") is None
+        return saved | {"adapter": "nano-v1"} if first else saved
 
     @classmethod
     def of(cls, job: VideoJob, method: dict[str, Any], cut_short: Sequence[Any] = ()) -> "VideoRecord":

@@ -19,7 +19,7 @@ CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
-SHIPPED = {"nano": NANO / "adapter"}
+SHIPPED = {"nano": NANO / "adapter", "nano-v1": NANO / "adapter-v1"}
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
 
 

@@ -40,7 +40,7 @@ class Budget(NamedTuple):
     transformer_steps: int = 12000
     adapter_takes: int = 6144
     adapter_steps: int = 7000
-    turbo_steps: int = 2000
+    turbo_steps: int = 1200
 
 
 def build_nano(out: Path, budget: Budget) -> None:

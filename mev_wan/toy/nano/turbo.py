@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import mse_loss
 
 from mev_wan.files.stored import save_tensors
@@ -22,28 +21,33 @@ from mev_wan.toy.nano.text import random_flat_prompt
 from mev_wan.toy.nano.transformer import BATCH_SIZE, TEXT_LENGTH
 
 SIGMAS = torch.tensor([*SCHEDULES["lightx2v"].timesteps, 0]) / 1000
-TEACHER_STEPS = 4  # guided ones, for each of the student's
-STEPS_PER_BATCH = 16  # of the teacher's trajectories
+TEACHER_STEPS = 3  # guided ones, for each of the student's
+TEACHER_GUIDANCE = 7.0  # above nano's own, since the student learns only part of it
+STEPS_PER_BATCH = 20  # of the teacher's trajectories
 
 
 def distil(base: Path, steps: int, rng: np.random.Generator) -> None:
     """Teach each Euler step to land where the base's guided sampling does, and save the LoRA in `base`."""
     pipe = MEVWanPipeline.from_pretrained(base, dtype=torch.float32)
     model, count = pipe.transformer, BATCH_SIZE * (steps // STEPS_PER_BATCH + 1)
-    texts = pipe.encode_texts([random_flat_prompt(world.random_timeline(rng), rng) for _ in range(count)], TEXT_LENGTH)
-    empty = pad_texts(pipe.encode_texts([""], TEXT_LENGTH) * BATCH_SIZE, TEXT_LENGTH)
+    # Most prompts name one event, which is all that a frame sees of a timeline.
+    timelines = [world.random_timeline(rng, max_events=most) for most in rng.choice([1, world.MAX_EVENTS], count)]
+    texts = pipe.encode_texts([random_flat_prompt(timeline, rng) for timeline in timelines], TEXT_LENGTH)
+    empty = model.prepare(pad_texts(pipe.encode_texts([""], TEXT_LENGTH) * BATCH_SIZE, TEXT_LENGTH))
 
     def velocity(x: Tensor, sigma: Tensor, text: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):  # faster than flash at 52 tokens
-            return model(x, 1000 * sigma.expand(len(x)), text).sample.float()
+        return model(x, 1000 * sigma.expand(len(x)), text).sample
 
     @torch.no_grad()
     def trajectories(text: Tensor) -> Tensor:
-        points = [pipe.prepare_latents(len(text), 16, world.SIZE, world.SIZE, world.NUM_FRAMES, torch.float32)]
+        text, points = (
+            model.prepare(text),
+            [pipe.prepare_latents(len(text), 16, world.SIZE, world.SIZE, world.NUM_FRAMES, torch.float32)],
+        )
         for first, last in pairwise(SIGMAS):
             x = points[-1]
             for now, later in pairwise(torch.linspace(first, last, TEACHER_STEPS + 1)):
-                guided = velocity(x, now, empty).lerp(velocity(x, now, text), pipe.sampling.guidance_scale)
+                guided = velocity(x, now, empty).lerp(velocity(x, now, text), TEACHER_GUIDANCE)
                 x = x + (later - now) * guided
             points.append(x)
         return torch.stack(points, 1)
