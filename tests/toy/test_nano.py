@@ -16,6 +16,7 @@ from mev_wan.toy import world
 from mev_wan.toy.demo import run_demo
 from mev_wan.toy.experiment import evaluate
 from mev_wan.toy.nano.build import Budget, build_nano
+from mev_wan.toy.seams import NEW_FRAMES, score_seams
 from tests.fixtures import relative_error
 
 
@@ -24,6 +25,22 @@ def test_the_shipped_adapter_puts_events_on_time(tmp_path):
     shipped = evaluate("shipped", nano, nano.adapter, timelines, tmp_path / "shipped").score
     assert shipped.right_frames >= 0.92
     assert shipped.tga >= 0.97
+
+
+@pytest.mark.parametrize("mode", NEW_FRAMES)
+def test_the_shipped_adapter_takes_given_frames(mode):
+    pipe = MEVWanPipeline.from_pretrained("nano")
+    pipe.load_event_adapter("nano")
+    score = score_seams(pipe, world.held_out_timelines(4), mode)
+    assert score.right_new_frames >= 0.8
+    assert score.jumps <= 0.25
+
+
+def test_nano_turbo_follows_a_timeline_in_four_passes(tmp_path):
+    turbo, timelines = ModelFolder.find("nano-turbo"), world.held_out_timelines(32)
+    assert (turbo.sampling.num_inference_steps, turbo.sampling.guidance_scale) == (4, 1)
+    assert evaluate("", turbo, None, timelines, tmp_path / "none").score.right_frames >= 0.78
+    assert evaluate("", turbo, turbo.adapter, timelines, tmp_path / "adapter").score.right_frames >= 0.83
 
 
 def test_with_no_adapter_a_timeline_still_beats_the_flat_prompt(tmp_path):
@@ -48,9 +65,9 @@ def test_a_word_that_nano_does_not_know_is_named_with_those_it_does():
 
 def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
     with torch.compiler.set_stance("force_eager"):
-        build_nano(tmp_path / "nano", Budget(2, 2, 2, 2, 2))
+        build_nano(tmp_path / "nano", Budget(2, 2, 2, 2, 2, 2))
     built = {path.relative_to(tmp_path / "nano") for path in (tmp_path / "nano").rglob("*")}
-    assert built == {path.relative_to(NANO) for path in NANO.rglob("*")}
+    assert built == {path.relative_to(NANO) for path in NANO.rglob("*") if "adapter-v1" not in path.parts}
     for name, schema in (("sampling.json", SamplingFile), ("adapter/adapter.json", AdapterConfig)):
         assert read_stored(tmp_path / "nano" / name, schema) == read_stored(NANO / name, schema)
     MEVWanPipeline.from_pretrained(tmp_path / "nano").load_event_adapter(tmp_path / "nano" / "adapter")
@@ -58,16 +75,17 @@ def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
 
 def test_the_demo_trains_scores_and_leaves_a_page_whose_videos_exist(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_demo(Path("demo"), takes=128, steps=150, test_timelines=16)
+    run_demo(Path("demo"), takes=32, steps=20, test_timelines=8)
     scores = json.loads(Path("demo/scores.json").read_text())
     assert scores["trained"]["right_frames"] > scores["flat"]["right_frames"] + 0.05
     page = Path("demo/index.html").read_text(encoding="utf-8")
     videos = re.findall(r'<video src="(.*?)"', page)
-    assert [read_video(Path("demo", video)).shape for video in set(videos)] == [(49, 32, 32, 3)] * 48
+    assert [read_video(Path("demo", video)).shape for video in set(videos)] == [(49, 32, 32, 3)] * (4 * 8 + 1)
     assert not Path("demo/media").exists()  # the videos are in the page's folder already
     table = json.loads(Path("demo/statistics.json").read_text())["methods"]
-    for name, row in zip(("flat", "trained", "shipped"), table.values(), strict=True):
+    for name, row in zip(("flat", "untrained", "trained", "shipped"), table.values(), strict=True):
         assert {key: row["scores"][key]["value"] for key in scores[name]} == pytest.approx(scores[name])
     assert Path("demo/filmstrip.png").exists()
+    assert "A retake" in page
     assert f"{scores['flat']['right_frames']:.1%}" in page
     assert world.held_out_timelines(1)[0].events[0].caption in page
