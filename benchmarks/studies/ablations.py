@@ -23,6 +23,7 @@ from mev_wan.toy.nano.build import build_one_event_base
 WHOLE_BRANCH = "adapter.branch_rank=null", "adapter.captions_in_text=false", "adapter.given_frames=false"
 DESIGNS = {  # a recipe, which goes over `nano`, and further settings
     "default": ("nano",),
+    "default without given frames": ("nano", "adapter.given_frames=false"),
     "whole branch with the bias": ("nano", *WHOLE_BRANCH),
     "LoRA with no branch": ("lora-only", "base=nano"),
     "the paper's": ("paper", "base=nano"),

@@ -32,6 +32,11 @@ def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter_and_its_cache_sui
     assert Path("my-adapter/adapter.safetensors").is_file()
 
 
+def test_the_tutorial_ends_in_a_longer_take():
+    run_page(DOCS / "tutorial.md")
+    assert [len(read_video(f"{name}.mp4")) for name in ("take", "retake", "longer", "quick")] == [49, 49, 73, 49]
+
+
 def test_benchmarking_ends_in_tables_plots_and_times(capsys):
     run_page(GUIDES / "benchmarking.md")
     (folder,) = Path("runs/benchmarks").iterdir()
