@@ -53,12 +53,15 @@ def line_up(methods: Sequence[Method]) -> list[Case]:
 
 
 def telling_case(cases: Sequence[Case], leader: int, playable: Container[Path]) -> Case:
-    """Where method number `leader` does well and the rest do badly, among the cases with the most videos."""
+    """Where method number `leader` does well and the weakest method badly, among the cases with the most videos."""
+    methods = zip(*(case.scores for case in cases), strict=True)
+    overall = [fmean([scores["mean"] for scores in own if scores] or [1]) for own in methods]
+    weakest = overall.index(min(overall))
 
     def interest(case: Case) -> tuple[int, int, float]:
         videos = sum(result.video in playable for result in case.results if result)
         own = case.scores[leader].get("mean", 0)
-        return videos, len(case.means), own + (own - fmean(case.means or [0]))
+        return videos, len(case.means), own + (own - case.scores[weakest].get("mean", own))
 
     return max(cases, key=interest)
 
