@@ -12,7 +12,7 @@ from mev_wan import MEVWanPipeline
 from mev_wan.diagnostics import parity
 from mev_wan.diagnostics.parity import judge
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.wan import block as wan_block
+from mev_wan.models.wan import attention as wan_attention
 from mev_wan.models.wan import transformer as wan_transformer
 from mev_wan.models.wan import vae as latents
 from tests.fixtures import edit_json, stock_transformer
@@ -43,7 +43,7 @@ def drop_padding(monkeypatch):
 
 
 def swap_heads(monkeypatch):
-    wrap(monkeypatch, wan_block, "event_attention", lambda attended: attended.flip(2))
+    wrap(monkeypatch, wan_attention, "event_attention", lambda attended: attended.flip(2))
 
 
 def test_nano_passes_and_a_wrong_kernel_fails_the_command(cli, monkeypatch):

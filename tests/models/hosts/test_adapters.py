@@ -181,8 +181,8 @@ def test_another_host_is_refused_by_name(ltx_adapter, stock_folder, cli, tmp_pat
 
 
 def test_an_adapter_that_names_no_host_is_wans():
-    assert "host" not in json.loads((NANO / "adapter" / "adapter.json").read_text())
-    assert find_adapter("nano")[1].host == "WanTransformer3DModel"
+    assert "host" not in json.loads((NANO / "adapter-v1" / "adapter.json").read_text())
+    assert find_adapter("nano-v1")[1].host == "WanTransformer3DModel"
 
 
 def test_another_base_is_refused_and_left_as_it_was(ltx_adapter):

@@ -157,7 +157,8 @@ def test_checkpointing_recomputes_the_block_but_not_its_self_attention(model):
     loss = model(*call, **timing).sample.sum()
     with OpCounter() as ops:
         loss.backward()
-    assert ops.counts["gelu"] == ops.counts["_scaled_dot_product_flash_attention_for_cpu_backward"] == 2
+    assert ops.counts["gelu"] == 2
+    assert ops.counts["_scaled_dot_product_flash_attention_for_cpu_backward"] == 2 * 3  # self, text and events
     assert ops.counts["_scaled_dot_product_flash_attention_for_cpu"] == 0
 
 
