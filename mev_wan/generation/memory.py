@@ -75,12 +75,12 @@ def activation_bytes(model: ModelFolder, settings: Sampling, dtype: torch.dtype)
 
 def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_converted: bool = False) -> int:
     """A component's size once loaded. Weights already stored in `dtype` stay mapped from their file and need no RAM."""
-    if part == "transformer" and (checkpoint := model.transformer_file) and checkpoint.suffix == ".gguf":
-        return checkpoint.stat().st_size
+    single = model.transformer_file if part == "transformer" else None
+    if single and single.suffix == ".gguf":
+        return single.stat().st_size
     stored_as = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}[dtype]
     unused = ("decoder.", "lm_head.", "encoder.embed_tokens.") if part == "text_encoder" else ()
     sizes = {}  # by name, so that a variant of the same weights in another file does not count twice
-    single = model.transformer_file if part == "transformer" else None
     for path in [single] if single else (model.fetch([part]) / part).glob("*.safetensors"):
         with open_tensors(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)

@@ -70,11 +70,12 @@ def draw(attention: Attention, title: str) -> Figure:
     heading = f"{_short(title, 60)}: {edges[-1]:.2f} s, a column for each latent frame"
     figure.suptitle(f"{heading}\n{_short(timeline.prompt, 130)}".strip(), parse_math=False, fontsize=11)
     tops, strips, humps, colours = attention.shares.cumsum(1), [], [], []
+    tallest = max(1, attention.weights.max())
     for index, (weights, shares) in enumerate(zip(attention.weights.T, attention.shares.T, strict=True)):
         if len(reached := np.flatnonzero(weights)):
             frames, times = slice(reached[0], reached[-1] + 1), edges[reached[0] : reached[-1] + 2]
             strips.append(_steps(times, tops[frames, index], -shares[frames]))
-            humps.append(_steps(times, index + 0.4, -0.8 * weights[frames] / max(1, attention.weights.max())))
+            humps.append(_steps(times, index + 0.4, -0.8 * weights[frames] / tallest))
             colours.append(COLOURS[index % len(COLOURS)])
     for axes, shapes in ((above, strips), (below, humps)):
         axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
