@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import BaseModel, ValidationError
+
+Schema = TypeVar("Schema", bound="BaseModel")
 
 
 class InputError(ValueError):
@@ -40,6 +42,16 @@ def describe(error: "ValidationError") -> str:
     place = ".".join(map(str, fault["loc"]))
     cause = fault["msg"].removeprefix("Value error, ")
     return f"{place}: {cause}" if place else cause
+
+
+def checked(schema: type[Schema], values: object) -> Schema:
+    """`schema.model_validate`, with its first fault as an InputError."""
+    from pydantic import ValidationError  # not at the top, which every command imports before it parses arguments
+
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
 
 
 def first_line(error: Exception) -> str:

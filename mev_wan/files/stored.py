@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, Schema, describe
 from mev_wan.files.atomic import write_text
 
-Schema = TypeVar("Schema", bound=BaseModel)
 MAX_BYTES = 1 << 30
 
 

@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from mev_wan.data.video.media import VIDEO_SUFFIXES
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, checked
 from mev_wan.generation.plan import Planner, Runtime, Setup, StyleLora, VideoJob, check_targets, share
 from mev_wan.generation.record import VideoRecord, read_record, still_to_make, video_path
 from mev_wan.models.given import Given
@@ -86,10 +86,7 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Options":
-        try:
-            return cls.model_validate(options)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
+        return checked(cls, options)
 
     def setup(self, recorded: Setup | None = None) -> Setup:
         if recorded is None and self.model is None:

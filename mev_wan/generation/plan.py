@@ -8,11 +8,11 @@ from operator import not_
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
 from mev_wan.data.video.media import find_media
-from mev_wan.errors import InputError, describe, located
+from mev_wan.errors import InputError, checked, located
 from mev_wan.files.content import Sources, hash_file, hash_value
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.settings import SHIPPED, WEIGHTS, AdapterConfig, find_adapter
@@ -71,10 +71,7 @@ class Setup(BaseModel):
 
     def replace(self, **changes: Any) -> "Setup":
         """A copy with each change that is not None."""
-        try:
-            return Setup(**dict(self) | {key: value for key, value in changes.items() if value is not None})
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
+        return checked(Setup, dict(self) | {key: value for key, value in changes.items() if value is not None})
 
     @property
     def lora_schedule(self) -> dict[str, Any]:
@@ -129,17 +126,19 @@ class Planner:
             raise InputError("--flat is the baseline without an adapter: leave out --adapter")
         self.model = setup.model_folder()
         self.grid, self.defaults = self.model.grid, self.model.sampling
+        self._stored = self.model.stored
+        self._index, self._config = self.model.config(""), self.model.config("transformer")
         self.adapter: AdapterConfig | None = None
         adapter = "none" if setup.flat else setup.adapter or self.model.adapter or "none"
         if adapter != "none":
             folder, config = find_adapter(adapter)
-            config.check_shape(folder, self.model.name, self.model.config("transformer"), setup.allow_other_base)
+            config.check_shape(folder, self.model.name, self._config, setup.allow_other_base)
             self.defaults, self.adapter = config.sampling or self.defaults, config
             named = {path: name for name, path in SHIPPED.items()}.get(folder)
             adapter = named or (folder.resolve() if Path(adapter).expanduser().exists() else adapter)
         self.stored_shift = (self.adapter and self.adapter.flow_shift) or self.model.flow_shift
         loras = tuple(lora.found() for lora in setup.loras)
-        self.two_experts = self.model.config("").get("boundary_ratio") is not None
+        self.two_experts = self._index.get("boundary_ratio") is not None
         if any(lora.low_noise for lora in loras) and not self.two_experts:
             raise InputError(f"--lora-2 is for Wan2.2's second expert, and {self.model.name} has one transformer")
         self.schedule = setup.lora_schedule or self.model.schedule
@@ -186,9 +185,9 @@ class Planner:
 
     def _check_given(self, given: Given, timeline: Timeline, settings: Sampling) -> int:
         """Returns how many frames are to be denoised."""
-        stored, design = self.model.stored, self.adapter and self.adapter.design
+        stored, design = self._stored, self.adapter and self.adapter.design
         learned = design.given_frames if design else stored.given_frames
-        given.check(self.model.name, self.model.config(""), self.model.config("transformer"), learned)
+        given.check(self.model.name, self._index, self._config, learned)
         for picture in filter(None, given[:2]):
             read_picture(picture, settings)
         if given.video is None:

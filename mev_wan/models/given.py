@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from mev_wan.data.video.media import find_media
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
-from mev_wan.models.sampling import Sampling
+from mev_wan.models.sampling import Sampling, is_image_model
 from mev_wan.timeline import Timeline
 
 SPARE_FRAMES = 2  # by which a whole take may differ from its timeline, whose length is rounded to 4n+1
@@ -56,11 +56,6 @@ class Given(NamedTuple):
                 f"{name} has not learned to take {'a video' if video else 'an image'}, and would jump at the seam. "
                 f"An adapter trained with given_frames, as `mev-wan train` does by default, takes one{others}"
             )
-
-
-def is_image_model(transformer_config: Mapping[str, Any]) -> bool:
-    """Wan's 14B image-to-video models read the picture through extra input channels."""
-    return transformer_config.get("in_channels", 16) > (transformer_config.get("out_channels") or math.inf)
 
 
 def read_picture(source: Any, settings: Sampling) -> np.ndarray:

@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, checked
 from mev_wan.models.few_steps import SCHEDULES
 from mev_wan.timeline import Timeline, nearest_frame_count
 
@@ -103,10 +103,7 @@ class Sampling(BaseModel):
             changes["timesteps"] = spread.tolist()
         if "guidance_scale" in changes:
             changes.setdefault("guidance_scale_2", None)
-        try:
-            return Sampling(**dict(self) | changes)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
+        return checked(Sampling, dict(self) | changes)
 
 
 class Request(NamedTuple):
@@ -127,6 +124,11 @@ class SamplingFile(BaseModel):
     given_frames: bool = False  # whether that adapter has learned them
 
 
+def is_image_model(transformer: Mapping[str, Any]) -> bool:
+    """By a transformer's config: Wan's 14B image-to-video models read the picture through extra input channels."""
+    return transformer.get("image_dim") is not None or transformer.get("in_channels") != transformer.get("out_channels")
+
+
 def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float) -> dict[str, Any]:
     """The settings in Wan's own repositories, for the model with this `model_index.json` and transformer config.
 
@@ -135,7 +137,7 @@ def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stor
     advice: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
     if transformer.get("image_dim") is not None:  # Wan2.1's image models keep their own repo's shift
         return {"guidance_scale": 5.0, "num_inference_steps": 40, "negative_prompt": NEGATIVE_PROMPT}
-    if index.get("boundary_ratio") is not None and transformer.get("in_channels") != transformer.get("out_channels"):
+    if index.get("boundary_ratio") is not None and is_image_model(transformer):
         advice = {"guidance_scale": 3.5, "shift": 5.0, "num_inference_steps": 40}
     elif index.get("boundary_ratio") is not None:
         advice = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "shift": 12.0, "num_inference_steps": 40}

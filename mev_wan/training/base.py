@@ -12,14 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.models.folder import ENCODERS, ModelFolder
+from mev_wan.models.sampling import is_image_model
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.training.cache.manifest import Manifest
 
 
 def experts_of(model: ModelFolder) -> list[str]:
     """The folders of its transformers. Wan2.2's A14B has one for high noise, then one for low."""
-    config = model.config("transformer")
-    if config.get("image_dim") is not None or config.get("in_channels") != config.get("out_channels"):
+    if is_image_model(model.config("transformer")):
         raise InputError(
             f"model {model.name}: Wan's image-to-video models cannot be trained here. Train its text-to-video model "
             "or Wan2.2-TI2V-5B, whose adapters learn to start from an image"

@@ -7,20 +7,20 @@ from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
-from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
-from mev_wan.errors import InputError, describe
-from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, AdapterDesign, find_adapter, video_mark
+from mev_wan.errors import InputError, checked
+from mev_wan.models.adapters.settings import AdapterConfig, AdapterDesign, find_adapter, video_mark
 from mev_wan.models.adapters.weights import (
     EXPERT_PREFIXES,
     PROBE,
     adapter_parameters,
     add_adapter,
     base_probe,
+    config_of,
     design_of,
     load_adapter,
     save_adapter,
@@ -61,7 +61,7 @@ class EventFlowMatching(PartlyFrozenModule):
         self.own_optimizer = None if isinstance(optimizer, OptimizerSettings) else optimizer
         if not (callable(optimizer) or isinstance(optimizer, Optimizer | OptimizerSettings | None)):
             raise InputError(f"optimizer must be one, or make one, as partial(SGD, lr=0.1) does; not {optimizer!r}")
-        self.flow, self.loss_fn, self.context_parallel = _checked(FlowSettings, flow), loss_fn, context_parallel
+        self.flow, self.loss_fn, self.context_parallel = checked(FlowSettings, flow), loss_fn, context_parallel
         self.design = design_of(transformer)
         only_ours = self.design.given_frames or self.design.window or context_parallel > 1
         if only_ours and not isinstance(transformer, MEVWanTransformer3DModel):
@@ -107,7 +107,7 @@ class EventFlowMatching(PartlyFrozenModule):
         """
         base = model if isinstance(model, ModelFolder) else ModelFolder.find(model)
         folder, start = (None, None) if adapter is None else find_adapter(adapter)
-        design = starting_design(_checked(AdapterDesign, design or {}), start)
+        design = starting_design(checked(AdapterDesign, design or {}), start)
         if quantise and design.branch_rank is None and design.event_preset != "flat":
             raise InputError("a whole event branch is a copy of the base's weights, so the base cannot be quantised")
         if folder and start:
@@ -130,14 +130,8 @@ class EventFlowMatching(PartlyFrozenModule):
         ratio = base.config("")["boundary_ratio"] if len(experts) == 2 else 0
         module = cls(*experts, boundary_ratio=ratio, **options)
         module.base = base
-        module.adapter_config = AdapterConfig(
-            base=base.name,
-            base_shape={key: experts[0].config[key] for key in SHAPE_KEYS},
-            design=design,
-            trained_on=start.trained_on if start else None,
-            flow_shift=options["shift"],
-            sampling=start.sampling if start else None,
-        )
+        sampling = start.sampling if start else None
+        module.adapter_config = config_of(experts[0], base.name, flow_shift=options["shift"], sampling=sampling)
         return module
 
     def use_cache(self, data: EventDataModule) -> None:
@@ -260,10 +254,3 @@ def starting_design(asked: AdapterDesign, start: AdapterConfig | None) -> Adapte
         return asked
     chosen = asked.model_dump(include={"given_frames", "window"}, exclude_unset=True, exclude_none=True)
     return start.design.model_copy(update=chosen)
-
-
-def _checked(schema: Any, values: Any) -> Any:
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        raise InputError(describe(error)) from None

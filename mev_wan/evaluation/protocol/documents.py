@@ -5,12 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from mev_wan.data.video.media import is_hidden
-from mev_wan.errors import InputError, describe, printable
+from mev_wan.errors import InputError, Schema, checked, printable
 from mev_wan.files.documents import parse_json, read_bytes
-from mev_wan.files.stored import Schema
 from mev_wan.timeline.fields import as_mapping
 
 MAX_BYTES = 256 << 20
@@ -30,10 +27,7 @@ def validated(schema: type[Schema], value: object) -> Schema:
     fields = {key: item for key, item in as_mapping(value, ", ".join(required)).items() if item is not None}
     if fields.get("format_version", 1) != 1:
         raise InputError(f"this mev-wan cannot read format {str(fields['format_version'])[:20]}; upgrade it")
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as error:
-        raise InputError(describe(error)) from None
+    return checked(schema, fields)
 
 
 def document_text(content: object) -> str:

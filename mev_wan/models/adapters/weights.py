@@ -14,6 +14,7 @@ from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.lora import add_lora, remove_lora
 from mev_wan.models.adapters.settings import (
     CONFIG,
+    SHAPE_KEYS,
     WEIGHTS,
     AdapterConfig,
     AdapterDesign,
@@ -63,6 +64,12 @@ def design_of(model: nn.Module) -> AdapterDesign:
     if (design := getattr(model, "event_design", None)) is None:
         raise InputError("this transformer has no event branch: call add_event_branch or load_event_adapter first")
     return design
+
+
+def config_of(model: Any, base: str, shape_keys: Sequence[str] = SHAPE_KEYS, **more: Any) -> AdapterConfig:
+    """The settings of the adapter that `model` has. `more` holds other fields of `AdapterConfig`."""
+    design, shape = design_of(model), {key: model.config[key] for key in shape_keys}
+    return AdapterConfig(base=base, base_shape=shape, design=design, trained_on=model.event_trained_on, **more)
 
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -6,17 +6,16 @@ from typing import Any, TypeVar
 
 from diffusers.models.attention import AttentionMixin
 from diffusers.utils.torch_utils import unwrap_module
-from pydantic import ValidationError
 
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, checked
 from mev_wan.models.adapters.branch import BINDINGS
 from mev_wan.models.adapters.lora import remove_lora
-from mev_wan.models.adapters.settings import AdapterConfig, AdapterDesign, find_adapter
+from mev_wan.models.adapters.settings import AdapterDesign, find_adapter
 from mev_wan.models.adapters.weights import (
     adapter_tensors,
     add_adapter,
     complete_adapter,
-    design_of,
+    config_of,
     load_adapter,
     save_adapter,
 )
@@ -48,10 +47,7 @@ def add_event_branch(
     usual["lora_alpha"] = (lora_rank or 1) if lora_alpha is None else lora_alpha
     if not design.get("captions_in_text", tried_host(models[0]).has_text_attention(models[0])):
         usual |= {"captions_in_text": False, "branch_rank": None}
-    try:
-        chosen = AdapterDesign.model_validate(usual | design)
-    except ValidationError as error:
-        raise InputError(describe(error)) from None
+    chosen = checked(AdapterDesign, usual | design)
     for model in models:
         _add_adapter(model, chosen)
     if isinstance(transformer, MEVWanPipeline):
@@ -65,13 +61,7 @@ def save_event_adapter(transformer: Any, folder: str | Path, base: str | None = 
         return transformer.save_event_adapter(folder)
     model, *_ = models = _unwrapped(transformer)
     host = host_of(model)
-    header = AdapterConfig(
-        host=host.name,
-        base=base or _base_name(model),
-        base_shape={key: model.config[key] for key in host.shape_keys},
-        design=design_of(model),
-        trained_on=model.event_trained_on,
-    )
+    header = config_of(model, base or _base_name(model), host.shape_keys, host=host.name)
     save_adapter(Path(folder).expanduser(), header, adapter_tensors(*models))
 
 

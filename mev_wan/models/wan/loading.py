@@ -15,9 +15,9 @@ from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import write_text
 from mev_wan.models.adapters.lora import remove_lora
-from mev_wan.models.adapters.settings import SHAPE_KEYS, AdapterConfig, find_adapter
+from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.models.adapters.styles import find_style, fit_style, read_style
-from mev_wan.models.adapters.weights import adapter_tensors, design_of, load_adapter, save_adapter
+from mev_wan.models.adapters.weights import adapter_tensors, config_of, load_adapter, save_adapter
 from mev_wan.models.few_steps import LEAST_SCALE, recognise
 from mev_wan.models.folder import COMPONENTS, HUB_OPTIONS, ModelFolder
 from mev_wan.models.sampling import (
@@ -193,15 +193,8 @@ class WanLoading(TimelineEncoding):
 
     def save_event_adapter(self, folder: str | Path) -> None:
         """Write the adapter alone to a new folder, with the pipeline's sampling settings as they are now."""
-        first = self._experts[0]
-        config = AdapterConfig(
-            base=self.base_name,
-            base_shape={key: first.config[key] for key in SHAPE_KEYS},
-            design=design_of(first),
-            trained_on=first.event_trained_on,
-            flow_shift=scheduler_shift(self.scheduler),
-            sampling=self.sampling.replace(shift=self._chosen_shift()),
-        )
+        sampling, shift = self.sampling.replace(shift=self._chosen_shift()), scheduler_shift(self.scheduler)
+        config = config_of(self._experts[0], self.base_name, flow_shift=shift, sampling=sampling)
         save_adapter(Path(folder).expanduser(), config, adapter_tensors(*self._experts))
 
     def unload_event_adapter(self) -> None:

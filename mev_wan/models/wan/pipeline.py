@@ -16,8 +16,8 @@ from transformers import ImageProcessingMixin, PreTrainedModel, PreTrainedTokeni
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.lora import merged_lora
-from mev_wan.models.given import Given, Splice, is_image_model, read_picture
-from mev_wan.models.sampling import Sampling, VideoGrid, frames_for, timing_remarks
+from mev_wan.models.given import Given, Splice, read_picture
+from mev_wan.models.sampling import Sampling, VideoGrid, frames_for, is_image_model, timing_remarks
 from mev_wan.models.wan.conditioning import FrameConditioning
 from mev_wan.models.wan.context import Prompt
 from mev_wan.models.wan.loading import WanLoading

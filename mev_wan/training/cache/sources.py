@@ -10,6 +10,7 @@ from mev_wan.data.annotations.read import RELEASE_FILES
 from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError
 from mev_wan.models.folder import ModelFolder
+from mev_wan.models.sampling import is_image_model
 
 _FILE_SUFFIXES = {".csv", ".json", ".jsonl", ".llc", ".parquet", ".tsv", ".txt"}
 _TABLES = ["annotations/*", "metadata/*"]
@@ -18,8 +19,7 @@ _TABLES = ["annotations/*", "metadata/*"]
 def find_model(name: str) -> ModelFolder:
     """Wan's 14B image-to-video models also take the image's latents and a mask, which a cache does not hold."""
     model = ModelFolder.find(name)
-    config = model.config("transformer")
-    if config.get("image_dim") is not None or config.get("in_channels") != config.get("out_channels"):
+    if is_image_model(model.config("transformer")):
         raise InputError(
             f"model {name}: it is image-to-video, which cannot be trained here; "
             "use a text-to-video model, or Wan2.2-TI2V-5B"
