@@ -38,7 +38,7 @@ def test_no_source_sets_the_collector_a_logger_a_warning_filter_or_the_environme
     """This covers imports and rare paths, where other libraries' own changes would hide ours."""
     files = [*(ROOT / "mev_wan").rglob("*.py"), *(ROOT / "kernels" / "mev_kernels").rglob("*.py")]
     found = {file.relative_to(ROOT).as_posix(): list(changes(ast.parse(file.read_bytes()))) for file in files}
-    del found["mev_wan/cli/__init__.py"]  # the command owns its process
+    del found["mev_wan/cli/__init__.py"], found["mev_wan/cli/messages.py"]  # the command owns its process
     del found["mev_wan/training/engine/run.py"]  # it undoes its changes, which the last test checks
     assert {name: calls for name, calls in found.items() if calls} == {}
 

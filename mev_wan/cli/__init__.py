@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from mev_wan.cli.messages import showing_remarks, with_flags
 from mev_wan.cli.options import add_commands
 from mev_wan.errors import DivergenceError, InputError, StoppedError
 
@@ -27,9 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
 
     try:
-        return arguments.run(arguments) or 0
+        with showing_remarks(arguments.command):
+            return arguments.run(arguments) or 0
     except (InputError, DivergenceError, StoppedError, OSError) as error:
-        print(f"mev-wan: {error}", file=sys.stderr)
+        print(f"mev-wan: {with_flags(error, arguments.command)}", file=sys.stderr)
         return TRY_AGAIN if isinstance(error, StoppedError) else 1
     except KeyboardInterrupt:
         return 130

@@ -12,7 +12,7 @@ def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> 
     for name in names:
         command = import_module(f"{package}.{name.replace('-', '_')}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.set_defaults(run=getattr(command, "run", None))
+        subparser.set_defaults(run=getattr(command, "run", None), command=subparser)
         command.add_arguments(subparser)
 
 

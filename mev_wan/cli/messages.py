@@ -1,0 +1,43 @@
+"""The library's messages, as a command shows them. The library names Python keywords, and a command names its flags."""
+
+import logging
+import re
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_KEYWORD = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
+
+
+def with_flags(message: object, command: ArgumentParser) -> str:
+    """`overwrite=True` becomes --overwrite, and `steps=4` --steps 4, where the command has such a flag."""
+
+    def flag(keyword: re.Match[str]) -> str:
+        name, value = keyword[1].replace("_", "-"), keyword[2]
+        name = f"--no-{name}" if value == "False" else f"--{name}"
+        if not re.search(rf"{name}(?![\w-])", command.format_usage()):
+            return keyword[0]
+        return name if value in (None, "True", "False") else f"{name} {value}"
+
+    return _KEYWORD.sub(flag, str(message))
+
+
+@contextmanager
+def showing_remarks(command: ArgumentParser) -> Iterator[None]:
+    """Within this, what the library logs, from INFO up, goes to standard error above any progress bar."""
+
+    class Remarks(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            from mev_wan.progress import say
+
+            say(with_flags(record.getMessage(), command))
+
+    logger, handler = logging.getLogger("mev_wan"), Remarks()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
