@@ -104,15 +104,16 @@ def _chart(title: str, groups: dict[str, list[Timing]], results: BenchResults) -
             low, median, high = (x / unit for x in (min(timing.seconds), timing.median, max(timing.seconds)))
             colour = COLOURS[names.index(timing.name) % len(COLOURS)]
             bars[timing.name] = axes.barh(row, median, 0.85, color=colour, xerr=[[median - low], [high - median]])
-            axes.text(high, row, f"  {table.duration(timing.median)}", va="center", fontsize=8)
+            label = ", ".join(filter(None, [table.duration(timing.median), table.speed(timing, timings)]))
+            axes.text(high, row, f"  {label}", va="center", fontsize=8)
             row += 1
         row += 1
 
     axes.set_yticks(centres, [size.replace(", ", "\n", 1) for size in groups], fontsize=9)
     axes.set_ylim(row - 1.2, -0.8)
-    axes.margins(x=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("time relative to each group's first bar (median and range; shorter is better)", fontsize=9)
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.set_xlabel("wall time, on a scale for each group (median and range; shorter is better)", fontsize=9)
     axes.legend(bars.values(), bars, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
     figure.suptitle(f"{title}\n{results.machine.hardware}, {results.dtype}, {results.suite} suite", fontsize=11)
     figure.supxlabel(textwrap.fill(results.machine.software, 150), fontsize=7, color="#555555")

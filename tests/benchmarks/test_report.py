@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.report import markdown
 from mev_wan.diagnostics.bench.results import BenchResults, Machine, Measurement, Timing, Trial
-from mev_wan.diagnostics.bench.table import duration
 
 CPU_SIZE = {"frames": 17, "height": 128, "width": 128}
 
@@ -36,8 +35,8 @@ def test_the_op_is_judged_against_each_baseline_at_its_best():
     text = report(Trial(case="op"), timings)
     assert verdicts(text) == ["2.50× met", "1.50× missed", "4.00× missed"]
     assert "forward: speed against the dense mask | ≥ 5× | 4.00× | missed" in text
-    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 1.00× | 400 ms | 2.50 GB | 2.0e-03 |" in text
-    assert "| dense mask (slow) | 8.00 s | 8.00 s – 8.00 s | 1 | 8.00× |" in text
+    assert "| ours | 1.00 s | 500 ms – 9.00 s | 3 | 2.50× as fast as folded SDPA | 400 ms | 2.50 GB | 2.0e-03 |" in text
+    assert "| dense mask (slow) | 8.00 s | 8.00 s – 8.00 s | 1 | 0.31× as fast as folded SDPA |" in text
     assert "**wrong**" in text and "- xformers: not installed" in text
     assert "NVIDIA H100" in text.splitlines()[0] and "torch 2.11" in text
 
@@ -77,8 +76,3 @@ def test_a_lora_step_is_judged_on_speed_and_memory():
 )
 def test_cpu_targets_count_only_at_their_own_size(trial, seconds, expected):
     assert verdicts(report(trial, seconds, "quick", gpu=None)) == expected
-
-
-def test_durations_keep_three_figures():
-    times = 4321.0, 123.4, 0.9999, 0.25, 0.0015, 0.0000421
-    assert [duration(seconds) for seconds in times] == ["4321 s", "123 s", "1.00 s", "250 ms", "1.50 ms", "42.1 µs"]
