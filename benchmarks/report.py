@@ -7,7 +7,6 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, size_label, trial_label
-from benchmarks.targets import TARGETS, Standing, judge
 from mev_wan.diagnostics.bench import table
 from mev_wan.diagnostics.bench.contest import OURS
 from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Timing
@@ -34,10 +33,6 @@ def markdown(results: BenchResults) -> str:
     if results.cut:
         heading = f"## Cut to fit {results.minutes:g} minutes"
         sections += [heading, _bullets(map(trial_label, results.cut)), "`--minutes 0` runs them all."]
-    cases = {each.trial.case for each in results.measurements} | {trial.case for trial in results.cut}
-    verdicts = [_standing_row(judge(target, results)) for target in TARGETS if target.size.case in cases]
-    scope = "Unless a row says otherwise, it is for a GPU, at 480×832×81 in bfloat16 with 5 events."
-    sections += ["## Targets", scope, _table(("what", "target", "measured", "verdict"), verdicts)]
     return "\n\n".join(sections) + "\n"
 
 
@@ -59,15 +54,6 @@ def _case_sections(measurements: Sequence[Measurement]) -> list[str]:
         lines = (why if len(at) == len(measurements) else f"{why} ({'; '.join(at)})" for why, at in absent.items())
         sections += ["Not measured:", _bullets(lines)]
     return sections
-
-
-def _standing_row(standing: Standing) -> list[str]:
-    target = standing.target
-    measured = ""
-    if standing.figure is not None:
-        digits = 4 if abs(standing.figure - target.bound) < 0.005 else 2  # a near miss must not read as the bound
-        measured = f"{standing.figure:.{digits}f}{target.unit}"
-    return [target.what, f"{target.comparison} {target.bound:g}{target.unit}", measured, standing.status]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

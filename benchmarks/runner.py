@@ -9,7 +9,6 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.cases import CASES, trial_label
-from benchmarks.targets import is_target
 from mev_wan.diagnostics.bench.results import BenchResults, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.timing import run_trial
@@ -34,9 +33,7 @@ def run_trials(trials: Sequence[Trial], rig: Rig, results: BenchResults, path: P
     deadline = began + 60 * results.minutes if results.minutes else math.inf
     progress = track(trials, "Benchmarks")
     for trial in progress:
-        # A trial with a target starts if any time is left. Others start only if they are expected to finish.
-        needed = 0 if is_target(results.suite, trial) else trial.estimate * _slowness(results)
-        if time.monotonic() + needed > deadline:
+        if time.monotonic() + trial.estimate * _slowness(results) > deadline:
             results.cut.append(trial)
         else:
             progress.set_postfix_str(trial_label(trial))

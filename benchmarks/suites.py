@@ -13,8 +13,6 @@ OTHER_FRAMES = [frames for frames in FRAMES if frames != 81]
 OTHER_SIZES = [size for size in product(FRAMES, EVENTS) if size != (81, 5)]
 # Layers are all alike, and at full depth one dense step of a minute's take would use up the budget.
 LONG_TAKE = Trial(case="long_step", frames=961, events=21, layers=3)
-CPU_GROWTH = LONG_TAKE.but(case="growth", height=128, width=128, layers=1)
-CPU_BINDING = Trial(case="binding", height=128, width=128, layers=2)
 CPU_DECODE = Trial(case="decode", frames=9, height=96, width=128)
 FORWARD_TFLOP = {17: 33, 81: 293, 161: 940, 241: 1946}  # Wan 1.3B at 480×832
 
@@ -32,7 +30,7 @@ def gpu() -> list[Trial]:
 
     op, layer, attention = Trial(case="op"), Trial(case="layer"), Trial(case="self_attention", repeats=5)
     long_take = LONG_TAKE.but(warmups=1, repeats=2)
-    targets = [
+    main_cases = [
         *(op.but(backward=backward, compiled=True, repeats=20, estimate=18) for backward in PASSES),
         layer.but(repeats=20),
         layer.but(case="layer_call", repeats=20),
@@ -67,14 +65,14 @@ def gpu() -> list[Trial]:
         *(op.but(frames=241, events=21, backward=backward, compiled=True, estimate=25) for backward in PASSES),
         *(whole_model("lora_step", frames, 21, repeats=2) for frames in (161, 241)),
     ]
-    return [*targets, *other_cases, *other_sizes, *if_time_is_left]
+    return [*main_cases, *other_cases, *other_sizes, *if_time_is_left]
 
 
 def quick() -> list[Trial]:
     """Estimates are for two cores that reach 200 GFLOP/s together."""
     short = Trial(case="forward", frames=17, height=128, width=128, warmups=1, repeats=3)
     medium = Trial(case="op", height=240, width=416, warmups=1, repeats=3, estimate=3)
-    targets = [
+    main_cases = [
         short.but(case="guided_step", estimate=85),
         short.but(case="forward", estimate=40),
         Trial(case="layer", warmups=1, repeats=3, estimate=28),
@@ -82,8 +80,8 @@ def quick() -> list[Trial]:
         short.but(case="layer_call", repeats=15, estimate=4),
         medium.but(compiled=True, warmups=2, estimate=25),
         Trial(case="startup", warmups=1, repeats=5, estimate=12),
-        CPU_BINDING.but(warmups=1, repeats=7, estimate=45),
-        CPU_GROWTH.but(warmups=1, repeats=3, estimate=70),
+        Trial(case="binding", height=128, width=128, layers=2, warmups=1, repeats=7, estimate=45),
+        LONG_TAKE.but(case="growth", height=128, width=128, layers=1, warmups=1, repeats=3, estimate=70),
     ]
     others = [
         medium.but(backward=True, estimate=8),
@@ -100,7 +98,7 @@ def quick() -> list[Trial]:
         medium.but(events=21, estimate=10),
         short.but(case="guided_step", layers=2, compiled=True, warmups=2, estimate=40),
     ]
-    return [*targets, *others]
+    return [*main_cases, *others]
 
 
 def smoke() -> list[Trial]:

@@ -8,7 +8,6 @@ from benchmarks import runner
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
 from benchmarks.suites import EVENTS, FRAMES, select
-from benchmarks.targets import TARGETS, is_target
 from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.files.stored import read_stored
 
@@ -87,13 +86,8 @@ def test_list_shows_the_chosen_trials(capsys):
 
 
 @pytest.mark.parametrize("suite", ["gpu", "quick"])
-def test_a_suite_has_every_case_and_runs_its_targets_first(suite):
-    trials = select(suite)
-    assert {trial.case for trial in trials} == set(CASES)
-    for target in TARGETS:
-        assert any(target.takes(suite, trial) for trial in trials) == (suite in target.suites), target.what
-    flags = [is_target(suite, trial) for trial in trials]
-    assert flags == sorted(flags, reverse=True)
+def test_a_suite_has_every_case(suite):
+    assert {trial.case for trial in select(suite)} == set(CASES)
 
 
 def test_the_gpu_suite_plans_every_case_and_every_size_of_the_op_within_twelve_minutes():

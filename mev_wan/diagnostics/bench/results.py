@@ -1,7 +1,6 @@
 """What to measure, what was measured, and the results file. Reading one needs no torch."""
 
 import statistics
-from collections.abc import Callable
 from datetime import datetime
 from typing import Literal
 
@@ -81,10 +80,9 @@ class Measurement(BaseModel):
     reason: str = ""  # why there are no timings
     wall_seconds: float = 0
 
-    def fastest(self, wanted: str | Callable[[str], bool]) -> Timing | None:
-        """Among the contenders with this name, or with a name that passes this test, that ran and were right."""
-        matches = wanted.__eq__ if isinstance(wanted, str) else wanted
-        entries = [timing for timing in self.timings if matches(timing.name) and timing.seconds and not timing.wrong]
+    def fastest(self, name: str) -> Timing | None:
+        """Among the contenders with this name that ran and were right."""
+        entries = [timing for timing in self.timings if timing.name == name and timing.seconds and not timing.wrong]
         return min(entries, key=lambda timing: timing.median, default=None)
 
 
