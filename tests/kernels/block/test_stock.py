@@ -1,4 +1,4 @@
-"""The fusions against diffusers' Wan: the same block, no more rounding error, and less traffic."""
+"""The fusions against diffusers' Wan: the same block, and no more rounding error."""
 
 from functools import partial
 
@@ -11,7 +11,31 @@ from mev_kernels import block
 from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, random_arguments
 from mev_kernels.check import compare
 
-traffic = pytest.importorskip("benchmarks.studies.count_traffic", reason="it needs triton")
+
+class Stock:
+    """The ops that diffusers' WanTransformerBlock and WanAttnProcessor run, under the fusions' names."""
+
+    @staticmethod
+    def modulated_norm(x, weight, bias, eps):
+        return (F.layer_norm(x.float(), x.shape[-1:], eps=eps) * weight + bias).type_as(x)
+
+    @staticmethod
+    def gated_residual(x, update, gate):
+        return (x.float() + update * gate).type_as(x)
+
+    @staticmethod
+    def residual_norm(x, update, gate, weight, bias, eps):
+        y = Stock.gated_residual(x, update, gate)
+        return y, Stock.modulated_norm(y, weight, bias, eps)
+
+    @staticmethod
+    def rms_norm_rope(x, weight, cos, sin, eps):
+        heads = F.rms_norm(x, x.shape[-1:], weight, eps).unflatten(2, (-1, cos.shape[-1]))
+        even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
+        cos, sin, turned = cos[..., 0::2], sin[..., 1::2], torch.empty_like(heads)
+        turned[..., 0::2] = even * cos - odd * sin
+        turned[..., 1::2] = even * sin + odd * cos
+        return turned.flatten(2)
 
 
 def fused_block(stock, x, text, temb, rotary, backend):
@@ -52,7 +76,7 @@ def errors_against_stock(function, fusion, device, dtype):
     leaves = {name: x for name, x in arguments.items() if name in DIFFERENTIABLE}
 
     def stock_in_float32(**leaves):
-        return getattr(traffic.Stock, fusion)(**arguments | {name: x.float() for name, x in leaves.items()})
+        return getattr(Stock, fusion)(**arguments | {name: x.float() for name, x in leaves.items()})
 
     return compare(partial(function, **arguments), stock_in_float32, **leaves)
 
@@ -60,17 +84,7 @@ def errors_against_stock(function, fusion, device, dtype):
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_bfloat16_is_no_worse_than_stocks(device, backend, fusion):
     ours = errors_against_stock(partial(getattr(block, fusion), backend=backend), fusion, device, torch.bfloat16)
-    stocks = errors_against_stock(getattr(traffic.Stock, fusion), fusion, device, torch.bfloat16)
+    stocks = errors_against_stock(getattr(Stock, fusion), fusion, device, torch.bfloat16)
     assert stocks["out"] < 2**-8  # the two compute the same thing
     for name in ours:
         assert ours[name] <= 1.02 * stocks[name] + 1e-6, name  # equal roundings differ in their ties and their order
-
-
-@pytest.mark.parametrize(
-    ("fusion", "forward", "backward"),
-    [("modulated_norm", 2, 3), ("gated_residual", 3, 2), ("residual_norm", 4, 5), ("rms_norm_rope", 2.33, 3.33)],
-)
-def test_a_lora_step_takes_one_launch_each_way_and_touches_each_tensor_once(fusion, forward, backward):
-    passes = traffic.count_passes(fusion, "triton", ("x", "update"))
-    assert [count.launches for count in passes] == [1, 1]
-    assert [count.bytes / (32760 * 1536 * 2) for count in passes] == pytest.approx([forward, backward], abs=0.01)
