@@ -18,7 +18,7 @@ jobs:
       matrix:
         pins:
           - torch==2.11.0 triton==3.6.0 diffusers==0.44.0 # the lowest that are supported
-          - torch==2.13.0 triton==3.7.1
+          - "" # the newest that install
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
