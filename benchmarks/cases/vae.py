@@ -7,14 +7,15 @@ from mev_wan.diagnostics.bench import inputs
 from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
-from mev_wan.models.wan.vae import decode_pixels, decoding_dtype, encode_frames, to_pixels
+from mev_wan.models.vae import choose_decoder, encode_frames, to_pixels
+from mev_wan.models.vae.wan import decoding_dtype
 
 
 def decode(trial: Trial, rig: Rig) -> Contest:
     vae, latents = _random_vae(rig), inputs.latents(trial, rig).float()
     contenders = [
         Contender(STOCK, lambda: Workload(lambda: [vae.decode(latents).sample], vae.decoder)),
-        Contender(OURS, lambda: Workload(lambda: [decode_pixels(vae, latents)], vae.decoder)),
+        Contender(OURS, lambda: Workload(lambda: [torch.cat([*choose_decoder(vae).pieces(latents)], 2)], vae.decoder)),
     ]
     dtype = str(decoding_dtype(vae, latents)).removeprefix("torch.")
     return Contest(contenders, STOCK, f"Stock is in float32, and ours chose {dtype}. Errors are against stock.")

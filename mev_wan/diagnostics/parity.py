@@ -17,10 +17,11 @@ from torch import Tensor
 
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.folder import COMPONENTS, ModelFolder
+from mev_wan.models.vae import decode_latents, encode_frames, to_frames
+from mev_wan.models.vae.wan import LEAST_PSNR, PIECE, WanDecoder, decoding_dtype
 from mev_wan.models.vocabulary import known_words
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.text import pad_texts
-from mev_wan.models.wan.vae import LEAST_PSNR, PIECE, decode_in_pieces, decode_latents, decoding_dtype, encode_frames
 
 NOISE_FACTOR = 3
 FLOOR = 1e-4
@@ -165,7 +166,7 @@ def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
         torch.from_numpy(stock.video_processor.postprocess_video(vae.decode(z).sample) * 255).round()
         for z in (mode, nudged(mode))
     )
-    pieces = torch.from_numpy(np.concatenate(list(decode_in_pieces(vae, latents, vae.dtype)), 1))
+    pieces = torch.from_numpy(to_frames(torch.cat(list(WanDecoder(vae, dtype=vae.dtype).pieces(latents)), 2)))
     yield judge("decoding in pieces", pieces, whole, whole_again, PIXEL_FLOOR)
     if decoding_dtype(vae, latents) != vae.dtype:
         allowed = 255 * 10 ** (-LEAST_PSNR / 20) / float(whole.square().mean().sqrt())  # that PSNR, as a distance

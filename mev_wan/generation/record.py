@@ -197,7 +197,7 @@ def claimed(job: VideoJob) -> Iterator[None]:
         yield
 
 
-def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], record: VideoRecord) -> None:
+def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], method: Callable[[], Any], cut: Sequence[Any]) -> None:
     """The video takes its name last, so one that exists is whole and has its own record and subtitles."""
     timeline, settings = job.request.timeline, job.request.settings
     events = timeline.scaled_to(settings.num_frames / settings.fps).events
@@ -209,7 +209,7 @@ def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], record: VideoReco
             raise InputError(f"{job.target}: something else has written it meanwhile, so the new video is {kept.name}")
         path, subtitles = record_path(job.target), subtitles_path(job.target)
         with atomic_path(path) as record_draft, atomic_path(subtitles, durable=True) as subtitles_draft:
-            write_stored(record_draft, record)
+            write_stored(record_draft, VideoRecord.of(job, method(), cut))  # decoding may change the method
             subtitles_draft.write_text(webvtt(events), encoding="utf-8")
             job.target.unlink(missing_ok=True)
 

@@ -5,30 +5,22 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKLWan
 
 from mev_wan.generation.load import load_setup
 from mev_wan.generation.memory import plain_out_of_memory
 from mev_wan.generation.plan import Runtime, Setup, VideoJob
-from mev_wan.generation.record import VideoRecord, check_writable, claimed, write_outputs
+from mev_wan.generation.record import check_writable, claimed, write_outputs
 from mev_wan.models.sampling import Request, Sampling
+from mev_wan.models.vae import choose_decoder
 from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.models.wan.text import CutShort
-from mev_wan.models.wan.vae import decode_within_memory
 from mev_wan.progress import track
 
 BATCH_PIXELS = 2**21  # many toy videos, or one real one
 MAX_BATCH = 64
-
-
-class Video(NamedTuple):
-    pieces: Iterator[np.ndarray]  # uint8 [t,H,W,3], decoded as they are read
-    method: dict[str, Any]
-    cut_short: list[CutShort]
 
 
 def make_videos(jobs: Sequence[VideoJob], runtime: Runtime | None = None) -> Iterator[Path]:
@@ -62,13 +54,10 @@ def _make_with(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], runtime: Runtime)
 
 
 def _write(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], output: Any) -> None:
-    def attempt(vae: Any) -> None:
-        for job, video in zip(jobs, decode(vae, output), strict=True):
-            record = VideoRecord.of(job, video.method, video.cut_short)
-            with ThreadPoolExecutor(1) as decoder:
-                write_outputs(job, one_ahead(video.pieces, decoder), record)
-
-    decode_within_memory(pipe.vae, attempt)
+    decoder = choose_decoder(pipe.vae)
+    for job, pieces, cut in zip(jobs, output.pieces(decoder), output.cut_short or [[]] * len(jobs), strict=True):
+        with ThreadPoolExecutor(1) as thread:
+            write_outputs(job, one_ahead(pieces, thread), lambda: output.method | decoder.describe(), cut)
 
 
 def one_ahead(pieces: Iterator[np.ndarray], decoder: ThreadPoolExecutor) -> Iterator[np.ndarray]:
@@ -94,20 +83,13 @@ def denoise(pipe: MEVWanPipeline, batch: Sequence[Request], **options: Any) -> A
     )
 
 
-def decode(vae: AutoencoderKLWan, output: Any) -> list[Video]:
-    """A single video is decoded as it is read, and a batch of small ones at once."""
-    each, count = output.pieces(vae), len(output.frames)
-    method = output.method | {"vae_tiling": vae.use_tiling}
-    return [Video(frames, method, cut) for frames, cut in zip(each, output.cut_short or [[]] * count, strict=True)]
-
-
 def sample_frames(
     pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: Any
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each request's index and its uint8 [T,H,W,3] frames, with no files. `options` go to the pipeline."""
     for indices in track(batches(requests), title):
-        videos = decode(pipe.vae, denoise(pipe, [requests[index] for index in indices], **options))
-        yield from ((index, np.concatenate(list(video.pieces))) for index, video in zip(indices, videos, strict=True))
+        videos = denoise(pipe, [requests[index] for index in indices], **options).pieces(choose_decoder(pipe.vae))
+        yield from ((index, np.concatenate(list(video))) for index, video in zip(indices, videos, strict=True))
         pipe.maybe_free_model_hooks()
 
 

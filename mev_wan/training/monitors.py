@@ -9,8 +9,8 @@ import torch
 from lightning import Trainer
 
 from mev_wan.data import write_video
+from mev_wan.models.vae import decode_latents
 from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.models.wan.vae import decode_latents
 from mev_wan.training.cache.manifest import Sample
 from mev_wan.training.data import Draw, EventDataModule
 from mev_wan.training.engine.callbacks import MovingAverage, StepCallback

@@ -10,7 +10,6 @@ from unittest.mock import ANY
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file, save_file
 
 from mev_wan import InputError, generate, read_timeline
@@ -20,6 +19,7 @@ from mev_wan.generation import load, memory, run
 from mev_wan.generation.plan import Planner, Runtime, Setup
 from mev_wan.generation.record import read_record
 from mev_wan.models.folder import NANO
+from mev_wan.models.vae.wan import WanDecoder
 from tests.fixtures import edit_json, relative_error
 from tests.stored.test_v1 import V1
 
@@ -96,12 +96,12 @@ def test_ranks_make_between_them_what_one_process_makes(cli, monkeypatch):
 def test_resume_makes_only_what_an_interrupted_run_left(cli, monkeypatch):
     write_outputs = run.write_outputs
 
-    def stop_in_the_third(job, pieces, sidecar):
+    def stop_in_the_third(job, pieces, *record):
         def interrupted():
             yield next(pieces)
             raise KeyboardInterrupt
 
-        write_outputs(job, interrupted() if job.target.stem.endswith("3") else pieces, sidecar)
+        write_outputs(job, interrupted() if job.target.stem.endswith("3") else pieces, *record)
 
     words = "generate", "many.jsonl", *QUICK, "--out", "v"
     with monkeypatch.context() as patch:
@@ -146,18 +146,18 @@ def test_running_out_of_memory_is_one_message(cli, monkeypatch):
 
 @pytest.mark.parametrize("failures", [1, 2])
 def test_a_decode_that_runs_out_of_memory_loses_no_denoising(cli, monkeypatch, failures):
-    decode, tiled = AutoencoderKLWan.decode, []
+    decode, tiled = WanDecoder._decode, []
 
-    def failing(vae, latents):
-        tiled.append(vae.use_tiling)
+    def failing(decoder, latents):
+        tiled.append(decoder.tiled)
         if len(tiled) <= failures:
             raise torch.OutOfMemoryError
-        return decode(vae, latents)
+        return decode(decoder, latents)
 
     words = "generate", "a.json", *QUICK, "--width", 272, "--out"
     assert cli(*words, "tiled.mp4", "--vae-tiling")[0] == 0
     with monkeypatch.context() as patch:
-        patch.setattr(AutoencoderKLWan, "decode", failing)
+        patch.setattr(WanDecoder, "_decode", failing)
         assert cli(*words, "v.mp4")[0] == 0
     assert tiled == [False, *[True] * failures]
     assert cli("generate", "v.json", "--out", "again.mp4")[0] == 0

@@ -12,9 +12,9 @@ from mev_wan import MEVWanPipeline
 from mev_wan.diagnostics import parity
 from mev_wan.diagnostics.parity import judge
 from mev_wan.models.folder import ModelFolder
+from mev_wan.models.vae import wan
 from mev_wan.models.wan import attention as wan_attention
 from mev_wan.models.wan import transformer as wan_transformer
-from mev_wan.models.wan import vae as latents
 from tests.fixtures import edit_json, stock_transformer
 
 CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def test_a_token_table_that_loads_as_zeros_for_stock_too_is_caught(stock_folder,
 def test_faults_in_the_text_and_the_vae_are_each_named(stock_folder, monkeypatch):
     wrap(monkeypatch, MEVWanPipeline, "encode_texts", lambda texts: [rows[:-1] for rows in texts])
     wrap(monkeypatch, parity, "encode_frames", lambda encoded: encoded * 1.01)
-    monkeypatch.setattr(latents._History, "next_piece", lambda _: None)
+    monkeypatch.setattr(wan, "_moved", lambda *_: {})
     assert wrong(stock_folder) == ["text embeddings", "VAE's normalised latents", "decoding in pieces"]
 
 

@@ -8,7 +8,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
 from mev_wan.models.given import Splice
-from mev_wan.models.wan.vae import encode_frames
+from mev_wan.models.vae import encode_frames
 
 
 class FrameConditioning(NamedTuple):

@@ -18,13 +18,13 @@ from mev_wan.errors import InputError
 from mev_wan.models.adapters.lora import merged_lora
 from mev_wan.models.given import Given, Splice, read_picture
 from mev_wan.models.sampling import Sampling, VideoGrid, frames_for, is_image_model, timing_remarks
+from mev_wan.models.vae import Decoder, choose_decoder, to_frames, to_pixels
 from mev_wan.models.wan.conditioning import FrameConditioning
 from mev_wan.models.wan.context import Prompt
 from mev_wan.models.wan.loading import WanLoading
 from mev_wan.models.wan.samplers import FewStepScheduler, scheduler_for
 from mev_wan.models.wan.shortcuts import Shortcuts
 from mev_wan.models.wan.text import CutShort
-from mev_wan.models.wan.vae import decode_in_pieces, decode_pixels, decode_within_memory, to_pixels
 from mev_wan.models.window import TimeWindow
 from mev_wan.timeline import Timeline, latent_frame_times
 
@@ -37,9 +37,9 @@ class MEVWanPipelineOutput(WanPipelineOutput):
     cut_short: list[list[CutShort]] | None = None  # for each prompt, if the encoder cut any text short
     splice: Splice | None = None  # with a given video: which frames are new, and which the latents hold
 
-    def pieces(self, vae: AutoencoderKLWan) -> list[Iterator[np.ndarray]]:
+    def pieces(self, decoder: Decoder) -> list[Iterator[np.ndarray]]:
         """Each video of an output of latents, as uint8 [t,H,W,3] pieces. A single one is decoded as it is read."""
-        pieces = decode_in_pieces(vae, self.frames)
+        pieces = map(to_frames, decoder.pieces(self.frames))
         videos: list[Iterator[np.ndarray]] = [(piece[0] for piece in pieces)]
         if len(self.frames) > 1:
             videos = [iter([video]) for video in np.concatenate(list(pieces), 1)]
@@ -149,14 +149,14 @@ class MEVWanPipeline(WanLoading):
         method = shortcuts.describe() | {"binding": branch if timelines and not self.flat else "flat"}
         output = MEVWanPipelineOutput(latents, method, cut if any(cut) else None, splice)
         if output_type != "latent":
-            pixels = decode_within_memory(self.vae, lambda vae: _pixels(vae, output))
+            pixels = _pixels(choose_decoder(self.vae), output)
             output.frames = self.video_processor.postprocess_video(pixels, output_type=output_type)
             self.maybe_free_model_hooks()
         return output if return_dict else (output.frames,)
 
     def stream(self, prompt: Timeline | str, **options: Any) -> Iterator[np.ndarray]:
         """One video as uint8 [t,H,W,3] pieces, decoded as they are read, in memory that does not grow with them."""
-        yield from self(prompt, output_type="latent", **options).pieces(self.vae)[0]
+        yield from self(prompt, output_type="latent", **options).pieces(choose_decoder(self.vae))[0]
         self.maybe_free_model_hooks()
 
     def prepare_latents(self, batch_size: int, num_channels_latents: int, *args: Any, **kwargs: Any) -> Tensor:
@@ -283,10 +283,10 @@ class MEVWanImagePipeline(MEVWanPipeline):
         return FrameConditioning.of_channels(self.vae, pictures, num_frames)._replace(image_embeds=embeds)
 
 
-def _pixels(vae: AutoencoderKLWan, output: MEVWanPipelineOutput) -> Tensor:
+def _pixels(decoder: Decoder, output: MEVWanPipelineOutput) -> Tensor:
     if output.splice is None:
-        return decode_pixels(vae, output.frames)
-    return to_pixels(np.stack([np.concatenate(list(video)) for video in output.pieces(vae)]))
+        return torch.cat(list(decoder.pieces(output.frames)), 2)
+    return to_pixels(np.stack([np.concatenate(list(video)) for video in output.pieces(decoder)]))
 
 
 def _showing_plain_text(callback: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

@@ -8,8 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import mse_loss, pad
 from transformers import PreTrainedTokenizerFast, UMT5EncoderModel
 
+from mev_wan.models.vae import encode_frames
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-from mev_wan.models.wan.vae import encode_frames
 from mev_wan.progress import track
 from mev_wan.toy import world
 from mev_wan.toy.nano.optimise import minimise

@@ -12,7 +12,7 @@ from einops import rearrange, reduce
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from mev_wan.models.wan.vae import to_pixels
+from mev_wan.models.vae import to_pixels
 from mev_wan.toy import world
 from mev_wan.toy.nano.optimise import minimise
 

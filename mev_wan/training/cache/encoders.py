@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 
 from mev_wan.errors import InputError
 from mev_wan.models.folder import ENCODERS, ModelFolder
+from mev_wan.models.vae import encode_frames
 from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.models.wan.vae import encode_frames
 from mev_wan.runtime import is_out_of_memory, pick_device
 from mev_wan.training.cache.manifest import content_key
 

@@ -14,7 +14,7 @@ from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import add_adapter
 from mev_wan.models.given import Given
-from mev_wan.models.wan.vae import encode_frames
+from mev_wan.models.vae import encode_frames
 from tests.fixtures import disturb_adapter, relative_error, stock_transformer
 from tests.models.wan.test_few_steps import write_lora
 
@@ -139,11 +139,11 @@ def test_a_record_keeps_the_picture_and_the_lora_that_are_not_named():
 
 
 def test_pictures_go_to_where_an_offloaded_vae_will_run(pipe, monkeypatch):
-    monkeypatch.setattr("mev_wan.models.wan.vae.get_module_execution_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(pipe.vae, "encode", encode := Mock(side_effect=InterruptedError))
+    monkeypatch.setattr("mev_wan.models.vae.wan.get_module_execution_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr("mev_wan.models.vae.wan.Coder.__call__", encode := Mock(side_effect=InterruptedError))
     with pytest.raises(InterruptedError):
         sample(pipe, TIMELINE, image=FIRST)
-    assert encode.call_args.args[0].is_meta
+    assert encode.call_args.args[0][0].is_meta
 
 
 def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from mev_wan.data import read_video
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import adapter_parameters, add_adapter
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.wan.vae import decode_latents, encode_frames
+from mev_wan.models.vae import decode_latents, encode_frames
 from mev_wan.nn import EventCondition
 from tests.fixtures import edit_json, random_events, relative_error, stock_transformer
 

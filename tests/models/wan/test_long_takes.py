@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKLWan, FirstBlockCacheConfig, WanPipeline
+from diffusers import FirstBlockCacheConfig, WanPipeline
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from mev_kernels.window import run_length
@@ -11,7 +11,6 @@ from mev_wan import Event, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
 from mev_wan.errors import InputError
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.sampling import Request
-from mev_wan.models.wan import vae as latents
 from mev_wan.models.window import TimeWindow
 from mev_wan.nn import EventCondition
 from mev_wan.toy import world
@@ -114,19 +113,6 @@ def test_unknown_choices_and_processors_that_cannot_window_are_refused(pipe, sto
     other.transformer.set_attn_processor(WanAttnProcessor())
     with pytest.raises(InputError, match='self_attention="dense"'):
         sample(other, frames=85)
-
-
-@pytest.mark.parametrize(("tiled", "patch"), [(False, None), (True, None), (True, 2)])
-def test_pieces_join_to_stock_s_decoding(tiled, patch, monkeypatch):
-    monkeypatch.setattr(latents, "PIECE", 2)
-    patched = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16} if patch else {}
-    vae = AutoencoderKLWan(base_dim=4, num_res_blocks=1, is_residual=bool(patch), **patched).eval()
-    if tiled:
-        vae.enable_tiling(*(size * (patch or 1) for size in (24, 24, 16, 16)))
-    video = torch.randn(2, 16, 5, 4, 2)
-    pieces = list(latents.decode_in_pieces(vae, video))
-    assert [piece.shape[1] for piece in pieces] == [5, 8, 4]
-    assert np.abs(np.concatenate(pieces, 1).astype(int) - latents.decode_latents(vae, video)).max() <= 1
 
 
 def test_streamed_frames_are_the_pipeline_s(pipe):

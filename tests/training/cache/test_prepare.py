@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mev_wan import InputError
 from mev_wan.data import read_annotations
-from mev_wan.models.wan.vae import encode_frames
+from mev_wan.models.vae import encode_frames
 from mev_wan.toy import world
 from mev_wan.training.cache.manifest import TENSOR, read_manifest, tensor_path
 from tests.fixtures import relative_error, write_stock_folder

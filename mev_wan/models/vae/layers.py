@@ -5,7 +5,7 @@ is written straight into the buffer that holds its history, and the convolution 
 is folded into the convolution after it. On a CPU, where products are the whole cost, Winograd's method saves a third.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,36 +20,34 @@ WINOGRAD_CHANNELS = 64  # with fewer, its extra sums cost more than the products
 
 
 def is_plain(coder: nn.Module) -> bool:
-    """Whether it is diffusers' own throughout, with no wrapper or hook that `FastCoder` would bypass."""
+    """Whether it is diffusers' own throughout, with no wrapper or hook that `Coder` would bypass."""
     return all(
         type(module).__module__.startswith(("torch.nn.modules.", stock.__name__)) and not is_hooked(module)
         for module in coder.modules()
     )
 
 
-class FastCoder(nn.Module):
-    """Takes the place of `vae.encoder` or `vae.decoder`, without gradients, and computes in `dtype`.
+class Coder:
+    """Runs `vae.encoder` or `vae.decoder` in `dtype`. It copies each weight at first use, so it serves one call."""
 
-    It copies each weight into its own layout at first use, so make a new one for each video.
-    """
-
-    def __init__(self, coder: nn.Module, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.coder: Any = coder
-        self.dtype = dtype
+    def __init__(self, network: Any, dtype: torch.dtype) -> None:
+        self.network, self.dtype, self.plain = network, dtype, is_plain(network)
         self.copies: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-    def forward(self, x: Tensor, feat_cache: list[Any], feat_idx: list[int], first_chunk: bool = False) -> Tensor:
-        """One chunk of frames [B,C,T,H,W]. `feat_cache` carries the convolutions' histories to the next chunk."""
-        coder, chunk = self.coder, _Chunk(self, feat_cache, first_chunk)
-        if isinstance(coder, stock.WanDecoder3d):
-            blocks = [coder.mid_block, *coder.up_blocks]
-        else:
-            blocks = [*coder.down_blocks, coder.mid_block]
-        hidden = chunk.causal(coder.conv_in, x.movedim(1, -1).to(self.dtype))
-        for block in blocks:
-            hidden = chunk.run(block, hidden)
-        return chunk.causal(coder.conv_out, hidden, coder.norm_out).movedim(-1, 1).to(x.dtype)
+    def __call__(self, chunks: Sequence[Tensor], history: dict[Any, Any]) -> Tensor:
+        """Successive chunks [B,C,T,H,W]. `history` starts empty, and carries the convolutions' last inputs onwards."""
+        self.history = history
+        return torch.cat([self._chunk(chunk) for chunk in chunks], 2)
+
+    def _chunk(self, x: Tensor) -> Tensor:
+        net, self.first, decodes = self.network, not self.history, hasattr(self.network, "up_blocks")
+        if not self.plain:
+            if self.first:
+                self.history.update(dict.fromkeys(range(len(list(net.modules())))))
+            return net(x, feat_cache=self.history, feat_idx=[0], **({"first_chunk": self.first} if decodes else {}))
+        blocks = [net.mid_block, *net.up_blocks] if decodes else [*net.down_blocks, net.mid_block]
+        hidden = self._run_all(blocks, self.causal(net.conv_in, x.movedim(1, -1).to(self.dtype)))
+        return self.causal(net.conv_out, hidden, net.norm_out).movedim(-1, 1).to(x.dtype)
 
     def weights(self, conv: Any, change: Callable[[Tensor], Tensor] = lambda weight: weight) -> tuple[Tensor, Tensor]:
         if conv not in self.copies:
@@ -57,14 +55,6 @@ class FastCoder(nn.Module):
             layout = torch.channels_last_3d if weight.ndim == 5 else torch.channels_last
             self.copies[conv] = weight.to(self.dtype, memory_format=layout), conv.bias.to(self.dtype)
         return self.copies[conv]
-
-
-class _Chunk:
-    """One chunk's way through the layers. Every x is [B,T,H,W,C]."""
-
-    def __init__(self, coder: FastCoder, histories: list[Any], first: bool) -> None:
-        self.weights, self.histories, self.first = coder.weights, histories, first
-        self.places = iter(range(len(histories)))  # each causal convolution takes the next
 
     def run(self, block: Any, x: Tensor) -> Tensor:
         match block:
@@ -90,11 +80,10 @@ class _Chunk:
                 return y.add_(block.avg_shortcut(x.movedim(-1, 1)).movedim(1, -1))
         raise TypeError(f"Wan's VAE has no {type(block).__name__}")
 
-    def causal(self, conv: Any, x: Tensor, norm: Any = None, place: int | None = None) -> Tensor:
+    def causal(self, conv: Any, x: Tensor, norm: Any = None) -> Tensor:
         """conv(silu(norm(x))), or conv(x), over these frames and the two before them."""
-        place = next(self.places) if place is None else place
         frames = x.new_empty(len(x), HISTORY + x.shape[1], *x.shape[2:])
-        frames[:, :HISTORY] = 0 if self.histories[place] is None else self.histories[place]
+        frames[:, :HISTORY] = self.history.get(conv, 0)
         new = frames[:, HISTORY:]
         if norm is None:
             new.copy_(x)
@@ -102,13 +91,10 @@ class _Chunk:
             length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_(min=max(1e-12, torch.finfo(x.dtype).tiny))
             gain = (norm.gamma.flatten() * norm.scale).to(x.dtype)
             F.silu(torch.div(x, length, out=new).mul_(gain), inplace=True)
-        if self.histories[place] is None:
-            self.histories[place] = torch.empty_like(frames[:, :HISTORY])
-        self.histories[place].copy_(frames[:, -HISTORY:])
+        self.history[conv] = frames[:, -HISTORY:].clone()
         wide = min(conv.in_channels, conv.out_channels) >= WINOGRAD_CHANNELS and conv.kernel_size == (3, 3, 3)
-        if wide and x.is_cpu and x.element_size() >= 4:  # in half precision it would round too much
-            return self._winograd(conv, frames)
-        return self._conv3d(conv, frames)
+        exact = x.is_cpu and x.element_size() >= 4  # in half precision Winograd's sums would round too much
+        return self._winograd(conv, frames) if wide and exact else self._conv3d(conv, frames)
 
     def _winograd(self, conv: Any, frames: Tensor) -> Tensor:
         """F(2,3) along time, for one frame or an even number: two frames take four 2D convolutions in place of six."""
@@ -137,10 +123,8 @@ class _Chunk:
         return F.conv3d(x.movedim(-1, 1), *self.weights(conv), conv.stride, padding).movedim(1, -1).contiguous()
 
     def _upsample(self, block: Any, x: Tensor) -> Tensor:
-        if block.mode == "upsample3d":
-            place = next(self.places)
-            if not self.first:  # a video's first frame stays one frame, and is no part of the history
-                x = self.causal(block.time_conv, x, place=place).unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)
+        if block.mode == "upsample3d" and not self.first:  # the first frame stays one, and is no part of the history
+            x = self.causal(block.time_conv, x).unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)
         weight, bias = self.weights(block.resample[1], _fold_upsampling)
         return _each_frame(lambda frames: F.conv_transpose2d(frames, weight, bias, stride=2, padding=1), x)
 
@@ -148,8 +132,7 @@ class _Chunk:
         pad, conv = block.resample
         x = _each_frame(lambda frames: F.conv2d(pad(frames), *self.weights(conv), conv.stride), x)
         if block.mode == "downsample3d":
-            place = next(self.places)
-            before, self.histories[place] = self.histories[place], x[:, -1:].clone()
+            before, self.history[block] = self.history.get(block), x[:, -1:].clone()
             if before is not None:
                 x = self._conv3d(block.time_conv, torch.cat([before, x], 1))
         return x
