@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.cases import CASES, trial_label
 from benchmarks.suites import select
+from mev_wan.cli.process import set_up_process
 from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
@@ -102,4 +103,5 @@ def _publish(results: BenchResults, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    set_up_process()
     sys.exit(main())

@@ -38,7 +38,7 @@ def test_no_source_sets_the_collector_a_logger_a_warning_filter_or_the_environme
     """This covers imports and rare paths, where other libraries' own changes would hide ours."""
     files = [*(ROOT / "mev_wan").rglob("*.py"), *(ROOT / "kernels" / "mev_kernels").rglob("*.py")]
     found = {file.relative_to(ROOT).as_posix(): list(changes(ast.parse(file.read_bytes()))) for file in files}
-    del found["mev_wan/cli/__init__.py"], found["mev_wan/cli/messages.py"]  # the command owns its process
+    del found["mev_wan/cli/process.py"], found["mev_wan/cli/messages.py"]  # the command owns its process
     del found["mev_wan/training/engine/run.py"]  # it undoes its changes, which the last test checks
     assert {name: calls for name, calls in found.items() if calls} == {}
 
@@ -77,7 +77,7 @@ def test_reading_preparing_training_and_generating_change_nothing(cli, toy_relea
     with warnings.catch_warnings():
         work(tmp_path / "first")  # other libraries make their own changes as they load
     for package in ("pytorch", "fabric"):
-        caplog.set_level(logging.INFO, f"lightning.{package}.utilities.rank_zero")
+        caplog.set_level(logging.INFO, f"lightning.{package}")
     before = state()
     work(tmp_path / "second")
     assert state() == before

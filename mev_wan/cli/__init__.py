@@ -1,14 +1,13 @@
 """The `mev-wan` command. Each subcommand imports its heavy libraries only once its input has been checked."""
 
 import argparse
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from mev_wan.cli.messages import showing_remarks, with_flags
 from mev_wan.cli.options import add_commands
+from mev_wan.cli.process import set_up_process
 from mev_wan.errors import DivergenceError, InputError, StoppedError
 
 TRY_AGAIN = 75  # EX_TEMPFAIL
@@ -20,8 +19,8 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours, so its collector is too
-        _skip_full_collections()
+    if argv is None:  # run as a command, and not called by another program
+        set_up_process()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
     add_commands(parser, __name__, COMMANDS)
@@ -35,9 +34,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return TRY_AGAIN if isinstance(error, StoppedError) else 1
     except KeyboardInterrupt:
         return 130
-
-
-def _skip_full_collections() -> None:
-    """Scanning all that torch and diffusers import, as it grows and again at exit, takes seconds and frees little."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)

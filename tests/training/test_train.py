@@ -382,7 +382,7 @@ def test_a_recipe_file_lists_callbacks_and_loggers_and_stops_early_on_the_valida
 
 def test_a_run_leaves_loggers_warnings_and_random_state_as_they_were(run):
     def state():
-        levels = [logging.getLogger(f"lightning.{name}.utilities.rank_zero").level for name in ("pytorch", "fabric")]
+        levels = [logging.getLogger(f"lightning.{name}").level for name in ("pytorch", "fabric")]
         return levels, list(warnings.filters), torch.get_rng_state().tolist()
 
     before = state()

@@ -70,7 +70,7 @@ def open_run(
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", f".*({_NOTES})")
         for package in ("pytorch", "fabric"):  # Lightning's adverts and notes on its internals
-            notes = logging.getLogger(f"lightning.{package}.utilities.rank_zero")
+            notes = logging.getLogger(f"lightning.{package}")
             stack.callback(notes.setLevel, notes.level)
             notes.setLevel(logging.WARNING)
         check_optimizer(recipe.optimizer)

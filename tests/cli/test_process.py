@@ -1,0 +1,53 @@
+"""What a command shows in its terminal, from its first import to its exit."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+BALL = Path(__file__).parents[2] / "examples" / "ball.yaml"
+SCRIPT = f"""
+import atexit, ctypes, logging, sys, warnings
+from mev_wan.cli import main
+
+for words in (
+    ["generate", {str(BALL)!r}, *"--model nano --steps 1 --out clips/ball.mp4".split()],
+    "prepare events.csv --videos clips --model nano --out cache".split(),
+    "train nano --cache cache --out run --trainer.max_steps 1".split(),
+):
+    sys.argv[1:] = words
+    assert main() == 0
+
+import huggingface_hub
+assert not huggingface_hub.utils.are_progress_bars_disabled()
+print("END", file=sys.stderr)
+warnings.warn("a deprecation", FutureWarning)
+warnings.warn("a warning")
+for name in "torchao", "diffusers.quantizers.torchao.torchao_quantizer":
+    logging.getLogger(name).warning("a log")
+atexit.register(print, "a handler", file=sys.stderr)
+if report := getattr(ctypes.CDLL(None), "malloc_stats", None):
+    ctypes.pythonapi.Py_AtExit(report)  # prints from where Triton's bindings list their leaks
+sys.exit(3)
+"""
+CHATTER = r"torchao|pytree|nanobind|deprecat|warning|Loading (pipeline|weights|checkpoint)|lightning|available"
+
+
+def test_good_commands_show_no_other_librarys_chatter_and_real_warnings_still_show(tmp_path):
+    rows = "video,start,end,caption", "ball.mp4,0,1,the red ball moves left", "ball.mp4,1,3,the blue ball moves up"
+    (tmp_path / "events.csv").write_text("\n".join(rows))
+    environment = {key: value for key, value in os.environ.items() if key not in ("TQDM_DISABLE", "PYTHONWARNINGS")}
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 3, result.stderr
+    commands, afterwards = result.stderr.split("END\n")
+    assert "Training" in commands and not re.findall(f".*(?:{CHATTER}).*", commands, re.IGNORECASE)
+    assert [line.rpartition(": ")[2] for line in afterwards.splitlines()] == [
+        "a warning",
+        "a log",
+        "a log",
+        "a handler",
+    ]
+    assert "run/adapter" in result.stdout
