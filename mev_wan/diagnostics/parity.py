@@ -26,6 +26,7 @@ from mev_wan.models.wan.text import pad_texts
 NOISE_FACTOR = 3
 FLOOR = 1e-4
 CEILING = 0.2  # to allow more would be to check nothing
+TF32_EPS = 2**-10
 
 
 class StockCheck(NamedTuple):
@@ -49,9 +50,12 @@ def judge(name: str, result: Tensor, expected: Tensor, again: Tensor | None = No
 
 
 def nudged(x: Tensor) -> Tensor:
-    """x as if it had been rounded another way. All later rounding then falls differently too."""
+    """x as if it had been rounded another way. All later rounding then falls differently too.
+
+    A GPU may round float32 to TF32 inside a convolution or a product, which would erase any smaller change.
+    """
     jitter = torch.randn(x.shape, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
-    return (x.cpu().double() * (1 + jitter * torch.finfo(x.dtype).eps / 4)).to(x)
+    return (x.cpu().double() * (1 + jitter * max(torch.finfo(x.dtype).eps, TF32_EPS) / 4)).to(x)
 
 
 def _distance(result: Tensor, expected: Tensor) -> float:
@@ -77,7 +81,7 @@ class PartLoader(NamedTuple):
         """A pipeline with these parts alone, each in the precision that the commands give it."""
         gc.collect()  # a pipeline holds cycles, so the previous one may still be in memory
         torch.cuda.empty_cache()
-        absent = {part: None for part in COMPONENTS if part not in parts}
+        absent = {part: None for part in COMPONENTS if part in self.model.config("") and part not in parts}
         dtype = {"default": self.dtype, "vae": torch.float32}
         path = str(self.model.fetch(parts))
         pipe = pipeline.from_pretrained(path, dtype=dtype, use_safetensors=True, **absent, **settings)

@@ -46,14 +46,30 @@ def swap_heads(monkeypatch):
     wrap(monkeypatch, wan_attention, "event_attention", lambda attended: attended.flip(2))
 
 
-def test_nano_passes_and_a_wrong_kernel_fails_the_command(cli, monkeypatch):
+def test_nano_passes_and_a_wrong_kernel_fails_the_command(cli, monkeypatch, caplog):
     monkeypatch.setenv("COLUMNS", "200")
-    status, printed = cli("doctor", "--model", "nano")
+    status, printed = cli("doctor", "--model", "nano", "--device", "cpu")
+    assert "Keyword arguments" not in caplog.text
     assert (status, printed.out.count(" ok "), printed.out.count(" wrong ")) == (0, 5, 0)
     swap_heads(monkeypatch)
     status, printed = cli("doctor", "--model", "nano", "--dtype", "bfloat16")
     assert status == 1
     assert [STEP in line for line in printed.out.splitlines() if " wrong " in line] == [True]
+
+
+def test_where_convolutions_run_in_tf32_nano_passes_and_small_faults_do_not(monkeypatch):
+    def tf32(x):
+        return ((x.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)  # 10 of the mantissa's 23 bits
+
+    def rounding(conv):
+        return lambda x, weight, *arguments, **options: conv(tf32(x), tf32(weight), *arguments, **options)
+
+    for name in ("conv2d", "conv3d"):
+        monkeypatch.setattr(torch.nn.functional, name, rounding(getattr(torch, name)))
+    assert wrong("nano") == []
+    drop_padding(monkeypatch)
+    wrap(monkeypatch, parity, "encode_frames", lambda encoded: encoded * 1.005)
+    assert wrong("nano") == [STEP, "VAE's normalised latents"]
 
 
 def test_in_bfloat16_thirty_layers_pass_and_dropped_padding_does_not(stock_folder, tmp_path, monkeypatch):
