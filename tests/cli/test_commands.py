@@ -33,9 +33,10 @@ def folder(tmp_path, monkeypatch):
 def test_generate_follows_the_timeline_and_a_seed_repeats_in_any_company(cli, folder):
     (folder / "b.yaml").write_text(TIMELINE.replace("red", "green"))
     (folder / "c.yaml").write_text(TIMELINE.replace("duration: 2", "duration: 1"))
-    assert cli("generate", "a.yaml", "--model", "nano", "--seed", 3, "--out", "one.mp4")[0] == 0
-    assert cli("generate", "b.yaml", "c.yaml", "a.yaml", "--model", "nano", "--seed", 3, "--out", "many")[0] == 0
-    assert cli("generate", "a.yaml", "--model", "nano", "--seed", 4, "--out", "other.mp4")[0] == 0
+    exact = "--model=nano", "--device=cpu"  # a GPU's half precision rounds differently in a batch
+    assert cli("generate", "a.yaml", *exact, "--seed", 3, "--out", "one.mp4")[0] == 0
+    assert cli("generate", "b.yaml", "c.yaml", "a.yaml", *exact, "--seed", 3, "--out", "many")[0] == 0
+    assert cli("generate", "a.yaml", *exact, "--seed", 4, "--out", "other.mp4")[0] == 0
     one = read_video("one.mp4")
     assert judge(one, read_timeline("a.yaml")).grounded == [True, True]
     assert len(one) == 49

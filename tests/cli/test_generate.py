@@ -205,7 +205,7 @@ def test_a_record_without_hashes_goes_by_dates_and_keeps_its_settings(cli, stock
 
 
 def test_a_released_record_makes_its_video_again(cli):
-    assert cli("generate", V1 / "videos/ball.json", "--out", "again.mp4")[0] == 0
+    assert cli("generate", V1 / "videos/ball.json", "--out", "again.mp4", "--device=cpu")[0] == 0
     assert abs(read_video("again.mp4").astype(int) - read_video(V1 / "videos/ball.mp4")).mean() < 0.5
 
 
@@ -282,7 +282,8 @@ def test_the_python_call_makes_what_the_command_makes(cli):
 
 
 def test_two_ranks_make_one_video_together_as_one_does_alone(cli):
-    words = "generate", Path(__file__).parents[2] / "examples/ball.yaml", "--model=nano", "--sampler=fastwan", "--out"
+    words = "generate", Path(__file__).parents[2] / "examples/ball.yaml", "--model=nano", "--sampler=fastwan"
+    words += "--device=cpu", "--out"
     assert cli(*words, "alone.mp4")[0] == 0
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     torchrun += "--log-dir=logs", "--redirects=2"

@@ -75,7 +75,7 @@ def test_wans_image_models_are_stock_without_events(name, stock_folder, tmp_path
     files = {key: tmp_path / f"{key}.png" for key in ("image", *more)}
     for key, path in files.items():
         call[key].save(path)
-    options = {"model": folder, "adapter": tmp_path / "adapter", "num_frames": 9, "seed": 1}
+    options = {"model": folder, "adapter": tmp_path / "adapter", "num_frames": 9, "seed": 1, "device": "cpu"}
     if name == "2.2":
         options |= {"lora_2": write_lora(tmp_path / "low.safetensors"), "guidance_2": 2.0}
         pipe.load_lora_weights(options["lora_2"], load_into_transformer_2=True)
