@@ -24,7 +24,7 @@ def encode():
         path.parent.mkdir(parents=True, exist_ok=True)
         with av.open(path, "w", container_options=options) as container:
             stream = container.add_stream(codec, fps, options={"qp": "4"} if codec == "libx264" else {})
-            stream.width, stream.height = frames[0].width, frames[0].height
+            stream.codec_context.width, stream.codec_context.height = frames[0].width, frames[0].height
             stream.codec_context.time_base = tick = Fraction(1, 1000 if milliseconds else fps)
             if setup:
                 setup(stream)

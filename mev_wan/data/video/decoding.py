@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av import VideoStream
@@ -16,6 +16,8 @@ _SHORTEST_JUMP = 1.0  # seconds; a jump empties the decoder, so a shorter one ga
 _REORDERING = 0.25  # seconds by which an index's decoding times may precede the times of display
 _HEADER_SLACK = 0.1  # seconds, beyond one frame, by which an intact file may fall short of its header's length
 _SOUND_LEAD = 0.03  # seconds by which an audio encoder's padding starts the sound early
+# By default PyAV 18 refuses tags that are not UTF-8. Later releases accept them, and no longer take this keyword.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 class Seeker:
@@ -51,7 +53,7 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         try:
             # With no protocol allowed, a playlist cannot pull in other files or URLs.
             options = {"protocol_whitelist": "none"}
-            with av.open(file.native(), "r", container_options=options, metadata_errors="replace") as container:
+            with av.open(file.native(), "r", container_options=options, **_ANY_TAGS) as container:
                 streams = [
                     s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition
                 ]
@@ -60,7 +62,7 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 stream = streams[0]
                 if stream.codec_context is None:
                     raise InputError("its video codec is not supported")
-                if stream.codec_context.name == "webp" and not stream.width:
+                if stream.codec_context.name == "webp" and not stream.codec_context.width:
                     raise InputError("animated WebP is not supported; save the video as MP4")
                 if any(entry.pos + entry.size > file.size for entry in stream.index_entries):
                     raise InputError("truncated: its index lists frames past the end of the file")

@@ -76,10 +76,11 @@ def _encode(
         raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
     with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE})
-        stream.height, stream.width = first.shape[:2]
-        stream.pix_fmt = "yuv420p"
-        stream.colorspace, stream.color_range = _BT709_MATRIX, ColorRange.MPEG
-        stream.color_primaries, stream.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        codec = stream.codec_context
+        codec.height, codec.width = first.shape[:2]
+        codec.pix_fmt = "yuv420p"
+        codec.colorspace, codec.color_range = _BT709_MATRIX, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         if subtitles:
             _add_text_track(container, subtitles)
         reformatter = VideoReformatter()

@@ -130,10 +130,10 @@ def encode_clip(frames: Frames, max_side: int) -> bytes:
     rate = Fraction(frames.fps).limit_denominator(10_000)
     with av.open(encoded := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate, options={"crf": "16", "preset": "veryfast", "threads": "1"})
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.pix_fmt = "yuv420p"
         for index, picture in enumerate(frames.pictures(max_side)):
             if index == 0:
-                stream.width, stream.height = (side + side % 2 for side in picture.size)
+                stream.codec_context.width, stream.codec_context.height = (side + side % 2 for side in picture.size)
             frame = av.VideoFrame.from_image(picture)
             frame.pts, frame.time_base = index, 1 / rate
             container.mux(stream.encode(frame))

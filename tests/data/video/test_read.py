@@ -67,7 +67,7 @@ def test_the_colour_matrix_and_range_are_honoured(tmp_path, encode, tag, kr, kb,
     planes = np.repeat(np.round([y, 128 + u, 128 + v]), [1024, 256, 256]).astype(np.uint8).reshape(48, 32)
 
     def tagged(stream):
-        stream.colorspace, stream.color_range = tag, 2 if full_range else 1
+        stream.codec_context.colorspace, stream.codec_context.color_range = tag, 2 if full_range else 1
 
     path = encode(tmp_path / "a.mp4", [av.VideoFrame.from_ndarray(planes, "yuv420p")], setup=tagged)
     np.testing.assert_allclose(read_video(path).mean(axis=(0, 1, 2)), rgb, atol=2)
@@ -82,9 +82,9 @@ def test_ycgco_is_converted_and_a_matrix_that_cannot_be_is_named(tmp_path, encod
     r, g, b = rgb = np.array([220, 60, 30])
     y, cg, co = (r + 2 * g + b) / 4, (2 * g - r - b) / 4, (r - b) / 2  # ITU-T H.273
     frame = flat_frame(16 + y * 219 / 255, 128 + cg * 224 / 255, 128 + co * 224 / 255)
-    path = encode(tmp_path / "a.mp4", [frame], setup=lambda stream: setattr(stream, "colorspace", 8))
+    path = encode(tmp_path / "a.mp4", [frame], setup=lambda stream: setattr(stream.codec_context, "colorspace", 8))
     np.testing.assert_allclose(read_video(path).mean(axis=(0, 1, 2)), rgb, atol=3)
-    encode(path, [frame], setup=lambda stream: setattr(stream, "colorspace", 14))
+    encode(path, [frame], setup=lambda stream: setattr(stream.codec_context, "colorspace", 14))
     with pytest.raises(InputError, match=r"a\.mp4: its colours .* cannot be converted"):
         read_video(path)
 
@@ -108,11 +108,14 @@ def test_an_interlaced_frame_shows_one_moment(tmp_path, encode):
     np.testing.assert_allclose(frames, 40, atol=4)
 
 
-def test_animated_webp_is_named(tmp_path):
-    black, white = (Image.new("RGB", (16, 16), colour) for colour in ("black", "white"))
-    black.save(tmp_path / "a.webp", save_all=True, append_images=[white])
-    with pytest.raises(InputError, match=r"a\.webp: animated WebP is not supported"):
-        read_video(tmp_path / "a.webp")
+def test_animated_webp_is_read_or_named(tmp_path, greys):
+    dark, light = (Image.new("L", (16, 16), level) for level in (20, 200))
+    dark.save(tmp_path / "a.webp", save_all=True, append_images=[light], duration=200, lossless=True)
+    if "webp_anim" in av.codecs_available:  # from FFmpeg 9
+        assert greys(read_video(tmp_path / "a.webp", fps=10)) == [20, 20, 200, 200]
+    else:
+        with pytest.raises(InputError, match=r"a\.webp: animated WebP is not supported"):
+            read_video(tmp_path / "a.webp")
 
 
 def test_a_tar_member_reads_like_its_file(tmp_path, encode, greys):
@@ -221,3 +224,9 @@ def test_ctrl_c_is_not_taken_for_damage(tmp_path, name):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
     assert caught > 150  # PyAV itself still drops a few
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path, encode, greys):
+    path = encode(tmp_path / "a.mkv", [90], setup=lambda stream: stream.metadata.update(title="cafe"))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert greys(read_video(path, fps=10)) == [90]
