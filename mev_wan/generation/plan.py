@@ -12,13 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
 from mev_wan.data.video.media import find_media
+from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError, checked, located
 from mev_wan.files.content import Sources, hash_file, hash_value
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.settings import SHIPPED, WEIGHTS, AdapterConfig, find_adapter
 from mev_wan.models.few_steps import LEAST_SCALE, recognise
 from mev_wan.models.folder import ModelFolder, check_transformer_file
-from mev_wan.models.given import Given, Splice, read_picture
+from mev_wan.models.given import Given, Splice
 from mev_wan.models.sampling import Request, Sampling, VideoGrid, frames_for
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.timeline import Timeline
@@ -189,7 +190,7 @@ class Planner:
         learned = design.given_frames if design else stored.given_frames
         given.check(self.model.name, self._index, self._config, learned)
         for picture in filter(None, given[:2]):
-            read_picture(picture, settings)
+            read_picture(picture, (settings.height, settings.width))
         if given.video is None:
             return settings.num_frames
         longest = max(stored.base_frames or stored.sampling.num_frames, self.defaults.num_frames)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from mev_wan.data.video.media import find_media
 from mev_wan.data.video.read import frames_at
+from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.sampling import Sampling, is_image_model
 from mev_wan.timeline import Timeline
@@ -56,31 +56,6 @@ class Given(NamedTuple):
                 f"{name} has not learned to take {'a video' if video else 'an image'}, and would jump at the seam. "
                 f"An adapter trained with given_frames, as `mev-wan train` does by default, takes one{others}"
             )
-
-
-def read_picture(source: Any, settings: Sampling) -> np.ndarray:
-    """uint8 [H,W,3]: upright, scaled to cover the video and cropped at its centre, as clips are."""
-    if isinstance(source, str | Path):
-        try:
-            with Image.open(Path(source).expanduser()) as opened:
-                return read_picture(opened, settings)
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"{source}: not a readable picture ({getattr(error, 'strerror', '') or error})") from None
-    image = ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else Image.fromarray(_as_bytes(source))
-    if image.mode.startswith("I"):  # 16-bit grey, which PIL would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(ImageOps.fit(image.convert("RGB"), (settings.width, settings.height)))
-
-
-def _as_bytes(source: Any) -> np.ndarray:
-    array = np.asarray(source)
-    if array.dtype.kind == "f" and array.size and array.min() >= 0 and array.max() <= 1:  # as the pipeline returns
-        array = (array * 255).round().astype(np.uint8)
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (3, 4) or not array.size:
-        raise InputError(f"a picture or a frame is uint8 [H,W,3], or floats in 0–1, not {array.dtype} {[*array.shape]}")
-    return array
 
 
 @dataclass(frozen=True)
@@ -155,11 +130,12 @@ class Splice:
 
 def _frames(video: Any, indices: range, settings: Sampling) -> Iterator[np.ndarray]:
     """Those of these frames that the clip has. A file is read at the model's rate; an array is taken to be at it."""
+    size = settings.height, settings.width
     if not isinstance(video, str | Path):
         if not hasattr(video, "__getitem__"):
             raise InputError(f"a video is a path or uint8 [T,H,W,3], not a {type(video).__name__}")
-        return (read_picture(frame, settings) for frame in video[indices.start : indices.stop])
-    media, size = find_media(Path(video).expanduser()), (settings.height, settings.width)
+        return (read_picture(frame, size) for frame in video[indices.start : indices.stop])
+    media = find_media(Path(video).expanduser())
     times = ((index + 0.5) / settings.fps for index in indices)
     return frames_at(media, times, size) if indices else iter(())
 

@@ -1,12 +1,12 @@
+import av
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 from mev_wan import Event, InputError, Timeline
-from mev_wan.data import write_video
-from mev_wan.models.given import Given, Splice, read_picture
+from mev_wan.data import read_video, write_video
+from mev_wan.models.given import Given, Splice
 from mev_wan.models.sampling import Sampling
 
 SIZE = Sampling(height=16, width=16, num_frames=49)
@@ -60,18 +60,25 @@ def test_a_file_is_read_at_the_models_rate(tmp_path):
     assert splice.context()[:, 8, 8, 0] == pytest.approx(3 * np.arange(7, 64, 2), abs=2)
 
 
-def test_a_picture_is_upright_cropped_and_opaque(tmp_path):
-    pixels = np.zeros((64, 16, 3), np.uint8)
-    pixels[16:48, :8] = 255  # on its side: upright, the top half of the middle is white
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(pixels).save(tmp_path / "phone.png", exif=exif)
-    fitted = read_picture(tmp_path / "phone.png", SIZE)
-    assert (fitted[:8].min(), fitted[8:].max()) == (255, 0)
-    assert read_picture(Image.new("RGBA", (4, 4), (9, 9, 9, 0)), SIZE).min() == 255
-    assert read_picture(Image.new("I;16", (4, 4), 128 << 8), SIZE).max() == 128
-    assert read_picture(np.full((4, 4, 3), 0.2), SIZE).max() == 51
-    (tmp_path / "notes.png").write_text("a ball")
-    for bad in (tmp_path / "notes.png", tmp_path / "missing.png", np.zeros((3, 16, 16), np.uint8), {}):
-        with pytest.raises(InputError, match="picture"):
-            read_picture(bad, SIZE)
+def test_ten_retakes_cost_kept_frames_no_more_than_ten_encodings(tmp_path):
+    size = SIZE.replace(height=32, width=32)
+    y, x = np.indices((32, 32))
+    ball = np.stack([np.hypot(x - 6 - 0.4 * index, y - 16) < 6 for index in range(49)])
+    frames = np.where(ball[..., None], np.uint8([240, 30, 30]), np.uint8(15))
+    for name in ("retake", "plain"):
+        write_video(tmp_path / f"{name}0.mp4", frames, 16)
+    for number in range(10):
+        splice = Splice.plan(Given(video=tmp_path / f"retake{number}.mp4", redo=2), TIMELINE, size, 4, 13)
+        write_video(tmp_path / f"retake{number + 1}.mp4", splice.whole_take([frames[splice.excerpt]]), 16)
+        with av.open(tmp_path / f"plain{number}.mp4") as old, av.open(tmp_path / f"plain{number + 1}.mp4", "w") as new:
+            stream = new.add_stream("libx264", 16, options={"crf": "18", "chroma_sample_location": "center"})
+            stream.codec_context.width, stream.codec_context.height, stream.codec_context.colorspace = 32, 32, 1
+            for frame in old.decode(video=0):
+                new.mux(stream.encode(av.VideoFrame.from_ndarray(frame.to_ndarray(), "yuv420p")))
+            new.mux(stream.encode(None))
+
+    def psnr(name):
+        change = read_video(tmp_path / f"{name}10.mp4").astype(float) - read_video(tmp_path / f"{name}0.mp4")
+        return 10 * np.log10(255**2 / np.mean(np.delete(change, splice.new, 0) ** 2))
+
+    assert psnr("retake") > psnr("plain") - 2

@@ -16,8 +16,10 @@ _SHORTEST_JUMP = 1.0  # seconds; a jump empties the decoder, so a shorter one ga
 _REORDERING = 0.25  # seconds by which an index's decoding times may precede the times of display
 _HEADER_SLACK = 0.1  # seconds, beyond one frame, by which an intact file may fall short of its header's length
 _SOUND_LEAD = 0.03  # seconds by which an audio encoder's padding starts the sound early
+_BLOCK_HEADER, _CLUSTER_HEADER = 32, 256  # bytes that Matroska may put around a packet, and between two
+_PYAV_18 = av.__version__.startswith("18.")
 # By default PyAV 18 refuses tags that are not UTF-8. Later releases accept them, and no longer take this keyword.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_18 else {}
 
 
 class Seeker:
@@ -59,7 +61,9 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 ]
                 if not streams:
                     raise InputError("has no video stream")
-                stream = streams[0]
+                stream = min(streams, key=lambda s: s.frames == 1)  # an animated AVIF starts with a still
+                if stream.frames == 1 and any(av.stream.Disposition.dependent in s.disposition for s in streams):
+                    raise InputError("it is a picture stored in tiles, not a video; save it as PNG or JPEG")
                 if stream.codec_context is None:
                     raise InputError("its video codec is not supported")
                 if stream.codec_context.name == "webp" and not stream.codec_context.width:
@@ -154,9 +158,11 @@ def _period(stream: av.VideoStream) -> float:
 
 
 def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-    keyed = False
+    keyed, codec = False, stream.codec_context
     for packet in _packets(container, stream):
         keyed |= packet.is_keyframe
+        if _PYAV_18 and "png" in codec.name and b"iCCP" in (codec.extradata or b"") + bytes(packet).split(b"IDAT")[0]:
+            raise InputError("reading a PNG with a colour profile as a video needs PyAV 19")  # 18 frees it twice
         try:
             frames = stream.decode(packet)
         except av.InvalidDataError:
@@ -169,13 +175,33 @@ def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
             yield frame
 
 
+class _GapCheck:
+    """FFmpeg silently skips from damage in Matroska to the next cluster, which looks like a variable frame rate.
+
+    Only damage leaves both unread bytes and a gap in time between two frames.
+    """
+
+    def __init__(self) -> None:
+        self._position = self._time = -math.inf  # how far the packets so far reach, in bytes and seconds
+
+    def check(self, packet: av.Packet, stream: av.VideoStream) -> None:
+        if packet.stream.index == stream.index and packet.pts is not None and packet.pos is not None:
+            start = packet.pts * float(stream.time_base or 0)
+            if packet.pos > self._position + _CLUSTER_HEADER and start > self._time + _period(stream) / 2 > 0:
+                raise InputError(f"corrupt: the frames from {self._time:.2f} to {start:.2f} s are missing")
+            self._position, self._time = packet.pos, max(self._time, start + _duration(stream, packet))
+        self._position += _BLOCK_HEADER + packet.size + sum(data.data_size for data in packet.iter_sidedata())
+
+
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    reached = 0.0
+    reached, gaps = 0.0, _GapCheck()
     with suppress(IndexError):  # PyAV raises it after the last packet, if a stream first appeared in mid-file
         for packet in container.demux():  # every stream, since the header's length may be the sound's
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None and (tick := packet.time_base):
                 reached = max(reached, (stamp + (packet.duration or 0)) * float(tick))
+            if "matroska" in container.format.name and packet.size:
+                gaps.check(packet, stream)
             if packet.stream.index == stream.index:
                 if packet.is_corrupt:
                     raise InputError(f"corrupt near {reached:.2f} s")

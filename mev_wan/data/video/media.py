@@ -16,6 +16,7 @@ from mev_wan.files.content import hash_stream
 COMMON_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm"}
 VIDEO_SUFFIXES = COMMON_SUFFIXES | {".3gp", ".flv", ".m2ts", ".mts", ".mxf", ".ogv", ".wmv"}
 MAX_COPIED = 64 << 20  # bytes of a tar member
+READER_VERSION = 2  # caches remember `corrections` by a file's stamp, so raise this when any file's would change
 
 
 def fold_name(name: str) -> str:
@@ -39,12 +40,12 @@ class Media:
         return str(self.path) if self.member is None else f"{self.path}::{self.member}"
 
     def stamp(self) -> tuple[object, ...]:
-        """Changes whenever the bytes do, and costs no reading."""
+        """Changes whenever the bytes or their `corrections` do, and costs no reading."""
         try:
             status = self.path.stat()
         except OSError as error:
             raise InputError(f"{self}: cannot be read: {error.strerror}") from None
-        return str(self), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return str(self), status.st_size, status.st_mtime_ns, status.st_ctime_ns, READER_VERSION
 
     def sha256(self) -> str:
         """The same for a loose file and for its copy in a shard."""

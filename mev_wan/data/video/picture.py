@@ -1,14 +1,15 @@
-"""A decoded frame as a player shows it: RGB, upright, with square pixels."""
+"""A decoded frame as a player shows it: sRGB, upright, with square pixels."""
 
-import threading
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from av import FFmpegError, VideoFrame
 from av.filter import Graph
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
+from PIL import Image
 
+from mev_wan.data.video.colour import apply_profile, conversion, to_srgb
 from mev_wan.data.video.decoding import Shown, timed_frames
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
@@ -16,11 +17,22 @@ from mev_wan.errors import InputError
 # swscale widens the bicubic filter when it shrinks, which antialiases. Its default rounding darkens by a level or two.
 SCALER = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 PLANAR_RGB = "gbrp"  # the same pixels as rgb24 in half the time, as planes of green, blue and red
+BT709_MATRIX = 1  # FFmpeg's AVCOL_SPC_BT709, for which PyAV has no name
 
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
-_TO_SDR: dict[str, Any] = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
 _MATRIX_FILTERS = {8: "colorspace=iall=bt709:ispace=ycgco:all=bt709", 10: "setparams=colorspace=bt2020nc"}
-_per_thread = threading.local()
+
+
+class _Decoded(np.ndarray):
+    """Owns RGB pixels, and keeps the frame that they came from for as long as any view of them lives."""
+
+    frame: VideoFrame
+
+
+def decoded_from(pixels: np.ndarray) -> VideoFrame | None:
+    """The BT.709 yuv420p frame of the same size that `Picture` made these pixels from. They may have been edited."""
+    while isinstance(pixels.base, np.ndarray):
+        pixels = pixels.base
+    return pixels.frame if isinstance(pixels, _Decoded) else None
 
 
 class Picture:
@@ -40,24 +52,29 @@ class Picture:
         upright = stored[::-1] if transposed else stored
         height, width = self._size = self._size or upright
         scale = max(height / upright[0], width / upright[1])
-        rgb = self._to_rgb(frame, round(stored[1] * scale), round(stored[0] * scale))
-        pixels = np.empty((height, width, 3), np.uint8)  # not a view, which would keep what is cropped in memory
+        deep = conversion(frame.color_primaries, frame.color_trc) is not None
+        rgb = self._to_rgb(frame, round(stored[1] * scale), round(stored[0] * scale), deep)
+        pixels = np.empty((height, width, 3), "<u2" if deep else np.uint8)  # a view would keep what is cropped
+        if (frame.height, frame.width, frame.format.name, frame.colorspace) == (height, width, "yuv420p", BT709_MATRIX):
+            owner = _Decoded(pixels.shape, pixels.dtype)
+            pixels, owner.frame = np.asarray(owner), frame
         for channel, plane in zip((1, 2, 0), rgb.planes, strict=True):
-            flat = np.frombuffer(plane, np.uint8)  # type: ignore[call-overload]
-            values = flat.reshape(plane.height, plane.line_size)[:, : plane.width]
+            flat = np.frombuffer(plane, pixels.dtype)  # type: ignore[call-overload]
+            values = flat.reshape(plane.height, -1)[:, : plane.width]
             values = (values.T if transposed else values)[::row_step, ::column_step]
             top, left = (values.shape[0] - height) // 2, (values.shape[1] - width) // 2
             pixels[..., channel] = values[top : top + height, left : left + width]
+        if deep:
+            return to_srgb(pixels, frame.color_primaries, frame.color_trc)
+        if profile := frame.side_data.get("ICC_PROFILE"):
+            return np.array(apply_profile(Image.fromarray(pixels), bytes(profile)))
         return pixels
 
-    def _to_rgb(self, frame: VideoFrame, width: int, height: int) -> VideoFrame:
-        """By the matrix, range and transfer in the frame's tags."""
-        reformatter, options = self._reformatter, {}
-        if frame.color_trc in _HDR:  # its colour table takes seconds to build, so later files reuse it
-            reformatter, options = vars(_per_thread).setdefault("reformatter", reformatter), _TO_SDR
+    def _to_rgb(self, frame: VideoFrame, width: int, height: int, deep: bool) -> VideoFrame:
+        """By the matrix, range and chroma siting in the frame's tags."""
+        layout = f"{PLANAR_RGB}16le" if deep else PLANAR_RGB
         try:
-            frame = _filtered(frame)
-            return reformatter.reformat(frame, width, height, PLANAR_RGB, interpolation=SCALER, threads=1, **options)
+            return self._reformatter.reformat(_filtered(frame), width, height, layout, interpolation=SCALER, threads=1)
         except (OSError, FFmpegError):
             tags = f"{frame.format.name}, colour matrix {frame.colorspace}"
             raise InputError(f"its colours ({tags}) cannot be converted to RGB; encode it as BT.709") from None
@@ -66,9 +83,9 @@ class Picture:
 def corrections(media: Media) -> list[str]:
     """The steps that reading this video adds to a plain decode, such as deinterlacing. Empty for most videos."""
     first = next(timed_frames(media))
-    steps = _filters(first.frame)
-    if first.frame.color_trc in _HDR:
-        steps.append("HDR")
+    frame = first.frame
+    colour = conversion(frame.color_primaries, frame.color_trc) or (frame.side_data.get("ICC_PROFILE") and "ICC")
+    steps = _filters(frame) + ([colour] if colour else [])
     if first.delay:
         steps.append(f"delay={first.delay:.3f}")
     return steps

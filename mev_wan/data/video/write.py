@@ -12,7 +12,8 @@ from av.container import OutputContainer
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from numpy.typing import ArrayLike, NDArray
 
-from mev_wan.data.video.picture import SCALER
+from mev_wan.data.video.decoding import Shown
+from mev_wan.data.video.picture import BT709_MATRIX, SCALER, Picture, decoded_from
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import atomic_path
 from mev_wan.timeline import Event
@@ -20,9 +21,11 @@ from mev_wan.timeline.subtitles import timed_text
 
 Frames = ArrayLike | Iterable[ArrayLike]
 
-_BT709_MATRIX = 1  # FFmpeg's AVCOL_SPC_BT709, for which PyAV has no name
 # By default x264's result follows the number of cores, and on narrow frames it varies from run to run.
 _REPEATABLE = {"threads": "4", "x264-params": "cpu-independent=1"}
+# swscale puts chroma between the pixels, and untagged H.264 has it on the left one. Tagging it is right in more places
+# than moving it: readers that ignore the tag, such as OpenCV and FFmpeg before 7.1, take it to be centred.
+_CENTRED = {"chroma_sample_location": "center"}
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -75,17 +78,17 @@ def _encode(
     if (first := next(frames, None)) is None:
         raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
     with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE})
+        stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE, **_CENTRED})
         codec = stream.codec_context
         codec.height, codec.width = first.shape[:2]
         codec.pix_fmt = "yuv420p"
-        codec.colorspace, codec.color_range = _BT709_MATRIX, ColorRange.MPEG
+        codec.colorspace, codec.color_range = BT709_MATRIX, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         if subtitles:
             _add_text_track(container, subtitles)
-        reformatter = VideoReformatter()
+        reformatter, picture = VideoReformatter(), Picture(None)
         for index, pixels in enumerate(chain([first], frames)):
-            frame = reformatter.reformat(
+            frame = _original_planes(pixels, picture) or reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
@@ -96,6 +99,18 @@ def _encode(
             frame.pts, frame.time_base = index, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+
+
+def _original_planes(pixels: NDArray[np.uint8], picture: Picture) -> av.VideoFrame | None:
+    """The YUV that these pixels were read from, if it shows exactly them under our tags.
+
+    A trip through RGB blurs and clips colour, so the frames that a retake keeps would decay with each one.
+    """
+    if (source := decoded_from(pixels)) is None or (source.height, source.width) != pixels.shape[:2]:
+        return None
+    frame = av.VideoFrame.from_ndarray(source.to_ndarray(), "yuv420p")  # without its frame type, times and tags
+    frame.colorspace, frame.color_range = BT709_MATRIX, ColorRange.MPEG
+    return frame if np.array_equal(picture(Shown(frame, 0, 1, 0)), pixels) else None
 
 
 def _add_text_track(container: OutputContainer, events: Sequence[Event]) -> None:

@@ -14,9 +14,10 @@ from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 from transformers import ImageProcessingMixin, PreTrainedModel, PreTrainedTokenizerBase, UMT5EncoderModel
 
+from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.lora import merged_lora
-from mev_wan.models.given import Given, Splice, read_picture
+from mev_wan.models.given import Given, Splice
 from mev_wan.models.sampling import Sampling, VideoGrid, frames_for, is_image_model, timing_remarks
 from mev_wan.models.vae import Decoder, choose_decoder, to_frames, to_pixels
 from mev_wan.models.wan.conditioning import FrameConditioning
@@ -119,7 +120,8 @@ class MEVWanPipeline(WanLoading):
         as_stock = not (timelines or self.adapter_window) and (self_attention, preset) == ("auto", "exact")
         frames = grid.latent_frames(denoised.num_frames)
         shortcuts = Shortcuts.choose("dense" if as_stock else self_attention, preset, frames, trained)
-        pictures = [read_picture(picture, settings) for picture in (image, last_image) if picture is not None]
+        size = settings.height, settings.width
+        pictures = [read_picture(picture, size) for picture in (image, last_image) if picture is not None]
 
         labels = labels or [f"prompt {number}" for number in range(1, len(prompts) + 1)]
         for label, timeline in zip(labels, [] if self.flat else timelines, strict=False):

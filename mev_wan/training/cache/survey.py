@@ -31,7 +31,7 @@ class Survey(NamedTuple):
 class _Memory(BaseModel):
     format_version: Literal[1] = 1
     footage: dict[str, Survey] = {}  # by a hash of the files' paths, sizes and dates
-    surveys: dict[str, tuple[str, Any, Any]] = {}  # in older caches, whose lengths differ: only its hashes are used
+    surveys: dict[str, tuple[str, Any, Any]] = {}  # in older caches; no longer used
 
 
 def survey_takes(
@@ -46,8 +46,7 @@ def survey_takes(
         try:
             stamp = content_key([media.stamp() for media in footage.media(take)], footage.is_whole(take))
             if not (survey := memory.footage.get(stamp)):
-                fingerprint = memory.surveys[stamp][0] if stamp in memory.surveys else footage.fingerprint(take)
-                survey = Survey(fingerprint, footage.seconds(take), None, footage.corrections(take))
+                survey = Survey(footage.fingerprint(take), footage.seconds(take), None, footage.corrections(take))
             return take.id, stamp, survey._replace(size=footage.size(take)) if sized and not survey.size else survey
         except InputError as error:
             return take.id, "", str(error)

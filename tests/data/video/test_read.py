@@ -89,14 +89,6 @@ def test_ycgco_is_converted_and_a_matrix_that_cannot_be_is_named(tmp_path, encod
         read_video(path)
 
 
-def test_hdrs_reference_white_is_white(tmp_path, encode):
-    def hlg(stream):
-        stream.colorspace, stream.color_primaries, stream.color_trc = 9, 9, 18
-
-    path = encode(tmp_path / "a.mp4", [flat_frame(16 + 0.75 * 219, 128, 128)], setup=hlg)  # ITU-R BT.2408: 75%
-    assert read_video(path).min() > 250
-
-
 def test_an_interlaced_frame_shows_one_moment(tmp_path, encode):
     def interlaced(stream):
         stream.codec_context.options = {"qp": "4", "x264-params": "tff=1"}
@@ -153,6 +145,16 @@ def test_damage_inside_a_frame_is_refused(tmp_path, encode, noise):
     data = path.read_bytes()
     path.write_bytes(data[:3000] + bytes(500) + data[3500:])
     with pytest.raises(InputError, match=r"a\.mp4: corrupt"):
+        read_video(path)
+
+
+def test_frames_that_matroskas_demuxer_skips_are_missed(tmp_path, encode, noise):
+    path = encode(tmp_path / "a.mkv", noise, setup=lambda stream: setattr(stream.codec_context, "gop_size", 10))
+    with av.open(path) as container:
+        position = list(container.demux())[14].pos
+    data = path.read_bytes()
+    path.write_bytes(data[: position - 3] + bytes(8) + data[position + 5 :])  # a block's header
+    with pytest.raises(InputError, match=r"a\.mkv: corrupt: the frames from 1\.\d0 to .* s are missing"):
         read_video(path)
 
 

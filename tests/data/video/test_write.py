@@ -6,6 +6,8 @@ import pytest
 
 from mev_wan.data import read_video, write_video
 from mev_wan.data.video import write
+from mev_wan.data.video.media import Media
+from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event
 
@@ -96,3 +98,11 @@ def test_subtitles_are_a_track_of_the_file(tmp_path):
         cues = [(p.pts * p.time_base, cue.dialogue.decode()) for p in container.demux(track) for cue in p.decode()]
     assert [cue for cue in cues if cue[1]] == [(0, "é"), (0.25, "é\nb"), (0.75, "c")]
     assert len(read_video(tmp_path / "a.mp4", 16)) == 16
+
+
+def test_frames_edited_after_reading_are_written_as_edited(tmp_path):
+    write_video(tmp_path / "a.mp4", BLACK, 16)
+    (frame,) = frames_at(Media(tmp_path / "a.mp4"), [0])
+    frame[:] = 200
+    write_video(tmp_path / "b.mp4", [frame], 16)
+    np.testing.assert_allclose(read_video(tmp_path / "b.mp4"), 200, atol=2)

@@ -1,10 +1,8 @@
-import json
-
 import numpy as np
 
 from mev_wan.data import Footage, write_video
+from mev_wan.data.video import media
 from mev_wan.training.cache.manifest import read_manifest
-from mev_wan.training.cache.survey import SURVEYS
 from tests.fixtures import delay_picture
 
 
@@ -24,9 +22,7 @@ def test_only_a_late_picture_is_encoded_again_in_a_cache_that_counted_from_first
 
     with monkeypatch.context() as patch:
         patch.setattr(Footage, "corrections", lambda *_: [])
+        patch.setattr(media, "READER_VERSION", 1)
         before = prepare()
-    memory = json.loads((cache / SURVEYS).read_text())
-    memory["surveys"] = {stamp: survey[:3] for stamp, survey in memory.pop("footage").items()}
-    (cache / SURVEYS).write_text(json.dumps(memory))
     after = prepare()
     assert (after["plain"] == before["plain"], after["late"] == before["late"]) == (True, False)
