@@ -26,6 +26,8 @@ _NOT_TEXT = {
     rb"%PDF-": "a PDF",
     rb"\x1f\x8b": "compressed with gzip",
     rb"....ftyp|\x1a\x45\xdf\xa3": "a video",
+    rb"\x89PNG|\xff\xd8\xff": "a picture",
+    rb"(\xef\xbb\xbf)?\[Script Info\]": "an ASS subtitle file",
 }
 _NUMERIC = re.compile(r"[-+\d.,:e ]+s?")
 _HASH_WORD = re.compile(r"[ \t]+(#+[^\s\0#][^\s\0]{0,30})")
@@ -95,10 +97,12 @@ def parse_yaml(data: bytes, prose: bool = False) -> Any:
         raise InputError("not valid YAML: an escape or a number is out of range") from None
 
 
-def read_bytes(path: Path, max_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int, advice: str = "write it as plain text, in YAML or JSON") -> bytes:
     try:
+        if path.is_dir():
+            raise InputError(f"is a folder; {advice}")
         with path.open("rb") as file:
-            refuse_other_files(file.peek(8), "write it as plain text, in YAML or JSON")
+            refuse_other_files(file.peek(16), advice)
             data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes)
             if file.read(1):
                 raise InputError(f"the file is larger than the limit of {max_bytes >> 20} MiB")
@@ -182,7 +186,7 @@ def open_text(path: Path, max_bytes: int = MAX_BYTES, newline: str | None = "") 
             limit = f"{max_bytes >> 20:,} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
             raise InputError(f"the file is larger than the limit of {limit}")
         with path.open("rb") as data, io.TextIOWrapper(data, "utf-8-sig", newline=newline) as file:
-            refuse_other_files(data.peek(8), "give annotations as JSON, or save a sheet as CSV (UTF-8)")
+            refuse_other_files(data.peek(16), "give annotations as JSON, or save a sheet as CSV (UTF-8)")
             yield file
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
-from mev_wan.timeline import subtitles
+from mev_wan.timeline import prompt_files, subtitles
 from mev_wan.timeline.events import Event, Timeline
 from mev_wan.timeline.fields import (
     as_mapping,
@@ -18,15 +18,17 @@ from mev_wan.timeline.fields import (
     text_field,
     weight_field,
 )
-from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, from_longlive, from_prompt_relay, from_tie
+from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, split_at_bars
 
 MAX_BYTES = 1 << 20
 MAX_LINES_BYTES = 16 << 20
 MAX_TIMELINES = 10_000
 SIDECAR_KEY = "mev_wan_version"  # marks the record that is written beside a video
+FORMATS = "a timeline is one file: YAML or JSON with a list of events, SubRip, WebVTT, or captions between bars (a | b)"
 
-_YAML_KEY = re.compile(r"^[ \t{\"']*(events|(local_|smart_)?prompts?)[ \t\"']*:|\A[\s\[]*\{", re.I | re.MULTILINE)
-_EVENT_LINE = re.compile(r"^[ \t(\[*-]*(\d|(caption|start)[ \t]*:|\{)", re.I | re.MULTILINE)
+_YAML_KEY = re.compile(
+    r"^[ \t{\"'-]*(events|(local_|smart_)?prompts?)[ \t\"']*:|\A[\s\[]*\{[\s\"']*\w+[\"' ]*:(?!:)", re.I | re.MULTILINE
+)
 
 
 class NamedTimeline(NamedTuple):
@@ -63,13 +65,13 @@ def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[N
 
 def read_caption_or_timeline(path: Path, seconds: Callable[[], float]) -> Timeline:
     """The text beside a clip. A plain caption is one event. It, or `a | b`, fills the clip's `seconds()`."""
-    text = decode_text(read_bytes(path, MAX_BYTES)).strip()
+    text = decode_text(read_bytes(path, MAX_BYTES, FORMATS)).strip()
     if path.suffix.lower() != ".txt" or subtitles.SIGNATURE.match(text) or _YAML_KEY.search(text):
         return parse_timeline(_document(path))
-    if "|" in text or RELAY_HEADING.search(text):
+    if _is_relay_text(text):
         return parse_timeline(_document(path)).scaled_to(seconds())
-    if len(_EVENT_LINE.findall(text)) > 1:
-        raise InputError("its lines look like events, not like one caption; write them under `events:` in YAML")
+    if prompt_files.OPENS_WITH_TIME.match(text) or len(prompt_files.EVENT_MARK.findall(text)) > 1:
+        raise InputError(f"its lines look like events, not like one caption; {FORMATS}")
     return Timeline("", [Event(" ".join(text.split()), 0.0, seconds())])
 
 
@@ -79,11 +81,11 @@ def parse_timeline(document: object, switch_frames: str | None = None) -> Timeli
     if SIDECAR_KEY in fields:
         fields = as_mapping(fields.get("timeline"), "prompt, events")
     if "events" not in fields and fields.keys() & {"local_prompts", "smart_prompt", "global_prompt"}:
-        return from_prompt_relay(fields)
+        return prompt_files.from_prompt_relay(fields)
     if "events" not in fields and "prompts" in fields:
-        return from_longlive(fields, switch_frames)
+        return prompt_files.from_longlive(fields, switch_frames)
     if "events" not in fields and isinstance(fields.get("prompt"), list | dict):
-        return from_tie(fields)
+        return prompt_files.from_tie(fields)
     fields = known_fields(fields, ("prompt", "events"))
     events: list[Event] = []
     for number, entry in enumerate(list_field(fields, "events"), 1):
@@ -107,27 +109,28 @@ def _is_relay_list(document: object) -> bool:
 
 
 def _document(path: Path) -> Any:
-    data, suffix = read_bytes(path, MAX_BYTES), path.suffix.lower()
+    data, suffix = read_bytes(path, MAX_BYTES, FORMATS), path.suffix.lower()
     if suffix == ".json":
         return parse_json(data)
     if suffix in (".csv", ".tsv"):
-        raise InputError("is a table; write a timeline in YAML, JSON, SubRip or WebVTT")
+        raise InputError(f"is a table; {FORMATS}")
     if suffix not in (".yaml", ".yml"):
-        text = decode_text(data)
+        text = re.sub(r"\r\n?", "\n", decode_text(data))
         if suffix in (".srt", ".vtt") or subtitles.SIGNATURE.match(text):
             return subtitles.from_subtitles(text).to_dict()
-        if ("|" in text or RELAY_HEADING.search(text)) and not _YAML_KEY.search(text):
-            return {"local_prompts": _relay_text(text)}
+        if not _YAML_KEY.search(text):
+            if not _is_relay_text(text):
+                raise InputError(f"not a timeline in a known format; {FORMATS}")
+            return {"local_prompts": text}
     return parse_yaml(data, prose=True)
 
 
-def _relay_text(text: str) -> str:
+def _is_relay_text(text: str) -> bool:
     """Refuses a table, which also has bars: its lines end in mid-caption and have bars inside."""
-    text = re.sub(r"\r\n?", "\n", text)
-    wraps = any("\n" in part.strip() for part in RELAY_HEADING.sub("|", text).split("|"))
-    if wraps and any("|" in line.strip(" \t|") for line in text.split("\n")):
+    parts, lines = split_at_bars(RELAY_HEADING.sub("|", text)), text.splitlines()
+    if any("\n" in part.strip() for part in parts) and any(split_at_bars(line.strip(" \t|"))[1:] for line in lines):
         raise InputError(f"its lines look like a table's rows; {RELAY_HELP}")
-    return text
+    return len(parts) > 1
 
 
 def _event(entry: object, previous_end: float) -> Event:

@@ -34,6 +34,18 @@ _RANGE = rf"{_TIME} ?(?:[-–—]+>?|to) ?{_TIME}"
 _BRACKETED = rf"[(\[](?:{_RANGE}|\d[\d.:]{{0,12}}{_UNIT})[)\]]"
 _ONLY_TIMES = re.compile(rf"[\W_]*(?:(?:{_RANGE}|{_TIME})\W*)?", re.IGNORECASE)
 _TIMED = re.compile(rf"\A(?:{_RANGE}|\d+:\d\d|{_TIME} ?:|[\d.]+{_UNIT})|{_BRACKETED}", re.IGNORECASE)
+_STAMP = rf"(?<![\w.])(?:(?![2-9]0s|\d{{4}}s)\d[\d.]{{0,8}}{_UNIT}|\d\d?:\d\d[\d:.]{{0,8}})"  # not a decade, as in 90s
+_LINE = r"^[ \t(\[{<*•#-]{0,6}"
+_LABEL = rf"{_LINE}(?:[^\W\d]+ ){{0,2}}"  # such as "Shot " or "(at "
+OPENS_WITH_TIME = re.compile(rf"{_LABEL}(?:[\d.:]+s? ?[-–—] ?)?{_STAMP} ?[:)\]]\s", re.IGNORECASE)
+EVENT_MARK = re.compile(  # what sets a list of events apart from prose, if it comes twice
+    rf"{_LABEL}(?:{_RANGE}|{_TIME}) ?[:)\]](?!\d)|{_STAMP} ?[:)\]]"
+    rf"|{_LINE}(?:{_RANGE}|{_STAMP}|\d+\.\s|[\d.]+[\s,;]+[\d.]+[\s,;]|(?:caption|start) ?:)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ENCLOSED = re.compile(
+    r"""\{[^{}]*\}|\([^()]*\)|\[[^][]*\]|<\|\w*\|>|“[^“”]*”|«[^«»]*»|(?<!\w)("[^"\n]*"|'[^'\n]*'(?!\w))|\|{2,}"""
+)
 
 
 def from_prompt_relay(document: dict[str, Any]) -> Timeline:
@@ -106,11 +118,20 @@ def from_tie(fields: dict[str, Any]) -> Timeline:
     return _timeline("", captions, spans)
 
 
+def split_at_bars(text: str) -> list[str]:
+    """A bar in brackets or quotes, as in {red|blue}, is part of its caption. So is a run of bars."""
+    masked = text
+    for _ in range(4):  # levels of nesting
+        masked = _ENCLOSED.sub(lambda found: "_" * len(found[0]), masked)
+    bars = [bar.start() for bar in re.finditer(r"\|", masked)]
+    return [text[left + 1 : right] for left, right in pairwise([-1, *bars, len(text)])]
+
+
 def _segments(text: str, timed: bool) -> tuple[list[str], list[float]]:
     """The prompts and their weights, as the ComfyUI node reads them: a range weighs its width, and no tag weighs 1."""
     text = RELAY_HEADING.sub(lambda heading: f"|[{heading[1]}-{heading[2]}]" if heading[2] else "|", text)
     captions, weights = [], []
-    for part in filter(str.strip, text.split("|")):
+    for part in filter(str.strip, text.split("|") if timed else split_at_bars(text)):
         first, last = (_SHARE.findall(part) or [("1", "")])[-1]
         weights.append(float(last) - float(first) if last else float(first))
         captions.append(_SHARE.sub("", part).strip())

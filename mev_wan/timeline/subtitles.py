@@ -1,9 +1,9 @@
 """Events as subtitles, a cue for each: reading SubRip and WebVTT, and writing WebVTT and an mp4's text track."""
 
 import html
-import io
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from zlib import crc32
 
@@ -13,33 +13,40 @@ from mev_wan.timeline.fields import seconds_field
 
 SIGNATURE = re.compile(r"\A\s*(WEBVTT|(\d+\s+)?[\d:.,]+[ \t]*-->)")
 
-_TIMING = re.compile(r"[ \t]*(\d+:[\d:.,]+)[ \t]*(?:[-–—]+>|→)[ \t]*([\d:.,]*)")  # also those that FFmpeg would miss
+_TIMING = re.compile(r"(-?\d+:[\d:.,]+ *(?:[-–—]+>|→)|[\d.,]+ *-->|[\d:]{5,}[.,]\d{3}\W+\d+:)")  # even if broken
+_STAMP = r"(\d+:[\d:]+[.,](?:\d{3}|00?))"
+_SPAN = re.compile(rf"{_STAMP}\s*-->\s*{_STAMP}(?:\s|$)")
+_NOT_TEXT = re.compile(r"\n\n(?:NOTE|STYLE|REGION)\b(?:\n?.)*")
+_SCROLL = 0.011  # seconds: YouTube's rolling captions show each finished line again in a cue of 10 ms
 _MARKUP = re.compile(r"</?(?:[bicsuv]|font|lang|rt|ruby)\b[^<>]*>|<\d[\d:.]+>|\{\\[^{}]*\}", re.IGNORECASE)
 
 
 def from_subtitles(text: str) -> Timeline:
-    import av
-
-    lines = re.split(r"\r\n?|\n", text)
-    timings = [(number, found) for number, line in enumerate(lines, 1) if (found := _TIMING.match(line))]
-    data = "\n".join(line.strip() for line in lines).lstrip().encode()
-    try:
-        with av.open(io.BytesIO(data), "r", format="webvtt" if data.startswith(b"WEBVTT") else "srt") as file:
-            cues = sorted((cue.pos, cue.pts or 0, cue.duration or 0, bytes(cue)) for cue in file.demux() if cue.size)
-    except av.FFmpegError as error:
-        raise InputError(f"not valid subtitles ({error.strerror})") from None
-    # FFmpeg passes over a broken cue and mends a reversed one, so each line of times must agree with its cue.
-    events = []
-    for (number, timing), (_, start, length, words) in zip(timings, [*cues, (0, -1, 0, b"")], strict=False):
+    cues, events = list(_cues(text)), list[Event]()
+    steps = list(zip([[], *(lines for *_, lines in cues)], cues, strict=False))
+    rolling = any(end - start < _SCROLL and lines and lines == above[-1:] for above, (_, start, end, lines) in steps)
+    for above, (number, start, end, lines) in steps:
+        fresh = lines[1:] if rolling and lines[:1] == above[-1:] else lines
         with located(f"line {number}"):
-            written = [seconds_field({"a time": stamp.replace(",", ".")}, "a time") or 0.0 for stamp in timing.groups()]
-            if [round(time, 3) for time in written] != [start / 1000, (start + length) / 1000]:
-                raise InputError("a cue needs times like 00:00:01.000 --> 00:00:02.500, in order, and text below them")
-            caption = " ".join(html.unescape(_MARKUP.sub("", words.decode())).split())
-            events.append(Event(caption, start / 1000, (start + length) / 1000))
-    if len(events) < len(cues):
-        raise InputError(f"it has {len(cues)} cues, but only {len(events)} with times from 0 up")
+            if fresh or not rolling:
+                events.append(Event(" ".join(fresh), start, end))
+            elif events and events[-1].end == start:
+                events[-1] = replace(events[-1], end=end)
     return Timeline("", events)
+
+
+def _cues(text: str) -> Iterator[tuple[int, float, float, list[str]]]:
+    """Each cue's line number, start, end and lines of text. FFmpeg's parser would drop a broken cue in silence."""
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+    for first, stop in pairwise([*(index for index, line in enumerate(lines) if _TIMING.match(line)), len(lines)]):
+        with located(f"line {first + 1}"):
+            if not (span := _SPAN.match(lines[first])):
+                raise InputError("a cue needs times like 00:00:01.000 --> 00:00:02.500")
+            start, end = (round(seconds_field({"time": t.replace(",", ".")}, "time") or 0, 3) for t in span.groups())
+        next_is_named = stop < len(lines) and (lines[stop - 1].isdigit() or not lines[stop - 2])
+        body = _NOT_TEXT.sub("", "\n".join(lines[first : stop - next_is_named]))
+        shown = (" ".join(html.unescape(_MARKUP.sub("", line)).split()) for line in body.split("\n")[1:])
+        yield first + 1, start, end, list(filter(None, shown))
 
 
 MAX_SAMPLE_BYTES = 2**16 - 1  # a sample states its length in two bytes

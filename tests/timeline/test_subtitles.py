@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from mev_wan.errors import InputError
@@ -65,3 +67,33 @@ def test_a_caption_stays_text_in_its_cue():
 def test_a_sample_too_long_for_its_length_field_is_cut_between_characters():
     ((start, end, sample),) = timed_text([Event("é" * 40_000, 1, 2)])
     assert (start, end, sample[:2], sample[2:].decode()) == (1000, 2000, b"\xff\xfe", "é" * 32_767)
+
+
+ROLLING = [  # as YouTube writes automatic captions, with a pause before the last line
+    ("00.160", "02.310", " \nthe<00:00:00.480><c> dog</c><00:00:00.800><c> sits</c>"),
+    ("02.310", "02.320", "the dog sits\n "),
+    ("02.320", "04.950", "the dog sits\ngo<00:00:02.640><c> on</c>"),
+    ("04.950", "04.960", "go on\n "),
+    ("04.960", "06.000", "go on\ngo<00:00:05.100><c> on</c>"),
+    ("06.000", "06.010", " \n "),
+    ("08.000", "09.000", " \n42"),
+]
+
+
+@pytest.mark.parametrize("space", [" ", ""])
+@pytest.mark.parametrize("suffix", ["vtt", "srt"])
+def test_rolling_captions_give_each_line_once(tmp_path, suffix, space):
+    if suffix == "vtt":
+        cues = [f"00:00:{start} --> 00:00:{end} align:start position:0%\n{text}" for start, end, text in ROLLING]
+        cues.insert(0, "WEBVTT\nKind: captions\nLanguage: en")
+    else:
+        cues = [f"{n}\n00:00:{a} --> 00:00:{b}\n{text}".replace(".", ",") for n, (a, b, text) in enumerate(ROLLING, 1)]
+        cues = [re.sub(r"<[^ >]*>", "", cue) for cue in cues]
+    (tmp_path / f"t.{suffix}").write_text("\n\n".join(cues).replace("\n \n", f"\n{space}\n"))
+    spans = [("the dog sits", 0.16, 2.32), ("go on", 2.32, 4.96), ("go on", 4.96, 6.01), ("42", 8, 9)]
+    assert read_timeline(tmp_path / f"t.{suffix}").events == tuple(Event(*span) for span in spans)
+
+
+def test_other_subtitles_may_repeat_a_line(tmp_path):
+    (tmp_path / "t.srt").write_text("00:00:00,000 --> 00:00:01,000\na\n\n00:00:01,000 --> 00:00:02,000\na\nb")
+    assert [event.caption for event in read_timeline(tmp_path / "t.srt").events] == ["a", "a b"]
