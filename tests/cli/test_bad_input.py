@@ -124,3 +124,34 @@ def test_a_file_is_not_taken_for_the_videos_folder(cli, out):
     Path("file").write_text("mine")
     status, printed = cli(*COMMANDS["generate"], "--out", out)
     assert (status, printed.err) == (1, f"mev-wan: --out {out}: file is a file, and not a folder\n")
+
+
+ASS = "[Script Info]\n\n[Events]\nFormat: Layer, Start, End, Style, Text\nDialogue: 0,0:00:00.00,0:00:01.00,Default,a|b"
+VIDEOS = "--videos=.", "--out=out"
+TAKES_A_TIMELINE = [("generate", "?", "--model=nano", "--out=out"), ("preview", "?", "--out=out")]
+TAKES_ANNOTATIONS = [
+    ("inspect", "?"),
+    ("prepare", "?", "--model=nano", "--out=out"),
+    ("dataset", "split", "?", "--out=out"),
+    ("dataset", "score", "?", *VIDEOS),
+    ("dataset", "caption", "?", *VIDEOS, "--model=openai:m", "--dry-run"),
+    ("dataset", "segment", "?", *VIDEOS),
+    ("dataset", "audit", "?", *VIDEOS, "--split=s.json"),
+    ("dataset", "review", "?", "sheet.csv", "--dry-run"),
+    ("dataset", "compare", "?", "?"),
+    ("dataset", "merge", "?", "other.csv", "--out=out"),
+    ("records", "draw", "?", f"--split={V1 / 'splits.json'}", "--out=out"),
+    ("records", "export", V1 / "evaluation/records.json", "--annotations", "?", "--out=out"),
+]
+
+
+@pytest.mark.parametrize("name", ["a.ass", "chapters.txt", "frames", "frames/0001.png"])
+def test_a_file_of_another_kind_is_told_what_is_taken(cli, name):
+    Path("a.ass").write_text(ASS, encoding="utf-8-sig")
+    Path("chapters.txt").write_text("0:00 Intro\n0:12 Part 1: the dog, wet\n1:30 The end\n")
+    Path("frames").mkdir()
+    Path("frames/0001.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    for command in TAKES_A_TIMELINE + TAKES_ANNOTATIONS:
+        status, printed = cli(*(name if word == "?" else word for word in command))
+        taken = "YAML or JSON with a list of events, SubRip" if command in TAKES_A_TIMELINE else "csv"
+        assert status == 1 and f"{name}: " in printed.err and taken.lower() in printed.err.lower(), command

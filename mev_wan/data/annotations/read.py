@@ -26,6 +26,7 @@ RELEASE_FILES = (
     "metadata/events.parquet",
     "metadata/events.csv",
 )
+CLIP_LISTS = ("metadata.jsonl", "metadata.json", "metadata.parquet")  # and any .csv
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 _JSON = re.compile(r"\s*(\{|\[\s*[{\]])")
@@ -86,16 +87,20 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
 
 
 def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
-    """LosslessCut's projects; else CSV files; else a text beside each clip. A broken file loses only its own video."""
+    """LosslessCut's projects; else tables of events; else a text beside each clip; else tables that list clips.
+
+    A broken file loses only its own videos.
+    """
     found = sorted(file for file in folder.rglob("*") if not is_hidden(file, folder) and file.is_file())
     captions = [text for texts in pair_clips(found).values() for text in texts]
     projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
     for table in tables if projects else ():
         yield Skipped(str(table.relative_to(folder)), "a CSV beside LosslessCut projects; give it a folder of its own")
+    tables += [file for file in found if file.name.lower() in CLIP_LISTS and not captions]
     if not (files := projects or tables) and not captions:
         raise InputError(
             "holds no LosslessCut project (.llc), no .csv file, no video with a .txt of the same name, "
-            f"and no {RELEASE_FILES[0]}"
+            f"no metadata.jsonl and no {RELEASE_FILES[0]}"
         )
     entries = []
     for file in files:
@@ -104,6 +109,8 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
             for entry in list(_file(file, time_unit, uncaptioned)):
                 if isinstance(entry, Skipped):
                     yield Skipped(f"{name}: {entry.place}", entry.reason)
+                elif entry.whole_clip and captions:
+                    raise InputError(f"is not read while texts such as {captions[0].name} lie beside the clips")
                 else:
                     entries.append((name, entry._replace(place=str(name), line_name=f"{name}: {entry.line_name}")))
         except InputError as error:
@@ -115,7 +122,7 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
         yield Skipped(str(captions[0].relative_to(folder)), reason)
     counts = Counter(str(entry.fields["uuid"]) for _, entry in entries)
     for name, entry in entries:
-        if counts[uuid := str(entry.fields["uuid"])] > 1:  # cameras reuse names from card to card
+        if counts[uuid := str(entry.fields["uuid"])] > 1 or entry.whole_clip:  # cameras reuse names
             entry.fields["uuid"] = (name.parent / uuid).as_posix()
         yield entry
 

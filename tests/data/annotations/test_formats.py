@@ -60,6 +60,18 @@ def lines(*rows):
 
 EVENTS = [{"start": 0, "end": 48, "text": "a"}, {"start": 48, "end": 120, "text": "b"}]
 FRAMES = {"timestamps": [[0, 48], [48, 120]], "sentences": ["a", "b"]}
+COIN = [{"id": "7", "segment": [0.0, 2.0], "label": "a"}, {"id": "8", "segment": [2.0, 5.0], "label": "b"}]
+REGIONS = [
+    {"ranges": [{"start": 1, "end": 48}], "timelinelabels": ["a"]},
+    {"ranges": [{"start": 49, "end": 120}], "timelinelabels": ["b"]},
+]
+
+
+def task(video, values, **data):
+    """As Label Studio exports it, after a first annotator skipped it."""
+    results = [{"id": f"r{n}", "value": value} for n, value in enumerate([*values, {"choices": ["sharp"]}])]
+    annotations = [{"result": [], "was_cancelled": True}, {"result": results, "was_cancelled": False, "lead_time": 3}]
+    return {"id": 1, "annotations": annotations, "predictions": [], "data": {"video": video, **data}, "meta": {}}
 
 
 @pytest.mark.parametrize(
@@ -96,11 +108,19 @@ FRAMES = {"timestamps": [[0, 48], [48, 120]], "sentences": ["a", "b"]}
                 }
             ]
         },
-        {
-            "database": {"v": {"annotations": [{"segment": [0, 2], "label": "a"}, {"segment": [2, 5], "label": "b"}]}}
-        },  # COIN
+        {"database": {"v": {"duration": 9.5, "class": "Mend", "start": 0.0, "end": 5.5, "annotation": COIN}}},
+        [{"video": "v", "annotation": "sure"} | event | {"time_unit": "24fps"} for event in EVENTS],
+        [task("/data/upload/3/0a1b2c3d-v", REGIONS, fps=24)],
+        [task("https://films.example/day1/v?signature=a/b", REGIONS, fps=24)],
+        [
+            task(
+                "/data/local-files/?d=v",
+                [{"start": 0, "end": 2, "labels": ["a"]}, {"start": 2, "end": 5, "text": ["b"]}],
+            )
+        ],
+        [{"video": "s3://films/v", "id": 1, "fps": 24, "videoLabels": REGIONS, "annotator": 1, "lead_time": 3.2}],
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_spellings_of_one_take_in_json(read, tmp_path, content):
     takes, skipped = read(content)
@@ -117,6 +137,18 @@ def test_whole_numbers_beside_a_frame_rate_need_their_unit(read, tmp_path):
         (take,) = read_annotations(tmp_path / "data", time_unit=unit)
         write_annotations(tmp_path / "again.json", [take])
         assert take.timeline.duration == read_annotations(tmp_path / "again.json")[0].timeline.duration == end
+
+
+def test_label_studios_frames_need_their_rate_and_a_second_annotator_is_listed(read, tmp_path):
+    twice = task("/data/upload/3/0a1b2c3d-my%20clip.mp4", REGIONS)
+    twice["annotations"][1]["result"].append({"id": "r0", "value": REGIONS[0] | {"text": ["it sits"]}})
+    with pytest.raises(InputError, match="no fps gives their rate"):
+        read([twice])
+    twice["annotations"].append(twice["annotations"][1])
+    (tmp_path / "data").write_text(json.dumps([twice]))
+    takes = read_annotations(tmp_path / "data", (skipped := []).append, time_unit="48fps")
+    assert spans(takes) == {"my clip.mp4": [(0, 1, "it sits"), (1, 2.5, "b")]}
+    assert [skip.reason for skip in skipped] == ["only the task's first annotation is read"]
 
 
 def test_a_file_may_be_one_videos_entry(read):

@@ -192,3 +192,40 @@ def test_a_table_that_cannot_complete_the_json_is_listed(release, row, cause):
     skipped = []
     assert len(read_annotations(release, skipped.append)) == 1
     assert [(skip.place.endswith("events.csv"), cause in skip.reason) for skip in skipped] == [(True, True)]
+
+
+def elan(units, tiers, *rows):
+    """ELAN's export with a column for each tier. A row is its start and end in milliseconds, then its other cells."""
+    forms = {"hh:mm:ss.ms": lambda ms: f"00:{ms // 60_000:02d}:{ms % 60_000 / 1000:06.3f}", "msec": str}
+    forms["ss.msec"] = lambda ms: str(ms / 1000)
+    lines = [[f"{time} - {unit}" for time in ("Begin Time", "End Time", "Duration") for unit in units] + tiers]
+    lines += [[forms[unit](ms) for ms in (a, b, b - a) for unit in units] + cells for a, b, *cells in rows]
+    return '"#file:///C:/films/v.mp4 -- offset: 0"\r\n' + "\r\n".join(map("\t".join, lines))
+
+
+@pytest.mark.parametrize("units", [["ss.msec"], ["msec"], ["hh:mm:ss.ms"], ["hh:mm:ss.ms", "ss.msec", "msec"]])
+def test_elans_one_filled_tier_gives_the_captions(read, units):
+    text = elan(units, ["default", "Hands"], (0, 1125, "", "a, b"), (1125, 61500, "", "é"))
+    assert read(text) == [("v", 0, 1.125, "a, b"), ("v", 1.125, 61.5, "é")]
+    text = elan(units, ["Hands", "File", "File path"], (0, 1000, "a", "w.eaf", "file:///films/w.eaf"))
+    assert read(text) == [("w", 0, 1, "a")]
+    with pytest.raises(InputError, match="has the tiers Hands, Speech; rename one"):
+        read(elan(units, ["Hands", "Speech"], (0, 1000, "a", "b")))
+
+
+@pytest.mark.parametrize("unit", [None, "ms"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        "default\t0\t1000\ta",
+        "default\t0.0\t1.5\ta",
+        '"default",0,1000,"a"',
+        "default\t0\t1000\t1000\ta",
+        "default\t\t00:00:00.000\t0.0\t00:00:01.000\t1.0\ta",
+        "default\tAnn\t0\t1000\ta",
+    ],
+)
+def test_elans_tier_is_never_taken_for_a_video(read, row, unit):
+    with pytest.raises(InputError, match="header"):
+        read(row, time_unit=unit)
+    assert read("v.mp4\t0\t1.5\ta") == [("v.mp4", 0, 1.5, "a")]

@@ -13,7 +13,11 @@ from mev_wan.errors import InputError
 UNIT_HELP = "name the columns like `Start (s)` or `Start (25 fps)`, or give a --time-unit such as 25fps or s"
 
 _RATE = re.compile(r"(\d+(?:[.,]\d+)?)\s*fps")
-_UNITS = {r"ms|msecs?|milliseconds?": 1000.0, r"mins?|minutes?": 1 / 60, r"s|secs?|seconds?|(h+:)?m+:s+\S*": 1.0}
+_UNITS = {
+    r"ms|msecs?|milliseconds?": 1000.0,
+    r"mins?|minutes?": 1 / 60,
+    r"s|secs?|seconds?|(h+:)?m+:s+\S*|ss\.msec": 1.0,
+}
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?", re.IGNORECASE)
 _SPACED = re.compile(r"(?<=\d)[\s'’](?=\d{3}\b)")  # 1 204,5 and 1'204.5
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")

@@ -27,6 +27,8 @@ CAPTION = Column("event", "caption")
 START, END, DURATION = (Column("event", key, "time") for key in ("start_time", "end_time", "duration"))
 SPANS = Column("event", "spans", "json")  # [start, end], or a list of such pairs
 VIDEO_DURATION = Column("video", "duration", "time")
+PROMPT = Column("prompt", "short_caption")
+ELAN_UNITS = ("msec", "ss.msec", "hh:mm:ss.ms")  # as in `Begin Time - ss.msec`
 
 _MEV = {
     "uuid": UUID,
@@ -50,18 +52,18 @@ _MEV_NAMES = {column: name for name, column in _MEV.items()}
 # Accepted names, without separators, in order of preference. If a table has two, the second is an ordinary column.
 _SPELLINGS = {
     UUID: "uuid video videoid videoname videofile videofilename videopath mediafilename file filename filepath path "
-    "vid vidname youtubeid videouid movie clip clipname source id",
+    "mediapath vid vidname youtubeid videouid movie clip clipname source id",
     START: "starttime start starttimestamp timestart begin begintime starts from in",
     END: "endtime end endtimestamp timeend stop stoptime stoptimestamp finish ends to out",
     DURATION: "duration",
     VIDEO_DURATION: "videoduration videolength",
     CAPTION: "eventcaption caption captions sentence description text narration query desc label action event name",
-    Column("prompt", "short_caption"): "globalshortcaption globalprompt globalcaption prompt",
+    PROMPT: "globalshortcaption globalprompt globalcaption prompt",
 }
 _SPANS_SPELLINGS = ("relevantwindows", "timestamps", "timestamp", "segment", "span", "ts")
 _UNIT = re.compile(
     r"(.+?)(?:\s*[(\[](.*)[)\]]|(?:[\s_-]+(?:in[\s_])?|(?=frame|ms|sec))"
-    r"(s|secs?|seconds?|ms|milliseconds|mins?|minutes|frames?))\W*"
+    rf"(s|secs?|seconds?|ms|milliseconds|mins?|minutes|frames?|{'|'.join(ELAN_UNITS)}))\W*"
 )
 
 
@@ -94,11 +96,19 @@ def check_distinct(names: Sequence[str], columns: Sequence[Column | None]) -> No
                 raise InputError(f"the columns {names[first]!r} and {name!r} mean the same; remove or rename one")
 
 
-def lacking(columns: Sequence[Column | None], uncaptioned: bool = False) -> list[str]:
-    """Which of an event's start, end and caption have no column."""
+def lacking(columns: Sequence[Column | None], uncaptioned: bool = False, file_name: str = "") -> list[str]:
+    """Which of an event's start, end and caption have no column.
+
+    A list of whole clips needs no times. It is named `metadata`, or has two columns only, so that times under
+    unknown names are never passed over.
+    """
     keys = {column.key for column in columns if column and column.owner == "event"}
     if any(column and column[:3] == SPANS[:3] for column in columns):
         keys |= {START.key, END.key}
+    is_clip_list = "metadata" in file_name.lower() or sum(map(bool, columns)) == 2
+    if is_clip_list and UUID in columns and {CAPTION, PROMPT} & {*columns} and not {START.key, END.key} & keys:
+        return []
+    uncaptioned |= any(column and column.unit in ELAN_UNITS for column in columns)  # a tier will give the captions
     needs = {"start": {START.key}, "end": {END.key, DURATION.key}} | ({} if uncaptioned else {"caption": {CAPTION.key}})
     return [name for name, choices in needs.items() if keys.isdisjoint(choices)]
 

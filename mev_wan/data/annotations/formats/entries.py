@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     events: list[Fields | InputError]  # an error stands for an event that its reader could not make out
     lines: list[int] | None = None  # of the events, in a file with one a line
     line_name: str = "line"
+    whole_clip: bool = False  # from a table that lists clips and their captions, with no times
 
 
 class EntryCollector:

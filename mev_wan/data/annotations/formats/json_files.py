@@ -1,24 +1,26 @@
-"""JSON annotations, told apart by their keys: MEV, ActivityNet, YouCook2, StoryBench, MEV-Eval, or a table's rows."""
+"""JSON annotations, told apart by their keys: see `_LAYOUTS`. Any other list of objects is a table's rows."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
+from urllib.parse import unquote
 
 from mev_wan.data.annotations.formats.cells import read_number
 from mev_wan.data.annotations.formats.columns import CAPTION, DURATION, END, START, UUID, Column, lacking, read_header
 from mev_wan.data.annotations.formats.entries import Entry, Fields, build_takes, id_field
 from mev_wan.data.annotations.formats.sheets import sheet_of
-from mev_wan.data.annotations.formats.tables import sheet_entries, with_video_column
+from mev_wan.data.annotations.formats.tables import corrected_header, sheet_entries
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, SOURCE_VIDEO, Skipped, Take
+from mev_wan.data.names import is_video_file
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, RepeatedKey, open_text, parse_json
 from mev_wan.timeline import Event
-from mev_wan.timeline.fields import as_mapping, list_field, text_field
+from mev_wan.timeline.fields import as_mapping, list_field, seconds_field, text_field
 
 STORYBENCH_FPS = 8
 WRAPPERS = {"videos": list, "database": dict}  # MEV's, and that of YouCook2's original files
@@ -94,7 +96,7 @@ def _row_entries(
     """An object for each event, as in QVHighlights, is a table's row."""
 
     def lacks(columns: Sequence[Column | None]) -> list[str]:
-        if missing := lacking(columns, uncaptioned):
+        if missing := lacking(columns, uncaptioned, path.name):
             keys = f"no entry has any of the keys {', '.join(_LAYOUTS)}, or an event's own {', '.join(missing)}"
             raise InputError(f"not annotations in a known format: {keys}")
         return missing
@@ -111,7 +113,7 @@ def _row_entries(
     yield from broken
     if rows:
         sheet = sheet_of(rows, lacks, line_name)
-        yield from sheet_entries(sheet._replace(columns=with_video_column(sheet, path)), path, time_unit, uncaptioned)
+        yield from sheet_entries(sheet._replace(columns=corrected_header(sheet, path)), path, time_unit, uncaptioned)
 
 
 def _mapping(item: object) -> Fields:
@@ -121,10 +123,10 @@ def _mapping(item: object) -> Fields:
 
 
 def _layout(keys: Collection[str]) -> str | None:
-    """With one caption in place of `sentences`, the `timestamps` are a row's."""
+    """Beside one caption, `timestamps` or `annotation` is a column of a table's row."""
     layout = next(filter(keys.__contains__, _LAYOUTS), None)
-    is_row = layout == "timestamps" and "sentences" not in keys and CAPTION in _respelling(tuple(keys))[0].values()
-    return None if is_row else layout
+    may_be_row = layout in ("timestamps", "annotation", "lead_time") and "sentences" not in keys
+    return None if may_be_row and CAPTION in _respelling(tuple(keys))[0].values() else layout
 
 
 @lru_cache(maxsize=256)
@@ -158,16 +160,44 @@ def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
     return events
 
 
-def _mev(fields: Fields) -> Events:
-    return each_event(_pop_list(fields, "events"), _respelled)
+def _listed(key: str, fields: Fields) -> Events:
+    return each_event(_pop_list(fields, key), _respelled)
 
 
 def _activitynet(fields: Fields) -> Events:
     return each_event(_pairs(fields, "timestamps", "sentences"), lambda pair: _timed(*pair))
 
 
-def _youcook2(fields: Fields) -> Events:
-    return each_event(_pop_list(fields, "annotations"), _respelled)
+def _label_studio(fields: Fields) -> Events:
+    """A task in the full JSON export, or in JSON-MIN. A region's label, or the text typed for it, is its caption."""
+    fields |= (data := _mapping(fields.pop("data", {})))
+    passes = [one for one in map(_mapping, _popped(fields, "annotations")) if not one.get("was_cancelled")]
+    regions: dict[str, Fields] = {}
+    for number, result in enumerate(map(_mapping, list_field(passes[0], "result") if passes else [])):
+        regions.setdefault(str(result.get("id", number)), {}).update(_mapping(result.get("value", {})))
+    values = [*regions.values(), *(item for key in list(fields) for item in _popped(fields, key))]
+    address = (
+        text_field(fields, "video") or text_field(fields, "video_url") or next(filter(is_video_file, data.values()), "")
+    )
+    name = unquote(address.partition("?d=")[2] or address.partition("?")[0])
+    fields["uuid"] = re.sub(r"^.*upload/\d+/[0-9a-f]{8}-|^(/|\w+://).*/", "", name)  # an upload gets a random prefix
+    timed = [value for value in values if isinstance(value, dict) and value.keys() & {"ranges", "start"}]
+    return each_event(timed, _region) + [InputError("only the task's first annotation is read")] * len(passes[1:])
+
+
+def _region(value: Fields) -> Fields:
+    texts: Any = next((value[key] for key in ("text", "timelinelabels", "labels") if value.get(key)), [])
+    caption = ", ".join(map(str, texts)) if isinstance(texts, list) else texts
+    if "ranges" not in value:
+        return _timed([value["start"], value.get("end")], caption) | {"time_unit": "s"}
+    ranges = [_mapping(one) for one in list_field(value, "ranges")]
+    if len(ranges) != 1 or (first := seconds_field(ranges[0], "start")) is None:
+        raise InputError("a region must have one range, with a start and an end")
+    return _timed([first - 1, ranges[0].get("end")], caption) | {"time_unit": "frames"}  # from 1, and inclusive
+
+
+def _popped(fields: Fields, key: str) -> list[Any]:
+    return fields.pop(key) if isinstance(fields.get(key), list) else []
 
 
 def _storybench(fields: Fields) -> Events:
@@ -221,9 +251,11 @@ def _pop_list(fields: Fields, key: str) -> list[Any]:
 
 _NOTES = ("total_videos", "version", *RATE_KEYS, *UNIT_KEYS)
 _LAYOUTS: dict[str, Callable[[Fields], Events]] = {
-    "events": _mev,
+    "events": partial(_listed, "events"),  # MEV
     "timestamps": _activitynet,
-    "annotations": _youcook2,
+    "annotations": lambda fields: _label_studio(fields) if "data" in fields else _listed("annotations", fields),
+    "annotation": partial(_listed, "annotation"),  # COIN; YouCook2 has the plural
+    "lead_time": _label_studio,
     "texts": _storybench,
     "event_captions": _eval_record,
 }

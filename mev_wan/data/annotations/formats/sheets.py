@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mev_wan.data.annotations.formats.cells import per_second
 from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_distinct, read_header
 from mev_wan.data.annotations.takes import Skipped
+from mev_wan.data.names import is_video_file
 from mev_wan.errors import InputError
 from mev_wan.files.documents import MAX_BYTES, open_text
 from mev_wan.files.spreadsheet import from_text
@@ -41,7 +42,8 @@ def find_header(head: list[str], lacks: Lacks) -> tuple[int, str, list[str]]:
     if missing == len(lacks([])) or not names:  # no line is anything like a header
         if found := _headerless(lines) or _unnamed(lines, lacks):
             return found
-        raise InputError(f"not annotations in a known format; a table needs a header with {', '.join(lacks([]))}")
+        table = f"a table needs a header with {', '.join(lacks([]))}"
+        raise InputError(f"not annotations in a known format, such as JSON, CSV or a LosslessCut project; {table}")
     if with_units := _with_units(names, _split("".join(head[start : start + 1]), delimiter)):
         return start + 1, delimiter, with_units
     return start, delimiter, names
@@ -64,6 +66,13 @@ def _headerless(lines: list[tuple[int, str, list[str]]]) -> tuple[int, str, list
     for _, delimiter, cells in lines:
         timed = [bool(_TIME.fullmatch(cell)) for cell in cells]
         width = 4 if len(cells) > 3 and all(timed[1:3]) else 3 if len(cells) > 2 and all(timed[:2]) else 0
+        # ELAN starts a row with its tier, and separates cells with tabs or gives times in milliseconds.
+        in_milliseconds = width == 4 and cells[1].isdecimal() and re.fullmatch(r"\d{3,}", cells[2])
+        if width == 4 and (delimiter == "\t" or in_milliseconds) and not is_video_file(cells[0]):
+            raise InputError(
+                f"has no header, so {cells[0][:40]!r} could be a video or one of ELAN's tiers; add the header "
+                "video,start,end,caption or, in ELAN, export with a separate column for each tier"
+            )
         if width:
             for index, _, row in (line for line in lines if line[1] == delimiter):
                 if any(map(_TIME.fullmatch, row[:width])):  # a broken row or a marker is data too, to be listed

@@ -1,6 +1,7 @@
-"""A row for each event: MEV's CSV and Parquet, a plain spreadsheet, or LosslessCut's CSV."""
+"""A row for each event (MEV's tables, a spreadsheet, LosslessCut's or ELAN's export), or for each whole clip."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,8 +13,10 @@ from typing import Any
 from mev_wan.data.annotations.formats.cells import UNIT_HELP, Cells, per_second
 from mev_wan.data.annotations.formats.columns import (
     CAPTION,
+    ELAN_UNITS,
     END,
     EXTRA,
+    PROMPT,
     SPANS,
     START,
     UUID,
@@ -26,41 +29,53 @@ from mev_wan.data.annotations.formats.sheets import Rows, Sheet, open_sheet
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import SCORES, snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, Skipped
-from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.data.names import is_video_file
+from mev_wan.data.video.catalog import Catalog
+from mev_wan.data.video.decoding import video_seconds
 from mev_wan.errors import InputError
+from mev_wan.progress import track
 from mev_wan.timeline.fields import seconds_field
 
 LEAST_FRAMES = 12  # half a second of film: whole numbers that step by less are not frames
 SUMMARIES = ("total", "totals", "sum", "average", "mean")  # with no caption, such a row is no video
 
 _STARTS = (START.key, SPANS.key)
+_NOT_A_TIER = re.compile(r"(begin_time|end_time|duration)_.*|file(_path)?|tier|participant")
 
 Table = dict[Column, Sequence[Any]]
 
 
 def table_entries(path: Path, time_unit: str | None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
-    opening = partial(open_sheet, path, partial(lacking, uncaptioned=uncaptioned))
+    opening = partial(open_sheet, path, partial(lacking, uncaptioned=uncaptioned, file_name=path.name))
     with opening() as sheet:
-        columns = with_video_column(sheet, path)
+        columns = corrected_header(sheet, path)
     with opening() as sheet:
         yield from sheet_entries(sheet._replace(columns=columns), path, time_unit, uncaptioned)
 
 
-def with_video_column(sheet: Sheet, path: Path) -> list[Column | None]:
-    """The header, corrected by the first rows: where no name says which column holds the videos, their values do."""
+def corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
+    """Where no name says which column holds the captions or the videos, the first rows' values do."""
     columns, names = list(sheet.columns), [snake_case(name) for name in sheet.names]
+    if not any(column and column.key in _STARTS for column in columns):  # a list of whole clips
+        columns = [None if column and column.kind == "time" else column for column in columns]
+        return [CAPTION if column == PROMPT and CAPTION not in columns else column for column in columns]
+    cells = next(sheet.batches(range(len(columns))), Rows([], [()] * len(columns))).cells
+    if CAPTION not in columns and any(column and column.unit in ELAN_UNITS for column in columns):
+        tiers = [index for index, name in enumerate(names) if any(cells[index]) and not _NOT_A_TIER.fullmatch(name)]
+        if tiers[1:]:
+            raise InputError(f"has the tiers {', '.join(sheet.names[n] for n in tiers)}; rename one of them to caption")
+        columns = [CAPTION if index in tiers else column for index, column in enumerate(columns)]
     named = columns.index(UUID) if UUID in columns else None
     if named is not None and names[named] not in ("id", "clip"):
         return columns
-    cells = next(sheet.batches(range(len(columns))), Rows([], [()] * len(columns))).cells
     if named is not None and not all(str(cell).strip().isdigit() for cell in cells[named]):
         return columns
     texts = [index for index, column in enumerate(columns) if column and column.kind == "text"]
     texts = [
         index for index in texts if names[index] != "original_filename" and not (index and columns[index] == CAPTION)
     ]
-    found = next((index for index in texts if 2 * sum(map(_is_video_file, cells[index])) > len(cells[index])), None)
-    if found is None and named is None and 0 in texts and columns[0] != CAPTION and not _is_video_file(path.stem):
+    found = next((index for index in texts if 2 * sum(map(is_video_file, cells[index])) > len(cells[index])), None)
+    if found is None and named is None and 0 in texts and columns[0] != CAPTION and not is_video_file(path.stem):
         starts = next(cells[index] for index, column in enumerate(columns) if column and column.key in _STARTS)
         changes = _changes_at_restarts(cells[0], starts)
         if names[0] == "name" and any(changes):
@@ -88,7 +103,7 @@ def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: 
         uuids = table.get(UUID) or [path.stem] * len(lines)
         others = zip(*(table[column] for column in shared), strict=True) if shared else [()] * len(lines)
         for line, uuid, event, values in zip(lines, uuids, event_fields(table, len(lines)), others, strict=True):
-            uuid = uuid.strip() if isinstance(uuid, str) else uuid
+            uuid = uuid.strip().removesuffix(".eaf") if isinstance(uuid, str) else uuid
             if uuid is None or uuid == "" or isinstance(uuid, list | dict):
                 if event:
                     yield Skipped(f"{sheet.line_name} {line}", "names no video")
@@ -111,10 +126,28 @@ def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: 
         _refuse_likely_frames(entries)
     to_seconds(entries, time_unit, is_mev="event_caption" in sheet.names)
     names = Counter(_shortened_path(uuid, 1) for uuid in videos.entries)
-    for uuid, entry in videos.entries.items():
+    for entry in entries:
         shared_name = names[_shortened_path(entry.fields["uuid"], 1)] > 1  # cameras reuse names from card to card
         entry.fields["uuid"] = _shortened_path(entry.fields["uuid"], 2 if shared_name else 1)
-        yield faults.get(uuid) or entry
+    results = [faults.get(uuid) or entry for uuid, entry in videos.entries.items()]
+    yield from results if any(column.key in _STARTS for column in columns) else _whole_clips(results, path.parent)
+
+
+def _whole_clips(rows: list[Entry | Skipped], folder: Path) -> list[Entry | Skipped]:
+    """Each row becomes one event that lasts as long as its clip, which lies in or under `folder`."""
+    catalog = Catalog(folder)
+    for index, row in enumerate(track(rows, "Reading clips", delay=2)):
+        try:
+            if isinstance(row, Entry) and isinstance(event := row.events[0], dict):
+                if row.events[1:]:
+                    raise InputError(f"{row.fields['uuid']} has several rows, but no start or end")
+                event |= {START.key: 0.0, END.key: video_seconds(catalog.find(str(row.fields["uuid"])))}
+                rows[index] = row._replace(whole_clip=True)
+        except InputError as error:
+            rows[index] = Skipped(row.place, str(error))
+    if rows and not any(isinstance(row, Entry) for row in rows):
+        raise InputError(f"not annotations in a known format: no row has a start, end or clip beside it ({rows[0]})")
+    return rows
 
 
 def read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequence[int], Table, Sequence[Skipped]]]:
@@ -170,10 +203,6 @@ def _each_span(row: Fields) -> list[Fields]:
     spans = row.pop(SPANS.key, None)
     pairs = spans if isinstance(spans, list) and spans and isinstance(spans[0], list) else [spans]
     return [row | ({START.key: p[0], END.key: p[1]} if isinstance(p, list) and len(p) == 2 else {}) for p in pairs]
-
-
-def _is_video_file(cell: object) -> bool:
-    return isinstance(cell, str) and cell.strip().lower().endswith(tuple(VIDEO_SUFFIXES))
 
 
 def _changes_at_restarts(names: Sequence[Any], starts: Sequence[Any]) -> list[bool]:

@@ -1,0 +1,59 @@
+"""The names that people give one video: in any letter case, and with or without its folders and suffix."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mev_wan.data.video.media import VIDEO_SUFFIXES, fold_name
+
+MAX_FOLDERS = 16
+
+
+def is_video_file(name: object) -> bool:
+    return isinstance(name, str) and name.strip().lower().endswith(tuple(VIDEO_SUFFIXES))
+
+
+def name_keys(id: str) -> set[str]:
+    """What to record of a video's id, so that `search_keys` finds it by another name even if the record is hashed."""
+    (whole, *tails), suffix = _tails(fold_name(id))
+    return {id, whole + suffix, *(f"*/{tail}{suffix}" for tail in tails)}
+
+
+def search_keys(name: str) -> set[str]:
+    """These meet the `name_keys` of an id whose folders and suffix do not contradict `name`."""
+    keys = {name}
+    for spelling in (name, fold_name(name)):  # older records hold an id only as it was written
+        tails, suffix = _tails(spelling)
+        possible = {suffix, suffix.lower()} if suffix else VIDEO_SUFFIXES
+        suffixes = {"", *possible, *map(str.upper, possible)}
+        keys.update(stem + ending for stem in (f"*/{tails[0]}", *tails) for ending in suffixes)
+    return keys
+
+
+def shortenings(name: str) -> set[str]:
+    tails, suffix = _tails(name)
+    return {tail + ending for tail in tails for ending in (suffix, "")} - {name}
+
+
+class IdFinder:
+    def __init__(self, ids: Iterable[str]) -> None:
+        self._ids = defaultdict(list)
+        for id in ids:
+            for key in name_keys(id):
+                self._ids[key].append(id)
+
+    def find(self, entry: str) -> list[str]:
+        """Of the ids that an entry in a list could mean, those that share the most folders with it, then its suffix."""
+        tails, suffix = _tails(name := fold_name(entry.strip("\"',; \t")))
+        found = {id: _tails(fold_name(id)) for key in search_keys(name) for id in self._ids.get(key, ())}
+        scores = {id: (min(len(tails), len(own)), suffix == ending) for id, (own, ending) in found.items()}
+        best = max(scores.values(), default=None)
+        return sorted(id for id, score in scores.items() if score == best)
+
+
+def _tails(name: str) -> tuple[list[str], str]:
+    """The path without its video suffix, then with ever fewer folders; and that suffix."""
+    path = posixpath.normpath(name.replace("\\", "/"))
+    stem, suffix = posixpath.splitext(path) if is_video_file(path) else (path, "")
+    parts = stem.split("/")[-MAX_FOLDERS:]
+    return ["/".join(parts[first:]) for first in range(len(parts))], suffix
