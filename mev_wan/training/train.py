@@ -131,17 +131,14 @@ def _find_model(recipe: Recipe) -> ModelFolder:
 def _find_init(recipe: Recipe) -> tuple[Path | None, str | None]:
     """The adapter to start from, and its hash.
 
-    It may be another run's checkpoint, which that run later deletes. A run that has its own then goes on without it.
+    Another run may replace or delete that adapter later, so a run that has a checkpoint goes on without it.
     """
     if recipe.init is None:
         return None, None
-    try:
-        folder = find_adapter(recipe.init)[0]
-    except InputError:
-        earlier, saved = earlier_run(recipe.out), checkpoints_in(recipe.out)
-        if earlier and saved and earlier.recipe.get("init") == recipe.init:
-            return saved[-1], earlier.identity.get(INIT_HASH)
-        raise
+    earlier, saved = earlier_run(recipe.out), checkpoints_in(recipe.out)
+    if earlier and saved and Path(earlier.recipe.get("init") or "").resolve() == Path(recipe.init).resolve():
+        return saved[-1], earlier.identity.get(INIT_HASH)
+    folder = find_adapter(recipe.init)[0]
     return folder, hash_model_files(folder, [folder / WEIGHTS])[:12]
 
 

@@ -307,13 +307,15 @@ def test_a_run_starts_from_an_adapter_in_that_adapters_design(run, caplog):
     assert "adapter.lora_rank is 2, as in" in caplog.text
 
 
-def test_a_run_goes_on_once_the_adapter_that_it_started_from_is_gone(run):
+def test_a_run_goes_on_once_the_adapter_that_it_started_from_has_changed_or_gone(run):
     first = run("adapter.lora_rank=2", out="first", steps=1)
     words = f"init={first}", "optimizer.final_rate_factor=1"
-    unbroken = run(*words, out="unbroken", steps=2)
+    unbroken = run(*words, out="unbroken", steps=3)
     run(*words, steps=1)
+    run("adapter.lora_rank=2", out="first", steps=2)
+    run(*words, f"init={first}/../adapter/", steps=2)
     shutil.rmtree(first)
-    torch.testing.assert_close(weights(run(*words, steps=2)), weights(unbroken), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run(*words, steps=3)), weights(unbroken), rtol=0, atol=0)
     for init, out in ((first, "new"), (first.with_name("other"), "run")):
         with pytest.raises(InputError, match="not an adapter folder"):
             run(f"init={init}", out=out)

@@ -13,10 +13,12 @@ from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
 from mev_wan.files.atomic import write_text
 from mev_wan.training.engine.checkpoints import SafetensorsIO
-from mev_wan.training.engine.run import Run, open_run
+from mev_wan.training.engine.run import Run, earlier_run, open_run
 from mev_wan.training.engine.signals import outlive_stop_signals
 from mev_wan.vlm.local.chat import load
 from mev_wan.vlm.local.folder import fetch, folder_version
+
+BASE_HASH = "base model's hash"
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +27,13 @@ def train_segmenter(recipe: SegmenterRecipe, corpus: Corpus) -> Path:
     """Train, and return the model's folder."""
     with open_run(recipe, "model", recipe.fsdp) as run:
         run.check_early_stopping("validation_loss" if corpus.validation else None)
-        base = fetch(recipe.model)
+        base, earlier = fetch(recipe.model), earlier_run(recipe.out)
+        if earlier:  # if the base is another run's result, and that run went on, it was set aside under a longer name
+            versions = [base, *base.parent.glob(f"{base.name}-step-*")]
+            base = next((path for path in versions if folder_version(path) == earlier.identity.get(BASE_HASH)), base)
         identity = {f"data.{key}": value for key, value in recipe.data if key != "num_workers"} | {
             "targets": recipe.targets,
-            "base model's hash": folder_version(base),
+            BASE_HASH: folder_version(base),
             "training data's hash": corpus.fingerprint(),
         }
         if run.has_steps_left(identity):

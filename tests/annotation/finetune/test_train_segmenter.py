@@ -111,6 +111,14 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, cli, monkeypa
     assert all(torch.equal(straight[name], resumed[name]) for name in straight)
 
 
+def test_a_run_resumes_after_the_run_whose_model_it_began_from_went_on(data, tmp_path, cli):
+    for out, steps in (("a", 1), ("b", 1), ("a", 2), ("b", 2)):
+        base = [f"model={tmp_path / 'a' / 'model'}"] * (out == "b")
+        words = settings(data, tmp_path / out, f"trainer.max_steps={steps}", *base)
+        assert cli("dataset", "train-segmenter", "qwen3-vl", *words)[0] == 0
+    assert (tmp_path / "b" / "checkpoints" / "step-000002").is_dir()
+
+
 def test_examples_cover_long_takes_and_single_events_and_no_test_take(data, tmp_path):
     changes = f"annotations={data / 'four.json'}", f"split={data / 'split.json'}", "targets=status,explanation"
     corpus = read_corpus(
