@@ -67,7 +67,27 @@ def test_failures_are_named_and_not_kept(kind, video, tmp_path):
         reasons = [failure.reason for failure in ask_all(model_at(server, kind), questions, tmp_path, retries=1)]
     assert reasons == ["blocked", "blocked", "truncated", "malformed", "service", "unreadable", "unreadable"]
     assert sorted(call.prompt for call in server.calls) == list("abcdde")
-    assert count_unanswered(f"{kind}:m", questions, tmp_path) == 7
+    assert count_unanswered(model_at(server, kind), questions, tmp_path) == 7
+
+
+@both
+def test_two_servers_with_one_model_name_each_keep_their_answers(kind, video, tmp_path, monkeypatch):
+    def said(model):
+        return ask_all(model, [ask_for("q", video)], tmp_path)[0].value.said
+
+    with FakeServices(lambda _: {"said": "first"}) as first, FakeServices(lambda _: {"said": "second"}) as second:
+        assert [said(model_at(server, kind)) for server in (first, second, first)] == ["first", "second", "first"]
+        assert count_unanswered(f"{kind}:m", [ask_for("q", video)], tmp_path) == 1  # nor are they the vendor's
+        url = second.url(kind).replace("://", f"://me:{KEY}@") + "/"
+        monkeypatch.setenv("OPENAI_BASE_URL" if kind == "openai" else "GOOGLE_GEMINI_BASE_URL", url)
+        assert said(model := open_model(f"{kind}:m")) == "second"
+    assert (len(first.calls), len(second.calls)) == (1, 1)
+    assert KEY not in str([model.settings(), *(path.read_text() for path in tmp_path.iterdir())])
+
+
+@pytest.mark.parametrize("url", [None, "https://API.openai.com/v1/"])
+def test_the_vendors_answers_keep_the_keys_that_they_were_first_saved_under(url):
+    assert open_model("openai:m", base_url=url).settings() == {"max_frames": 128, "max_side": 768}
 
 
 @pytest.mark.parametrize(
@@ -243,7 +263,7 @@ def test_a_kill_repeats_only_the_calls_in_flight_and_ctrl_c_none(kind, stop, vid
             server.closing.set()
             job.communicate()
         questions = [ask_for(str(n), video) for n in range(20)]
-        assert count_unanswered(f"{kind}:m", questions, tmp_path) == (11 if stop == "SIGKILL" else 7)
+        assert count_unanswered(model_at(server, kind), questions, tmp_path) == (11 if stop == "SIGKILL" else 7)
         answers = ask_all(model_at(server, kind), questions, tmp_path)
     assert [answer.value.said for answer in answers] == [str(n) for n in range(20)]
     repeated = Counter(call.prompt for call in server.calls) - Counter(map(str, range(20)))

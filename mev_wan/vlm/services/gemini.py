@@ -31,6 +31,7 @@ _RETRIABLE_FINISHES = ("OTHER", "MALFORMED_RESPONSE", "FINISH_REASON_UNSPECIFIED
 class GeminiModel(Service):
     kind, sdk = "gemini", "google.genai"
     key_variables = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
+    url_variable, vendor_host = "GOOGLE_GEMINI_BASE_URL", "generativelanguage.googleapis.com"
     default_max_frames = 1024
 
     def _connect(self, key: str) -> Any:

@@ -21,6 +21,7 @@ class OpenAIModel(Service):
 
     kind = sdk = "openai"
     key_variables = ("OPENAI_API_KEY",)
+    url_variable, vendor_host = "OPENAI_BASE_URL", "api.openai.com"
     default_max_frames = 128
 
     def _connect(self, key: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import time
 from abc import abstractmethod
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 from mev_wan.errors import InputError
 from mev_wan.extras import require
+from mev_wan.files.content import hash_value
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.model import Answer, Failure, Outcome, Question, Reason, VisionLanguageModel
 
@@ -27,6 +29,8 @@ class Service(VisionLanguageModel):
     kind: ClassVar[str]  # the spec's prefix, and the extra's name
     sdk: ClassVar[str]
     key_variables: ClassVar[tuple[str, ...]]
+    url_variable: ClassVar[str]  # which the SDK reads when it is given no base URL
+    vendor_host: ClassVar[str]
     default_max_frames: ClassVar[int]
     reads_context = False
 
@@ -53,7 +57,11 @@ class Service(VisionLanguageModel):
         """A `Failure` of this call, a message that stops the run, or None if the error is not the server's."""
 
     def settings(self) -> dict[str, Any]:
-        return {"max_frames": self._max_frames, "max_side": MAX_SIDE}
+        """Another server may give the model's name to other weights. Its address counts, without any password."""
+        url = (self._base_url or os.environ.get(self.url_variable, "")).strip()
+        host, _, path = re.sub(r"^\w+://([^/]*@)?|/*([?#].*)?$", "", url).partition("/")
+        server = {} if host.lower() in ("", self.vendor_host) else {"server": hash_value([host.lower(), path])}
+        return {"max_frames": self._max_frames, "max_side": MAX_SIDE} | server
 
     def check(self) -> None:
         key = self._key()
