@@ -50,14 +50,15 @@ def add_draw_options(parser: ArgumentParser) -> None:
 
 
 def drawn_records(arguments: Namespace) -> list["Record"]:
-    from mev_wan.data import Splits
+    from mev_wan.data.splits import Splits, content_of
     from mev_wan.evaluation.protocol.draws import draw_records
     from mev_wan.files.stored import read_stored
 
     if not 1 <= arguments.draws <= MAX_DRAWS:
         raise InputError(f"--draws must be between 1 and {MAX_DRAWS:,}, not {arguments.draws}")
-    splits = read_stored(arguments.split, Splits)
-    takes = [take for take in read_takes(arguments)[0] if splits.videos.get(take.id) == "test"]
+    splits, annotated = read_stored(arguments.split, Splits), read_takes(arguments)[0]
+    splits = splits.named_as(content_of(annotated, {}))
+    takes = [take for take in annotated if splits.videos.get(take.id) == "test"]
     if not takes:
         raise InputError(f"{arguments.split}: none of the videos of {arguments.annotations} is in its test split")
     seeds = range(arguments.seed, arguments.seed + arguments.draws)

@@ -11,7 +11,8 @@ from typing import Literal, get_args
 from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, Take
-from mev_wan.data.exclusions import IdFinder, plain_hash
+from mev_wan.data.exclusions import plain_hash
+from mev_wan.data.names import IdFinder, name_keys, search_keys
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text, hash_value
 from mev_wan.files.stored import read_stored, write_stored
@@ -22,7 +23,7 @@ Content = Mapping[str, Collection[str]]  # by id: its hashes and other keys. Vid
 SPLITS: tuple[Split, ...] = get_args(Split)
 FRACTIONS = (0.78, 0.02, 0.20)
 CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
-_LISTED = "listed-as:"  # starts a key for an id as an exclusion list spelled it, to match after the video is deleted
+_LISTED = "listed-as:"  # starts a key that holds the hash of a withdrawn video's name, to match once it is deleted
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,44 @@ class Splits(BaseModel):
 
     def held_out(self) -> set[str]:
         return {id for id, split in self.videos.items() if split != "train"}
+
+    def ids_of(self, names: Content) -> dict[str, str]:
+        """For each name that is not a video's id, but another way to write it, that id; its hash if it is withdrawn.
+
+        Two of `names` are never one video, nor are two videos whose content is known to differ.
+        """
+        absent = {id: self.content.get(id, ()) for id in self.videos if id not in names}
+        index = defaultdict(set)
+        for id in absent:
+            for key in name_keys(id):
+                index[hash_text(key)].add(id)
+        for digest in self.withdrawn.keys() - map(hash_text, names):
+            absent[digest] = self.withdrawn[digest]
+            for key in (digest, *(key.split(":")[1] for key in absent[digest] if key.startswith(_LISTED))):
+                index[key].add(digest)
+        found = {}
+        for name in (name for name in names if index and name not in self and not self.is_withdrawn(name)):
+            own, alike = _facts(names[name]), {id for key in search_keys(name) for id in index.get(hash_text(key), ())}
+            copies = [id for id in alike if own & _facts(absent[id])]
+            fits = sorted(copies or (id for id in alike if not (own and _facts(absent[id]))))
+            if len(fits) == 1 or (fits and self.videos.keys().isdisjoint(fits)):
+                found[name] = fits[0]
+            elif fits and not copies:
+                either = " or ".join(id if id in self else "a withdrawn video" for id in fits[:5])
+                raise InputError(f"{name} could be the split's {either}; give its folder and suffix")
+        claims = Counter(found.values())
+        return {name: id for name, id in found.items() if claims[id] == 1 or id not in self}
+
+    def named_as(self, names: Content) -> "Splits":
+        """A copy in which each video goes by the name that it has in `names`."""
+        renamed = self.model_copy(deep=True)
+        for name, id in self.ids_of(names).items():
+            if id in self.videos:
+                renamed.videos[name] = renamed.videos.pop(id)
+                renamed.content |= {name: renamed.content.pop(id)} if id in self.content else {}
+            else:  # the shared key makes them copies, which are restored together
+                renamed.withdrawn[id] = renamed.withdrawn[hash_text(name)] = (*self.withdrawn[id], f"{_LISTED}{id}:")
+        return renamed
 
     def for_training(self, known: Content | None = None) -> dict[str, Split]:
         """`videos`, with each in the most held-out split among its copies, and without copies of withdrawn ones."""
@@ -105,6 +144,9 @@ class Splits(BaseModel):
             settled = {id: self.former[digest] for id, digest in digests.items() if digest in self.former}
             settled |= {id: self.videos[id] for id in ids if id in self.videos}
             if leaves or (withdrawn.keys() & ids and not returns):
+                for id in ids:
+                    names = name_keys(id) - {id} if id not in withdrawn else set()
+                    content[id] |= {f"{_LISTED}{hash_text(name)}:{digests[id][:12]}" for name in names}
                 result.withdrawn |= {digests[id]: tuple(sorted(content[id])) for id in ids}
                 result.former |= {digests[id]: split for id, split in settled.items()}
                 continue
@@ -127,9 +169,11 @@ class Splits(BaseModel):
         return result
 
     def save(self, path: Path) -> None:
-        """An unchanged manifest is not written, so it may be read-only."""
-        if not path.exists() or read_stored(path, Splits).model_dump() != self.model_dump():
-            write_stored(path, self)
+        """Videos keep the ids that they have in the file. An unchanged file is not written, so it may be read-only."""
+        stored = read_stored(path, Splits) if path.exists() else None
+        splits = self.named_as({id: stored.content.get(id, ()) for id in stored.videos}) if stored else self
+        if stored is None or stored.model_dump() != splits.model_dump():
+            write_stored(path, splits)
 
     def _all_content(self, *more: Content, names: Iterable[str] = ()) -> tuple[dict[str, set[str]], dict[str, str]]:
         """Every video's keys, and each withdrawn video's hashed id. The hash serves as the id where that is unknown."""
@@ -167,7 +211,8 @@ def update_splits(
     if earlier.videos and (shares, seed) != (earlier.fractions, earlier.seed):
         logger.warning("%s was made with other fractions or another seed; the videos in it keep their splits", path)
     earlier.fractions, earlier.seed = shares, seed
-    splits = earlier.extended(content_of(takes, content_hashes or {}), excluded, restored, on_unmatched)
+    content = content_of(takes, content_hashes or {})
+    splits = earlier.named_as(content).extended(content, excluded, restored, on_unmatched)
     for ids, _ in _copies(splits.content):
         if len({splits.videos[id] for id in ids}) > 1:
             listing = ", ".join(f"{id} ({splits.videos[id]})" for id in ids)
@@ -210,6 +255,11 @@ def split_shares(fractions: Sequence[float]) -> tuple[float, float, float]:
         raise InputError(f"fractions must be train, validation and test, adding up to 1 or 100, not {list(fractions)}")
     train, validation, test = (round(fraction / total, 12) for fraction in fractions)
     return train, validation, test
+
+
+def _facts(keys: Iterable[str]) -> set[str]:
+    """The content keys that say what a video holds."""
+    return {key for key in keys if not key.startswith((CONFIRMED, _LISTED))}
 
 
 def _most_held_out(splits: Iterable[Split]) -> Split:

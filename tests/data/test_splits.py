@@ -135,6 +135,39 @@ def test_withdrawn_stays_withdrawn_until_restored_and_returns_to_its_split(tmp_p
         assert {str(n) for n in annotated if n // 2 not in out} <= now.keys()
 
 
+OTHER_NAMES = [
+    ("take{}.mp4", "take{}"),
+    ("take{}", "Take{}.MOV"),
+    ("take{}.MP4", "clips\\take{}.mp4"),
+    ("day1/Take{}.mp4", "take{}"),
+    ("day1/take{}", "./take{}.mp4"),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), OTHER_NAMES)
+def test_a_video_is_placed_once_and_stays_withdrawn_however_it_is_named(path, first, second):
+    firsts, seconds = (list(map(form.format, range(30))) for form in (first, second))
+    before = update_splits(path, takes_of(firsts), fractions=THIRDS)
+    saved = path.read_text()
+    assert list(map(update_splits(path, takes_of(seconds)).of, seconds)) == list(map(before.of, firsts))
+    assert path.read_text() == saved
+    update_splits(path, takes_of(firsts), excluded=set(firsts[:2]))
+    after = update_splits(path, takes_of(seconds), excluded={seconds[2]})
+    assert after.videos.keys() == set(seconds[3:]) and "take2." not in path.read_text().lower()
+    assert update_splits(path, takes_of(firsts)).videos.keys() == set(firsts[3:])
+    restored = update_splits(path, takes_of(seconds), restored={seconds[0]})
+    assert (restored.of(seconds[0]), len(restored.videos)) == (before.of(firsts[0]), 28)
+
+
+def test_different_videos_with_like_names_stay_apart(path):
+    update_splits(path, takes_of(["a/one.mp4", "two.mp4", "three.mp4", "four.mp4", "five"]), {"three.mp4": "3" * 64})
+    later = ["b/one.mp4", "two.mov", "b/three.mp4", "four.mp4", "b/four.mp4", "a/five.mp4", "b/five.mp4"]
+    assert len(update_splits(path, takes_of(later), {"b/three.mp4": "4" * 64}).videos) == 11
+    with pytest.raises(InputError, match=r"one could be the split's a/one\.mp4 or b/one\.mp4"):
+        update_splits(path, takes_of(["one"]))
+    assert len(update_splits(path, takes_of(["three"]), {"three": "4" * 64}).videos) == 11
+
+
 def test_a_video_cannot_be_on_both_lists(path):
     with pytest.raises(InputError, match="b is to be restored, but it or a copy is on the exclusion list"):
         update_splits(path, takes_of("ab"), dict.fromkeys("ab", "same"), {"a"}, restored={"b"})

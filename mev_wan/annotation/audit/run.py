@@ -12,7 +12,7 @@ from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs, video_f
 from mev_wan.annotation.marks import spans_of
 from mev_wan.annotation.stage import Stage, list_failures, unpack
 from mev_wan.data import Footage, Skipped, Splits, Take
-from mev_wan.data.splits import Split, join_copies
+from mev_wan.data.splits import Split, content_of, join_copies
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.files.stored import read_stored
@@ -45,7 +45,8 @@ def audit(
     PairSheet(out / SHEET, splits)  # a mistake on the sheet is reported before the slow work
     stage = Stage(out / PAGE, "features", {"encoder": encoder.version, "size": encoder.size})
     stage.check(out / PAGE)
-    members = {take.id: take for take in takes if take.id in splits}
+    ids = {take.id: take.id for take in takes} | splits.ids_of(content_of(takes, {}))
+    members = {ids[take.id]: take for take in takes if ids[take.id] in splits}
     if not members:
         raise InputError(f"{manifest}: has none of these takes; run `mev-wan dataset split` on them first")
 
@@ -56,7 +57,7 @@ def audit(
     if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):
         return None
     features = {id: unpack(found.pop("vectors")) for id, found in results.done.items() if found["times"]}
-    absent = [Skipped(take.id, f"is not in {manifest}") for take in takes if take.id not in splits]
+    absent = [Skipped(take.id, f"is not in {manifest}") for take in takes if ids[take.id] not in splits]
     blank = [Skipped(id, "every frame is blank, or nearly") for id in results.done if id not in features]
     unseen = [Skipped(id, "is in the split, but not in the annotations") for id in splits.videos if id not in members]
     list_failures([*results.failed, *blank, *absent, *unseen], len(features))

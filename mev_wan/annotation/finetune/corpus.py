@@ -51,6 +51,7 @@ def _splits(path: Path, takes: list[Take], footage: Footage, skipped: list[Skipp
     for take in track(videos, "Hashing videos"):
         with suppress(InputError):  # a training take's fault is listed with its examples
             hashes[take.id] = footage.fingerprint(take)
+    manifest = manifest.named_as(content_of(takes, hashes))
     splits = manifest.for_training(content_of(videos, hashes))
     for take in takes:
         if take.id not in manifest:

@@ -1,11 +1,11 @@
 """Telling which ids, in different annotators' files, name the same video."""
 
-import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from mev_wan.data import Skipped, Take
-from mev_wan.data.video.media import VIDEO_SUFFIXES, fold_name
+from mev_wan.data.names import shortenings
+from mev_wan.data.video.media import fold_name
 
 
 def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[str, dict[int, Take]], list[Skipped]]:
@@ -22,7 +22,7 @@ def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[st
             holders[fold_name(take.id)].add(index)
     fuller: dict[str, list[str]] = defaultdict(list)
     for name in spellings:
-        for short in _shortenings(name):
+        for short in shortenings(name):
             if short in spellings and holders[short].isdisjoint(holders[name]):
                 fuller[short].append(name)
 
@@ -37,9 +37,3 @@ def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[st
             elif (first := groups[fits[0]].setdefault(index, take)) is not take:
                 skipped.append(Skipped(f"{label}: {take.id}", f"names the same video as {first.id}"))
     return dict(sorted(groups.items())), skipped
-
-
-def _shortenings(name: str) -> Iterable[str]:
-    stem, suffix = posixpath.splitext(name)
-    forms = [form.split("/") for form in ([name, stem] if suffix in VIDEO_SUFFIXES else [name])]
-    return {"/".join(parts[-count:]) for parts in forms for count in range(1, min(len(parts), 16) + 1)} - {name}

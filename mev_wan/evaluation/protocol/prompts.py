@@ -1,6 +1,7 @@
 """Prompts: records whose events have been given their shares of the video, from the annotated durations."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,8 +14,9 @@ from mev_wan.data.annotations.formats.entries import Entry, build_takes
 from mev_wan.data.annotations.formats.json_files import json_entries
 from mev_wan.data.annotations.labels import labels_of
 from mev_wan.data.annotations.mev_metadata import add_metadata
-from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, EventRecord, Take
-from mev_wan.data.exclusions import plain_hash
+from mev_wan.data.annotations.takes import EventRecord, Take
+from mev_wan.data.names import name_keys, search_keys
+from mev_wan.data.splits import content_of
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.records import Record
 from mev_wan.timeline import Event, Timeline
@@ -73,7 +75,7 @@ class Prompt:
 
     record: Record
     targets: tuple[Target, ...]
-    sources: tuple[str, ...] = ()  # every id and hash of the video that it describes
+    sources: tuple[str, ...] = ()  # every name and hash of the video that it describes
 
     @property
     def asked(self) -> Asked:
@@ -108,15 +110,19 @@ def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> lis
             raise InputError(f"the annotations hold the events of no record, such as {lacking[0]}; see --equal-shares")
         message = "The annotations lack the events of %d of the records, which get equal shares: %s"
         logger.warning(message, len(lacking), ", ".join(lacking))
+    owners = Counter(key for id in {*by_id, *(record.uuid for record, _ in found)} for key in name_keys(id))
     return [
-        Prompt(record, _targets(record, events), _sources(record, by_id.get(record.uuid))) for record, events in found
+        Prompt(record, _targets(record, events), _sources(record, by_id.get(record.uuid), owners))
+        for record, events in found
     ]
 
 
-def _sources(record: Record, take: Take | None) -> tuple[str, ...]:
-    fields = {**(take.metadata or {}), **take.fields} if take else {}
-    stated = (plain_hash(str(fields[key])) for key in (RELEASE_HASH, SOURCE_VIDEO) if fields.get(key))
-    return record.uuid, *record.source_hashes, *stated
+def _sources(record: Record, take: Take | None, owners: Counter[str]) -> tuple[str, ...]:
+    """Other spellings of the video's name count, unless another video goes by them or its footage's hash is known."""
+    stated = content_of([take], {})[take.id] if take else set()
+    own, hashed = name_keys(record.uuid), not stated.issuperset(record.source_hashes)
+    names = [] if hashed else [key for key in search_keys(record.uuid) if owners[key] <= (key in own)]
+    return record.uuid, *sorted({*names, *record.source_hashes, *stated})
 
 
 def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:

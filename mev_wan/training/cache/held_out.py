@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mev_wan.data import Splits, Take
+from mev_wan.data.names import name_keys
 from mev_wan.data.splits import CONFIRMED, FRACTIONS, Split, content_of, refuse_unmatched, unannotated
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text
@@ -50,7 +51,7 @@ class CacheSplit:
 
     def update(self, plan: Plan, hashes: Mapping[str, str]) -> tuple[dict[str, Split], dict[str, str]]:
         """Place and withdraw the plan's videos. Gives each take's split, and the reason for each that is kept out."""
-        added, earlier = content_of(plan.annotated, hashes), self.splits
+        earlier = self.splits.named_as(added := content_of(plan.annotated, hashes))
         if not self.is_split:  # with no split, it does not matter what a file of this name held before
             earlier = earlier.model_copy(update={"content": earlier.content | dict.fromkeys(hashes, ())})
         unmatched: list[str] = []
@@ -82,7 +83,8 @@ class CacheSplit:
         """The samples, less those whose video has been withdrawn or put in another split since they were cached."""
         if self.ledger.split_paths and not self.path:
             logger.warning("%s is gone, so the split is as `prepare` last saw it", self.ledger.split_paths[-1])
-        placed = self.splits.for_training(self._content(samples))
+        self.splits = self.splits.named_as(content := self._content(samples))
+        placed = self.splits.for_training(content)
         kept = [s for s in samples if s.take in placed and (placed[s.take] == s.split or not self.is_split)]
         if stale := {sample.take for sample in samples} - {sample.take for sample in kept}:
             message = (
@@ -95,10 +97,10 @@ class CacheSplit:
         return kept
 
     def names_of(self, samples: Sequence[Sample]) -> set[str]:
-        """The id and every known content key of these samples' videos."""
+        """The names and every known content key of these samples' videos."""
         content, takes = self._content(samples), {sample.take for sample in samples}
         keys = {key for take in takes for key in (*content[take], *self.splits.content.get(take, ()))}
-        return takes | {key for key in keys if not key.startswith(CONFIRMED)}
+        return {key for key in keys if not key.startswith(CONFIRMED)}.union(*map(name_keys, takes))
 
     def _content(self, samples: Sequence[Sample]) -> dict[str, set[str]]:
         content = {id: set(keys) for id, keys in self.remembered.content.items()}

@@ -5,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mev_wan.data import read_annotations
+from mev_wan.data.names import name_keys
 from mev_wan.errors import InputError
 from mev_wan.evaluation import draw_records, match_videos, place_events, read_records
 from mev_wan.evaluation.protocol.draws import record_of
 from mev_wan.evaluation.protocol.prompts import read_durations
-from mev_wan.evaluation.protocol.records import Identity
+from mev_wan.evaluation.protocol.records import Identity, Record
 from tests.evaluation.protocol_files import CAPTIONS, annotated, record, video_name, write_json
 from tests.fixtures import SHARED
 
@@ -147,3 +148,20 @@ def test_a_sidecar_wins_over_the_name_unless_it_is_another_tools(tmp_path):
     (videos / video_name("b", 7)).touch()
     with pytest.raises(InputError, match="one method at a time"):
         match_videos(videos, records)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "uuids", "hashes", "seen"),
+    [
+        ({"Take1.MP4"}, ["Take1", "take2"], [], [True, False]),  # an older adapter holds the id alone
+        ({"take1"}, ["clips/TAKE1.mov"], [], [True]),
+        (name_keys("day1/Take1.mp4"), ["take1"], [], [True]),
+        (name_keys("day1/take1.mp4"), ["day2/take1.mp4", "take1.mov"], [], [False, False]),
+        (name_keys("day1/take1.mp4"), ["day1/take1.mp4", "take1.mp4"], [], [True, False]),
+        (name_keys("take1.mp4"), ["take1.mp4", "day1/take1.mp4"], [], [True, False]),
+        (name_keys("take1.mp4") | {"a" * 64}, ["day1/take1.mp4"], ["b" * 64], [False]),
+    ],
+)
+def test_a_training_video_is_known_by_any_name_that_no_other_video_has(recorded, uuids, hashes, seen):
+    records = [Record(uuid=uuid, prompt_variant_id=5, event_captions=["a"], source_hashes=hashes) for uuid in uuids]
+    assert [not recorded.isdisjoint(prompt.sources) for prompt in place_events(records, None)] == seen

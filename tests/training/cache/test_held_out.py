@@ -11,6 +11,8 @@ import pytest
 
 from mev_wan.data import write_video
 from mev_wan.data.splits import join_copies
+from mev_wan.evaluation import place_events, read_records
+from mev_wan.evaluation.protocol.records import Record
 from mev_wan.files.content import hash_file
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.training.cache.manifest import read_manifest, tensor_path
@@ -204,3 +206,15 @@ def test_a_split_holds_though_its_prepare_did_not_finish(project, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
         assert project.prepare("--split=s.json", status=1)["t"] == "train"
     assert project.train() == "ab"
+
+
+def test_a_sheet_may_name_the_videos_in_another_way(project):
+    project.write_split({"clips/A.MP4": "train", "b": "train", "v": "validation", "clips/t": "test"})
+    assert project.prepare("--split=s.json") == CACHED
+    assert json.loads(Path("s.json").read_text())["videos"].keys() == {"clips/A.MP4", "b", "v", "clips/t"}
+    assert project.run("records", "draw", "events.csv", "--split=s.json", "--out=r.json", "--prompts=1") == 0
+    assert [record.uuid for record in read_records("r.json")] == ["t.mp4"]
+    assert project.train() == "ab"
+    adapter, names = find_adapter("run/adapter")[1], ["A", "x/b.MP4", "b.mov", "v"]
+    records = [Record(uuid=name, prompt_variant_id=5, event_captions=["x"]) for name in names]
+    assert [adapter.was_trained_on(*prompt.sources) for prompt in place_events(records, None)] == [1, 1, 0, 0]
