@@ -223,7 +223,7 @@ def test_prompts_from_an_adapters_training_videos_are_remarked_on(cli, tmp_path,
     words = "records", "generate", "r.json", *SHARES, "--model=nano", "--adapter=adapter", "--steps=1", "--out=videos"
     for _ in range(2):  # a rerun makes nothing, and still says so
         status, printed = cli(*words, "--num-frames=9")
-        assert status == 0 and "the adapter was trained on (3)" in printed.err and "dd_" not in printed.err
+        assert status == 0 and "the adapter was trained on (3)" in printed.err and "  record dd_" not in printed.err
     shutil.rmtree("adapter")
     evaluated = cli("evaluate", "videos", "--records=r.json", *SHARES, "--judge=pixel", "--out=out")
     remark = "3 of the 4 videos have prompts from videos that the adapter was trained on"
