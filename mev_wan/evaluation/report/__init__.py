@@ -12,7 +12,7 @@ from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.protocol.scoring import METRICS, label
 from mev_wan.evaluation.report.cases import line_up, telling_case
 from mev_wan.evaluation.report.media import Source, drop_unused_copies, gather_videos
-from mev_wan.evaluation.report.verdict import MEANINGS, best_methods, leader, significance, verdict
+from mev_wan.evaluation.report.verdict import MEANINGS, best_method, leader, significance, verdict
 from mev_wan.evaluation.statistics.comparison import BREAKDOWNS, Comparison, compare
 from mev_wan.evaluation.statistics.intervals import MIN_PROMPTS, Bootstrap
 from mev_wan.files.atomic import write_text
@@ -73,7 +73,7 @@ def write_report(
         lead=lead,
         verdict_html=verdict(comparison, lambda name: f"<b>{escape(name)}</b>"),
         statistics=comparison,
-        best={column: best_methods(comparison, column) for column in comparison.columns},
+        best={column: best_method(comparison, column) for column in comparison.columns},
         names=names,
         leader=first,
         reach=max([0.05, *ends]),

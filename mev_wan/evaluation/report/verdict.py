@@ -21,13 +21,12 @@ def significance(difference: Estimate) -> int:
     return ((difference.low or 0) > 1e-9) - ((difference.high or 0) < -1e-9)
 
 
-def best_methods(comparison: Comparison, column: str) -> list[str]:
-    """Those with the highest value as it is shown. None if all tie, or if they had different judges."""
-    count = len(comparison.methods)
-    values = {name: own.scores[column].value for name, own in comparison.methods.items()}
-    shown = {name: round(value, 3) for name, value in values.items() if value is not None}
-    best = [name for name, value in shown.items() if value == max(shown.values())]
-    return best if len(best) < len(shown) and len(comparison.differences) == count * (count - 1) // 2 else []
+def best_method(comparison: Comparison, column: str) -> str | None:
+    """The one with the highest value, if it is significantly above every other."""
+    name = max(comparison.methods, key=lambda name: comparison.methods[name].scores[column].value or 0)
+    signs = [{pair.method: 1, pair.baseline: -1}.get(name, 0) for pair in comparison.differences]
+    leads = [sign * significance(pair.scores[column]) for sign, pair in zip(signs, comparison.differences, strict=True)]
+    return name if leads.count(1) == len(comparison.methods) - 1 > 0 else None
 
 
 def leader(comparison: Comparison) -> str:

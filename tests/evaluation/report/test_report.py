@@ -9,7 +9,7 @@ import pytest
 from mev_wan.data import read_video
 from mev_wan.evaluation.methods import read_methods
 from mev_wan.evaluation.report.cases import line_up
-from mev_wan.evaluation.report.verdict import best_methods, verdict
+from mev_wan.evaluation.report.verdict import best_method, verdict
 from mev_wan.evaluation.statistics.comparison import compare
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
 from tests.fixtures import SHARED
@@ -58,10 +58,10 @@ def test_a_trade_off_or_another_judge_gives_no_winner(tmp_path):
     comparison = compare(read_methods({name: tmp_path / name for name in "ab"}))
     mixed = "a has mixed results against b (pairs in the right order +1.00, events on time −0.50)"
     assert verdict(comparison) == f"No clear winner: {mixed}."
-    assert [best_methods(comparison, score) for score in ("eea", "tga")] == [["a"], ["b"]]
+    assert [best_method(comparison, score) for score in ("eea", "tga")] == ["a", "b"]
     comparison.differences.clear()  # as `compare` leaves it for different judges
     assert verdict(comparison) == "No clear winner: a had another judge than b."
-    assert best_methods(comparison, "eea") == []
+    assert best_method(comparison, "eea") is None
 
 
 def test_missing_answers_and_videos_are_listed_and_only_videos_are_copied(cli, tmp_path):

@@ -1,24 +1,32 @@
 // The list of cases. The address holds its whole state (the controls and the page in the query, a case in the
 // fragment), so Back, Reload and links all work. Only one page of cards exists, as browsers limit a page's videos.
 const PAGE_SIZE = 10;
+const MAX_PINNED = 0.6; // of the screen's height, for the bar and a case's videos
 const byId = (id) => document.getElementById(id);
 const controls = ["order", "score", "method", "search"].map(byId);
 const cases = [...byId("cases").content.children].map((card) => ({ card, scores: JSON.parse(card.dataset.scores) }));
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+const plain = (text) => text.normalize().toLowerCase().replaceAll("’", "'").replace(/\s+/g, " ").trim();
 let page = 0;
 
 // What a search sees: the prompt and the captions, and what the judge said of one method, or of all if it is -1.
 function textOf(card, method) {
   const own = method < 0 ? "[data-method]" : `[data-method="${method}"]`;
   const parts = card.querySelectorAll(`.asked a, .prompt, .caption, ${own} :is(p, summary)`);
-  return [card.id, ...[...parts].map((part) => part.textContent)].join("\n").toLowerCase();
+  return [card.id, ...[...parts].map((part) => part.textContent)].map(plain).join("\n");
+}
+
+// Words, and phrases in straight or curly quotes. A phrase that is still being typed runs to the end.
+function searchTerms() {
+  const parts = byId("search").value.split(/["“”]/).map(plain);
+  return parts.flatMap((part, index) => (index % 2 ? part : part.split(/[ ,;]/))).filter(Boolean);
 }
 
 function chosenCases() {
   const order = byId("order").value;
   const score = byId("score").value || "mean";
   const method = byId("method").selectedIndex - 1;
-  const words = byId("search").value.trim().toLowerCase();
+  const terms = searchTerms();
   const known = (scores) => scores.map((own) => own[score]).filter((value) => value !== undefined);
   function rank({ scores }) {
     const [all, own] = [known(scores), known(method < 0 ? scores : [scores[method]])];
@@ -29,7 +37,7 @@ function chosenCases() {
   const missing = method < 0 ? ".missing" : `[data-method="${method}"] .missing`;
   return cases
     .filter(({ card }) => order !== "missing" || card.querySelector(missing))
-    .filter((entry) => !words || ((entry.texts ??= {})[method] ??= textOf(entry.card, method)).includes(words))
+    .filter((entry) => terms.every((term) => ((entry.texts ??= {})[method] ??= textOf(entry.card, method)).includes(term)))
     .sort((a, b) => rank(a) - rank(b))
     .map(({ card }) => card);
 }
@@ -45,9 +53,24 @@ function show() {
     shown.replaceChildren(...cards.map((card) => new Player(document.importNode(card, true)).card));
   }
   for (const card of shown.children) card.classList.toggle("linked", card.id === linkedId());
-  byId("position").value = cards.length ? `${first + 1}–${first + cards.length} of ${chosen.length}` : "None";
+  byId("position").value = cards.length ? `${first + 1}–${first + cards.length} of ${chosen.length}` : `0 of ${cases.length}`;
+  const lack = searchTerms().length ? `No case matches ${byId("search").value.trim()}.` : "No answer is missing.";
+  byId("empty").textContent = cards.length ? "" : lack;
+  pinVideos();
   byId("previous").disabled = page === 0;
   byId("next").disabled = first + PAGE_SIZE >= chosen.length;
+}
+
+// A case's videos stay under the bar while its events scroll by, if that leaves room to read them. The styles need both
+// heights, to keep whatever has the focus out from under them.
+function pinVideos() {
+  const bar = byId("controls").offsetHeight;
+  byId("list").style.setProperty("--bar", `${bar}px`);
+  for (const card of byId("shown").children) {
+    const height = card.firstElementChild.offsetHeight;
+    const fits = card.classList.toggle("pinned", bar + height <= MAX_PINNED * innerHeight);
+    card.style.setProperty("--pinned", `${fits ? height : 0}px`);
+  }
 }
 
 function linkedId() {
@@ -90,4 +113,7 @@ byId("controls").onsubmit = (event) => event.preventDefault();
 byId("previous").onclick = () => go(page - 1);
 byId("next").onclick = () => go(page + 1);
 onpopstate = readAddress;
+onresize = pinVideos;
+new ResizeObserver(pinVideos).observe(byId("list"));
+for (const card of document.querySelectorAll("article")) new Player(card);
 readAddress();

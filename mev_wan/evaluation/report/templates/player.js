@@ -1,6 +1,12 @@
 "use strict";
 // Playing a card's videos in step. They may differ in length, so a position is a fraction of each one. The longest is
 // the clock, and the others are slowed to end with it.
+//
+// `new Player(card)` starts it, and `close()` ends it. It needs player.css, and nothing of the report. The card holds:
+//   figure                   a figcaption and a video, and under it any .track
+//   .track > .playhead       a timeline to drag on
+//   .toggle                  the button that plays and pauses
+//   [data-start][data-end]   anything that gets the class "now" within that span; a click on a .caption seeks to it
 const END = 0.999; // a video that is played from its very end starts again
 const KEY_STEP = 0.02;
 const MAX_DRIFT = 0.25; // seconds; less is made up by changing speed, as a seek stalls the picture
@@ -18,7 +24,7 @@ class Player {
   constructor(card) {
     this.card = card;
     for (const control of this.all("video, .toggle")) control.onclick = () => this.toggle();
-    for (const caption of this.all(".caption")) caption.onclick = () => this.seek(Number(caption.dataset.start) + 0.001);
+    for (const caption of this.all(".caption")) caption.onclick = () => this.showEvent(caption);
     for (const { parentNode: track } of this.all(".playhead")) this.makeSlider(track);
     players.set(card, this);
     watcher.observe(card);
@@ -96,6 +102,11 @@ class Player {
     this.seek(this.position);
   }
 
+  showEvent(caption) {
+    this.seek(Number(caption.dataset.start) + 0.001);
+    (caption.closest("figure") ?? this.card).querySelector("video")?.scrollIntoView({ block: "nearest" });
+  }
+
   seek(position) {
     this.position = clamp(position, 0, END);
     if (this.clock) for (const video of this.all("video")) video.currentTime = this.position * video.duration;
@@ -153,5 +164,3 @@ const watcher = new IntersectionObserver((entries) => {
   for (const player of players.values()) if (player.visible) player.tick();
   requestAnimationFrame(animate);
 })();
-
-for (const card of document.querySelectorAll("article")) new Player(card);
