@@ -17,7 +17,7 @@ from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import judge, score, track_ball
 from mev_wan.toy.pixel_judge import JUMP
-from mev_wan.toy.seams import NEW_FRAMES, score_seams
+from mev_wan.toy.seams import MODES, remake_videos, score_seams
 
 
 class Row(NamedTuple):
@@ -77,9 +77,9 @@ def main() -> None:
         print(measure(row, count, arguments.seed), flush=True)
     pipe = load_pipeline(ModelFolder.find("nano"))
     pipe.load_event_adapter("nano")
-    print("\n| given | right frames | of the new ones | seams with a jump |\n" + "|---" * 4 + "|")
-    for mode in NEW_FRAMES:
-        scores = score_seams(pipe, world.held_out_timelines(arguments.timelines, arguments.seed), mode)
+    print("\n| given | right frames | of the new ones | seams with a jump | in the originals |\n" + "|---" * 5 + "|")
+    for mode in MODES:
+        scores = score_seams(remake_videos(pipe, world.held_out_timelines(arguments.timelines, arguments.seed), mode))
         print(f"| {mode} | {' | '.join(f'{share:.1%}' for share in scores)} |", flush=True)
 
 

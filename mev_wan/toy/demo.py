@@ -1,12 +1,11 @@
 """The demo: the whole job on the toy world, from clips to a page."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
 import rich
-import torch
 from rich.table import Table
 
 from mev_wan.data import write_video
@@ -15,13 +14,13 @@ from mev_wan.evaluation.report import Clip, Strip, write_report
 from mev_wan.files.atomic import write_text
 from mev_wan.generation.load import load_pipeline
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.timeline import Timeline
 from mev_wan.toy import experiment, world
 from mev_wan.toy.experiment import evaluate, make_cache, train_on
 from mev_wan.toy.filmstrip import Row, draw_filmstrip
+from mev_wan.toy.pixel_judge import JUMP
 from mev_wan.toy.protocol import judge_toy_videos
-from mev_wan.toy.seams import score_seams
+from mev_wan.toy.seams import REACH, Remake, largest_moves, remake_videos, score_seams
 
 RETAKES = 32
 
@@ -43,19 +42,14 @@ def run_demo(out: Path, takes: int = 768, steps: int | None = None, test_timelin
     }
     pipe = load_pipeline(nano)
     pipe.load_event_adapter(adapter)
-    seams = score_seams(pipe, retaken := timelines[:RETAKES], "redo")
-    gain = (
-        f"Training also teaches it to take given frames, which the base cannot. In {len(retaken)} retakes with the "
-        f"adapter trained here, {seams.right_new_frames:.1%} of the new frames are right, and the ball jumps at "
-        f"{seams.jumps:.1%} of the seams."
-    )
+    remakes = remake_videos(pipe, timelines[:RETAKES], "event")
+    gain = _describe_seams(remakes)
 
     scores = {name: asdict(method.score) for name, method in methods.items()}
     write_text(out / "scores.json", json.dumps({"format_version": 1, "timelines": len(timelines), **scores}, indent=1))
-    shown = next((n for n, timeline in enumerate(timelines) if len(timeline.events) == 3), 0)
+    shown = next((n for n, timeline in enumerate(timelines[:RETAKES]) if len(timeline.events) == 3), 0)
     draw_filmstrip(out / "filmstrip.png", [Row(m.title, timelines[shown], m.videos[shown]) for m in methods.values()])
-    retake = _retake(pipe, timelines[shown], methods["trained"].videos[shown], out / "videos" / "retake.mp4", gain)
-    _write_page(out, timelines, methods, retake)
+    _write_page(out, timelines, methods, _retake(timelines[shown], remakes[shown], out / "videos", gain))
 
     table = Table(f"On {len(timelines)} unseen timelines", "Right frames", "TGA")
     for method in methods.values():
@@ -65,14 +59,23 @@ def run_demo(out: Path, takes: int = 768, steps: int | None = None, test_timelin
     print(f"Open {(out / 'index.html').resolve().as_uri()}")
 
 
-def _retake(pipe: MEVWanPipeline, timeline: Timeline, take: Path, out: Path, note: str) -> Strip:
-    """The second event again, in another colour. It keeps its direction, to end where the next one starts."""
-    first, second, *rest = timeline.events
-    colours = [world.CAPTIONS[event.caption][0] for event in timeline.events]
-    caption = second.caption.replace(colours[1], min(world.COLOURS, key=colours.count))
-    changed = Timeline(timeline.prompt, [first, replace(second, caption=caption), *rest])
-    write_video(out, pipe.stream(changed, video=take, redo=2, generator=torch.Generator().manual_seed(0)), world.FPS)
-    clips = [Clip("The take", take, timeline), Clip("The retake", out, changed, marked=(second.start, second.end))]
+def _describe_seams(remakes: list[Remake]) -> str:
+    seams = score_seams(remakes)
+    return (
+        f"Training also teaches retakes. The adapter trained here remade one event in {len(remakes)} of its videos: "
+        f"{seams.right_new_frames:.0%} of the new frames are right. The ball jumps by over {JUMP:g} pixels within "
+        f"{REACH} frames of {seams.jumps:.0%} of the seams, and of {seams.original_jumps:.0%} of the same places in "
+        "the originals."
+    )
+
+
+def _retake(timeline: Timeline, remake: Remake, out: Path, note: str) -> Strip:
+    new, clips = (remake.new.start / world.FPS, remake.new.stop / world.FPS), []
+    for name, events, frames in (("original", timeline, remake.original), ("retake", remake.timeline, remake.frames)):
+        write_video(out / f"{name}.mp4", frames, world.FPS)
+        label = f"The {name}: its largest move near a seam is {max(largest_moves(frames, remake.new)):.1f} pixels"
+        clips.append(Clip(label, out / f"{name}.mp4", events, marked=new))
+    note += f" It should move {world.SPEED:g} pixels a frame. The seams are the ends of the orange outline."
     return Strip("A retake: one event is made again, and the rest stays", clips, note=note)
 
 
@@ -84,6 +87,7 @@ def _write_page(out: Path, timelines: list[Timeline], methods: dict[str, experim
         judged.append(Method(method.title, results, shares))
     flat, untrained, trained, shipped = (f"{method.score.right_frames:.1%}" for method in methods.values())
     lead = (
+        "The picture wraps round: a ball that leaves by one edge comes back by the opposite one, and shows at both. "
         "A flat prompt lists the events in order. A timeline also says when. A judge reads the ball's colour and "
         f"direction from the pixels of videos for {len(timelines)} timelines that no training saw: {flat} of frames "
         f"show the right event with a flat prompt, {untrained} with the timeline and no training, {trained} with the "

@@ -1,6 +1,8 @@
-"""Given frames on the toy world: whether the new frames show their events, and whether the ball jumps at a seam."""
+"""Making part of a toy video again: are the new frames right, and does the ball jump where they meet the old ones?"""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,27 +17,59 @@ from mev_wan.toy.judge import judge, track_ball
 from mev_wan.toy.pixel_judge import JUMP
 
 NEW_FRAMES = {"image": range(1, 49), "video": range(17, 49), "redo": range(17, 33)}
+MODES = (*NEW_FRAMES, "event")  # "event" makes the second event again, in another colour
+REACH = 4  # frames on each side of a seam; a model often hides a jump a few frames into its own
+
+
+class Remake(NamedTuple):
+    timeline: Timeline
+    original: np.ndarray  # uint8 [T,H,W,3]
+    frames: np.ndarray  # the same video, with the frames in `new` made again
+    new: range
 
 
 class SeamScore(NamedTuple):
-    right_frames: float  # of the whole take
+    right_frames: float  # of the whole video
     right_new_frames: float
-    jumps: float  # the share of seams with one
+    jumps: float  # the share of seams with a jump within REACH frames
+    original_jumps: float  # the same, at the same places in the originals
 
 
-def score_seams(pipe: MEVWanPipeline, timelines: Sequence[Timeline], mode: str) -> SeamScore:
-    """Each take is drawn exactly, and the model makes its `NEW_FRAMES[mode]` from the others."""
-    new, rng, requests = NEW_FRAMES[mode], np.random.default_rng(0), []
-    for seed, timeline in enumerate(timelines):
-        truth, span = world.render(timeline, rng), (new.start / world.FPS, new.stop / world.FPS)
-        given = {
-            "image": Given(truth[0]),
-            "video": Given(video=truth[: new.start]),
-            "redo": Given(video=truth, redo=span),
-        }
-        requests.append(Request(timeline, pipe.sampling, seed, given[mode]))
-    takes = dict(sample_frames(pipe, requests, mode))
-    right = np.array([judge(frames, timelines[index]).right for index, frames in takes.items()])
-    moves = np.linalg.norm(np.diff([track_ball(frames).centres for frames in takes.values()], axis=1), axis=2)
-    seams = [frame - 1 for frame in (new.start, new.stop) if frame < world.NUM_FRAMES]
-    return SeamScore(right.mean(), right[:, new].mean(), (moves[:, seams] > JUMP).mean())
+def remake_videos(pipe: MEVWanPipeline, timelines: Sequence[Timeline], mode: str) -> list[Remake]:
+    """Generate a video for each timeline, then make the frames that `mode` names again, from another seed."""
+    originals = dict(sample_frames(pipe, [Request(t, pipe.sampling, n) for n, t in enumerate(timelines)], "Originals"))
+    edits = [_recolour_second_event(t) if mode == "event" else (t, NEW_FRAMES[mode]) for t in timelines]
+    requests = []
+    for n, (timeline, new) in enumerate(edits):
+        redo = Given(video=originals[n], redo=(new.start / world.FPS, new.stop / world.FPS))
+        given = {"image": Given(originals[n][0]), "video": Given(video=originals[n][: new.start])}.get(mode, redo)
+        requests.append(Request(timeline, pipe.sampling, len(timelines) + n, given))
+    made = dict(sample_frames(pipe, requests, "Retakes"))
+    return [Remake(timeline, originals[n], made[n], new) for n, (timeline, new) in enumerate(edits)]
+
+
+def score_seams(remakes: Sequence[Remake]) -> SeamScore:
+    right = [np.array(judge(each.frames, each.timeline).right) for each in remakes]
+    return SeamScore(
+        right_frames=np.concatenate(right).mean(),
+        right_new_frames=np.concatenate([own[each.new] for own, each in zip(right, remakes, strict=True)]).mean(),
+        jumps=(np.concatenate([largest_moves(each.frames, each.new) for each in remakes]) > JUMP).mean(),
+        original_jumps=(np.concatenate([largest_moves(each.original, each.new) for each in remakes]) > JUMP).mean(),
+    )
+
+
+def largest_moves(frames: np.ndarray, new: range) -> list[float]:
+    """At each end of `new` that is a seam: the ball's largest move between two frames within REACH of it, in pixels."""
+    centres, seams = track_ball(frames).centres, [end for end in (new.start, new.stop) if 0 < end < len(frames)]
+    moves = np.linalg.norm(np.diff(centres, axis=0), axis=1)  # move n leads into frame n + 1
+    return [float(moves[max(0, seam - 1 - REACH) : seam + REACH].max()) for seam in seams]
+
+
+def _recolour_second_event(timeline: Timeline) -> tuple[Timeline, range]:
+    """It keeps its direction, to end where the next one starts. Its frames are rounded out to whole latent frames."""
+    first, second, *rest = timeline.events
+    colours = [world.CAPTIONS[event.caption][0] for event in timeline.events]
+    colour = min((colour for colour in world.COLOURS if colour != colours[1]), key=colours.count)
+    changed = replace(second, caption=second.caption.replace(colours[1], colour))
+    start, stop = ((time * world.FPS - 1) / 4 for time in (second.start, second.end))
+    return Timeline(timeline.prompt, [first, changed, *rest]), range(4 * math.floor(start) + 1, 4 * math.ceil(stop) + 1)

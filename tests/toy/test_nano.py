@@ -16,7 +16,7 @@ from mev_wan.toy import world
 from mev_wan.toy.demo import run_demo
 from mev_wan.toy.experiment import evaluate
 from mev_wan.toy.nano.build import Budget, build_nano
-from mev_wan.toy.seams import NEW_FRAMES, score_seams
+from mev_wan.toy.seams import MODES, remake_videos, score_seams
 from tests.fixtures import relative_error
 
 
@@ -27,13 +27,17 @@ def test_the_shipped_adapter_puts_events_on_time(tmp_path):
     assert shipped.tga >= 0.97
 
 
-@pytest.mark.parametrize("mode", NEW_FRAMES)
+@pytest.mark.parametrize("mode", MODES)
 def test_the_shipped_adapter_takes_given_frames(mode):
     pipe = MEVWanPipeline.from_pretrained("nano")
     pipe.load_event_adapter("nano")
-    score = score_seams(pipe, world.held_out_timelines(4), mode)
+    remakes = remake_videos(pipe, world.held_out_timelines(4), mode)
+    for each in remakes:  # the seams are where they are measured; a picture comes back through the VAE
+        changed = (each.frames != each.original).any((1, 2, 3)).nonzero()[0]
+        assert [frame for frame in changed if frame or mode != "image"] == list(each.new)
+    score = score_seams(remakes)
     assert score.right_new_frames >= 0.8
-    assert score.jumps <= 0.25
+    assert score.jumps <= score.original_jumps + 0.25
 
 
 def test_nano_turbo_follows_a_timeline_in_four_passes(tmp_path):
@@ -80,7 +84,7 @@ def test_the_demo_trains_scores_and_leaves_a_page_whose_videos_exist(tmp_path, m
     assert scores["trained"]["right_frames"] > scores["flat"]["right_frames"] + 0.05
     page = Path("demo/index.html").read_text(encoding="utf-8")
     videos = re.findall(r'<video src="(.*?)"', page)
-    assert [read_video(Path("demo", video)).shape for video in set(videos)] == [(49, 32, 32, 3)] * (4 * 8 + 1)
+    assert [read_video(Path("demo", video)).shape for video in set(videos)] == [(49, 32, 32, 3)] * (4 * 8 + 2)
     assert not Path("demo/media").exists()  # the videos are in the page's folder already
     table = json.loads(Path("demo/statistics.json").read_text())["methods"]
     for name, row in zip(("flat", "untrained", "trained", "shipped"), table.values(), strict=True):

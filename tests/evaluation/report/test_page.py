@@ -6,17 +6,22 @@ import threading
 import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mev_wan.data import write_video
+from mev_wan.evaluation import report
 from mev_wan.evaluation.methods import Method, read_methods
 from mev_wan.evaluation.report import Clip, Strip, write_report
 from mev_wan.timeline import Event, Timeline
-from mev_wan.toy import world
+from mev_wan.toy import demo, experiment, world
+from mev_wan.toy.judge import judge
 from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.seams import Remake
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
+from tests.toy.test_seams import NEW, TIMELINE, drawn
 
 HTML = '</template></script><img src=x onerror="window.ran=1"><script>window.ran=1</script>"\'><u>{{ 7 * 7 }}'
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -45,6 +50,26 @@ def folder(tmp_path_factory):
     write_report(root / "out", read_methods({"a": inputs / "a", B: inputs / "b"}), HTML, extras=[strip])
     shutil.rmtree(inputs)
     return (root / "out").rename(root / "sent on")
+
+
+@pytest.fixture(scope="module")
+def long_cases(tmp_path_factory):
+    """Twelve events to a case. The leader is perfect but for p0, where the others fail, and p5, where it alone does.
+
+    It is well ahead of `weak`, and ahead of `close` by too little to tell, except in being on time.
+    """
+    root = tmp_path_factory.mktemp("long")
+    clip, methods = (
+        write_clip(root / "a.mp4"),
+        {"weak": root / "weak", "close": root / "close", "R&D #1": root / "lead"},
+    )
+    for n in range(8):
+        right = {"weak": {0: 0, 5: 12}.get(n, 7), "close": 3 if n == 0 else 12, "R&D #1": {0: 11, 5: 9}.get(n, 12)}
+        for name, folder in methods.items():
+            verdicts = [event < right[name] for event in range(12)]
+            save_result(folder, f"p{n}", verdicts, clip, on_time=[False] * 12 if name == "close" else None)
+    write_report(root, read_methods(methods))
+    return (root / "index.html").as_uri()
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +162,86 @@ def test_the_best_values_and_significant_differences_are_marked_in_words(page):
     rows = page.locator("#scores tr")
     assert [rows.nth(n).locator("mark").all_inner_texts() for n in (1, 2)] == [["best"] * 4, []]
     assert page.locator("#differences .sign").all_inner_texts() == ["significantly lower"] * 4
+
+
+def test_a_lead_that_is_not_significant_is_not_marked(visit, long_cases):
+    cells = visit(long_cases).locator("#scores td")
+    eea = [float(value) for value in cells.locator("strong").all_inner_texts()[::4]]
+    assert eea[2] > eea[1] > eea[0]
+    assert [n for n, cell in enumerate(cells.all()) if cell.locator("mark").count()] == [10]  # the leader's TGA
+
+
+def test_the_opening_case_says_how_it_ranks_and_links_to_that_methods_worst(visit, long_cases):
+    page = visit(f"{long_cases}?order=best&score=btc&method=close&search=p3")
+    assert page.get_attribute(f"{OPENING} a", "href").startswith("#p0_")
+    note = page.inner_text("#picked")
+    assert "picked to show R&D #1 at an advantage" in note and "in 6 of the 8 cases" in note and "best" not in note
+    with page.expect_navigation():
+        page.click("#picked a")
+    assert shown(page)[:2] == ["p5", "p0"] and len(shown(page)) == 8 and in_view(page, FIRST)
+
+
+@pytest.mark.parametrize(("width", "pinned"), [(1280, True), (400, False)])
+def test_a_click_on_a_late_event_leaves_the_videos_in_view(visit, long_cases, width, pinned):
+    page, caption = visit(long_cases, width), f"{FIRST} .caption >> nth=9"
+    page.click(caption)
+    wait_for(page, f"Math.abs(document.querySelector('{FIRST} video').currentTime - 1.5) < 0.05")
+    assert in_view(page, f"{FIRST} video") and in_view(page, caption) == pinned
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_the_focus_never_hides_under_the_bar_or_the_videos(visit, long_cases, width):
+    page = visit(long_cases, width)
+    page.locator("#shown article:nth-child(2) .caption").nth(1).focus()
+    for _ in range(26):  # up through both cases
+        page.keyboard.press("Shift+Tab")
+        assert in_view(page, "#shown :focus")
+
+
+def test_a_search_takes_words_in_any_order_and_phrases_in_quotes(page):
+    for words, found in (
+        ("p04  Blurred", ["p04"]),
+        ("blurred, p01", ["p01"]),
+        ('"2 of  p17" happens', ["p17"]),
+        ("“event 1 of p03”", ["p03"]),
+        ('"p17 of 2"', []),
+    ):
+        page.fill("#search", words)
+        assert shown(page) == found
+        assert page.inner_text("#empty") == ("" if found else f"No case matches {words}.")
+    assert page.text_content("#position") == "0 of 26" and in_view(page, "#empty")
+    page.fill("#search", "")
+    page.select_option("#order", "missing")
+    page.select_option("#method", B)
+    assert page.inner_text("#empty") == "No answer is missing."
+
+
+def test_the_demos_page_explains_the_edges_and_measures_its_seams_beside_the_originals(visit, tmp_path):
+    write_video(video := tmp_path / "a.mp4", drawn(), world.FPS)
+    methods = {name: experiment.Method(name, [video], [judge(drawn(), TIMELINE)]) for name in "abcd"}
+    remakes = [Remake(TIMELINE, drawn(), drawn(20), NEW), Remake(TIMELINE, drawn(35), drawn(15, 35), NEW)]
+    retake = demo._retake(TIMELINE, remakes[0], tmp_path, demo._describe_seams(remakes))
+    demo._write_page(tmp_path, [TIMELINE], methods, retake)
+    page = visit((tmp_path / "index.html").as_uri())
+    assert "leaves by one edge comes back by the opposite one" in page.inner_text("#opening")
+    assert "4 frames of 75% of the seams, and of 25% of the same places" in page.inner_text(".extra .note")
+    assert [text.split()[-2] for text in page.locator(".extra figcaption").all_inner_texts()] == ["2.0", "7.0"]
+
+
+def test_the_player_works_on_a_page_of_its_own(visit, tmp_path):
+    write_clip(tmp_path / "a.mp4")
+    base, styles, script = (
+        (Path(report.__file__).with_name("templates") / name).read_text(encoding="utf-8")
+        for name in ("base.css", "player.css", "player.js")
+    )
+    track = '<div class="track"><i class="playhead"></i></div>'
+    figure = f'<figure><figcaption></figcaption><video src="a.mp4"></video>{track}</figure>'
+    html = f'<meta charset="utf-8"><style>{base}{styles}</style><main><button class="toggle"></button>{figure}</main>'
+    script += "new Player(document.querySelector('main'));"
+    (tmp_path / "index.html").write_text(f"{html}<script>{script}</script>", encoding="utf-8")
+    page = visit((tmp_path / "index.html").as_uri())
+    page.click(".track")
+    wait_for(page, "Math.abs(document.querySelector('video').currentTime - 1) < 0.05")
 
 
 def test_at_400_px_nothing_scrolls_sideways_and_each_verdict_names_its_method(visit, folder):
