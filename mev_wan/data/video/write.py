@@ -1,5 +1,6 @@
 """Writing frames as an mp4 that browsers play."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any
 import av
 import numpy as np
 from av.container import OutputContainer
-from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 from numpy.typing import ArrayLike, NDArray
 
 from mev_wan.data.video.decoding import Shown
@@ -21,8 +22,14 @@ from mev_wan.timeline.subtitles import timed_text
 
 Frames = ArrayLike | Iterable[ArrayLike]
 
-# By default x264's result follows the number of cores, and on narrow frames it varies from run to run.
-_REPEATABLE = {"threads": "4", "x264-params": "cpu-independent=1"}
+# x264's result follows its number of threads, so that never depends on the machine. Without cpu-independent it also
+# varies from run to run on narrow frames.
+_MAX_THREADS, _ROWS_A_THREAD = 12, 32
+# A quick search, which matches the default preset's picture at a lower CRF. Trellis and a fixed pattern of frame types
+# save 3 to 4 dB on frames that are encoded ten times.
+_SEARCH = "cpu-independent=1:me=dia:partitions=i8x8,i4x4:trellis=1:b-adapt=0:scenecut=0:chroma-qp-offset=-2"
+_CRF_OFFSET = 2
+_TO_YUV = SCALER | Interpolation.FULL_CHR_H_INP  # the same picture, by a faster path
 # swscale puts chroma between the pixels, and untagged H.264 has it on the left one. Tagging it is right in more places
 # than moving it: readers that ignore the tag, such as OpenCV and FFmpeg before 7.1, take it to be centred.
 _CENTRED = {"chroma_sample_location": "center"}
@@ -78,8 +85,11 @@ def _encode(
     if (first := next(frames, None)) is None:
         raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
     with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate, options={"crf": str(crf), **_REPEATABLE, **_CENTRED})
+        options = {"preset": "veryfast", "x264-params": _SEARCH, "crf": str(max(1, crf - _CRF_OFFSET))}
+        stream = container.add_stream("libx264", rate, options=options | _CENTRED)
         codec = stream.codec_context
+        codec.thread_type = "FRAME"  # these work on while the caller makes the next piece; slice threads would not
+        codec.thread_count = min(_MAX_THREADS, math.ceil(len(first) / _ROWS_A_THREAD))
         codec.height, codec.width = first.shape[:2]
         codec.pix_fmt = "yuv420p"
         codec.colorspace, codec.color_range = BT709_MATRIX, ColorRange.MPEG
@@ -93,7 +103,7 @@ def _encode(
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
-                interpolation=SCALER,
+                interpolation=_TO_YUV,
                 threads=1,
             )
             frame.pts, frame.time_base = index, 1 / rate

@@ -106,3 +106,11 @@ def test_frames_edited_after_reading_are_written_as_edited(tmp_path):
     frame[:] = 200
     write_video(tmp_path / "b.mp4", [frame], 16)
     np.testing.assert_allclose(read_video(tmp_path / "b.mp4"), 200, atol=2)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (400, 16)])
+def test_the_same_frames_give_the_same_bytes(tmp_path, size):
+    frames = np.random.default_rng(0).integers(0, 256, (30, *size, 3), dtype=np.uint8)
+    for number in range(5):
+        write_video(tmp_path / f"{number}.mp4", frames, 16)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
