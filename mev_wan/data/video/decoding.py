@@ -32,7 +32,7 @@ class Seeker:
     def jump(self, container: InputContainer, stream: VideoStream, origin: float, now: float) -> bool:
         """Go to the last keyframe before the wanted second, if that lies ahead. `origin` is time 0's timestamp."""
         wanted = self._wanted()
-        if wanted - now < _SHORTEST_JUMP or wanted == self.target or not stream.time_base or not _has_index(container):
+        if wanted - now < _SHORTEST_JUMP or wanted == self.target or not stream.time_base or not has_index(container):
             return False
         stamp = int((origin + wanted - _REORDERING) / stream.time_base)
         # FFmpeg reads Matroska's index only at the first seek.
@@ -45,7 +45,7 @@ class Seeker:
         return True
 
 
-def _has_index(container: InputContainer) -> bool:
+def has_index(container: InputContainer) -> bool:
     return any(name in container.format.name for name in ("mp4", "matroska"))
 
 
@@ -78,11 +78,18 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise InputError(f"corrupt, truncated or not a video ({error.strerror})") from None
 
 
+def sound_stream(container: InputContainer) -> av.AudioStream | None:
+    """The track that a player would choose, of those that can be decoded."""
+    tracks = [stream for stream in container.streams.audio if stream.codec_context and stream.codec_context.channels]
+    return max(tracks, key=lambda stream: av.stream.Disposition.default in stream.disposition, default=None)
+
+
 class Shown(NamedTuple):
     frame: av.VideoFrame
     until: float  # the second at which it leaves the screen, on a player's clock
     pixel_aspect: float
     delay: float  # of the video's first frame, which also stands for the time before it
+    origin: float = 0.0  # the timestamp of time 0, in seconds
 
 
 def timed_frames(media: Media, seeker: Seeker | None = None) -> Iterator[Shown]:
@@ -124,7 +131,7 @@ def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
                     delay = stamp - end - origin
                 start = stamp - origin
             if shown is not None:
-                yield Shown(shown, start, aspect, delay)
+                yield Shown(shown, start, aspect, delay, origin or 0.0)
             elif start > latest_start:
                 raise InputError("a seek went too far")
             shown, end = frame, start + _duration(stream, frame)
@@ -132,7 +139,7 @@ def _timed_frames(media: Media, seeker: Seeker | None) -> Iterator[Shown]:
                 frames, shown, latest_start = _frames(container, stream), None, seeker.target or 0.0
         if shown is None:
             raise InputError("has no video frames")
-        yield Shown(shown, end, aspect, delay)
+        yield Shown(shown, end, aspect, delay, origin or 0.0)
 
 
 def _origin(container: InputContainer, first: float) -> float:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mev_wan.data.video.decoding import Shown
 from mev_wan.data.video.picture import BT709_MATRIX, SCALER, Picture, decoded_from
+from mev_wan.data.video.sound import SoundSpan, add_sound, audible_spans
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import atomic_path
 from mev_wan.timeline import Event
@@ -51,16 +52,25 @@ def write_video(
             raise InputError(f"cannot be written: {error.strerror}") from None
 
 
-def encode_video(path: Path, frames_uint8: Frames, fps: float, crf: int = 18, subtitles: Sequence[Event] = ()) -> None:
-    """`write_video` in place, so do it under `atomic_path`."""
+def encode_video(
+    path: Path,
+    frames_uint8: Frames,
+    fps: float,
+    crf: int = 18,
+    subtitles: Sequence[Event] = (),
+    sound: Sequence[SoundSpan] = (),
+) -> None:
+    """`write_video` in place, so do it under `atomic_path`. If any of the spans has sound, the rest is silence."""
     if not 0.01 <= fps <= 1000:
         raise InputError(f"fps must be between 0.01 and 1000, not {fps}")
     if not 1 <= crf <= 51:  # 0 switches x264 to a lossless profile that browsers refuse
         raise InputError(f"crf must be between 1 and 51, not {crf}")
+    rate, spans = Fraction(float(fps)).limit_denominator(1001), audible_spans(sound)
     try:
-        _encode(
-            path.absolute(), _each_frame(frames_uint8), Fraction(float(fps)).limit_denominator(1001), crf, subtitles
-        )
+        count = _encode(path.absolute(), _each_frame(frames_uint8), rate, crf, subtitles)
+        if spans:  # in a second pass, since only now is the length known
+            with atomic_path(path) as draft, _open_mp4(draft.absolute()) as output:
+                add_sound(path.absolute(), output, spans, float(count / rate))
     except av.FFmpegError as error:
         raise InputError(f"cannot be written: {error.strerror}") from None
 
@@ -81,10 +91,11 @@ def _each_frame(frames: Any) -> Iterator[NDArray[np.uint8]]:
 
 def _encode(
     path: Path, frames: Iterator[NDArray[np.uint8]], rate: Fraction, crf: int, subtitles: Sequence[Event]
-) -> None:
+) -> int:
+    """Returns the number of frames."""
     if (first := next(frames, None)) is None:
         raise InputError("frames must be uint8 [T,H,W,3], with at least one frame")
-    with av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+    with _open_mp4(path) as container:
         options = {"preset": "veryfast", "x264-params": _SEARCH, "crf": str(max(1, crf - _CRF_OFFSET))}
         stream = container.add_stream("libx264", rate, options=options | _CENTRED)
         codec = stream.codec_context
@@ -109,6 +120,11 @@ def _encode(
             frame.pts, frame.time_base = index, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    return index + 1
+
+
+def _open_mp4(path: Path) -> OutputContainer:
+    return av.open(path, "w", format="mp4", container_options={"movflags": "+faststart"})
 
 
 def _original_planes(pixels: NDArray[np.uint8], picture: Picture) -> av.VideoFrame | None:
