@@ -25,6 +25,7 @@ SCHEDULES = {
     ),
     "self-forcing": Schedule(_QUARTERS_AT_SHIFT_5, "renoise", "self.?forcing"),
 }
+CAUSAL = "it is a causal Wan, which must be sampled block by block; use a bidirectional one, such as FastWan"
 LEAST_SCALE = 0.5  # of a distilled LoRA; people mix weaker ones into ordinary sampling
 _NAMELESS = ("high_noise_model", "low_noise_model", "distill_model")  # published files that only their folder names
 

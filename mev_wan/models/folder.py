@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_file, hash_model_files, hash_value
 from mev_wan.files.stored import open_tensors, read_stored
-from mev_wan.models.few_steps import recognise
+from mev_wan.models.few_steps import CAUSAL, recognise
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, makers_advice, shift_of
 from mev_wan.models.vocabulary import readable_advice
 
@@ -45,7 +45,10 @@ class ModelFolder:
                 f"model {name}: no model_index.json, so it is not a diffusers pipeline "
                 "(on the Hub, Wan's are the repos that end in -Diffusers)"
             )
-        if "WanTransformer3DModel" not in (kind := folder.config("transformer").get("_class_name", "")):
+        kind = folder.config("transformer").get("_class_name", "")
+        if "Causal" in kind + folder.config("").get("_class_name", ""):
+            raise InputError(f"model {name}: {CAUSAL}")
+        if "WanTransformer3DModel" not in kind:
             raise InputError(f"model {name}: its transformer is a {kind}, not a WanTransformer3DModel")
         return folder
 
@@ -158,7 +161,7 @@ class ModelFolder:
 
 
 def check_transformer_file(path: Path) -> None:
-    """Refuse, by its header, a checkpoint that diffusers would misread."""
+    """Refuse, by its header, a file that is no transformer."""
     if not (path.is_file() and path.suffix in (".safetensors", ".gguf")):
         raise InputError(f"{path}: a transformer must be a .safetensors or .gguf file that exists")
     if path.suffix == ".safetensors":
@@ -166,11 +169,6 @@ def check_transformer_file(path: Path) -> None:
             names = file.keys()
         if any(".lora_" in name for name in names):
             raise InputError(f"{path}: it is a LoRA, and not a whole transformer")
-        if scale := next((name for name in names if name.endswith((".scale_weight", ".weight_scale"))), None):
-            raise InputError(
-                f"{path}: its weights are scaled ({scale}), and diffusers would drop the scales; "
-                "use the bf16, fp16 or GGUF file"
-            )
 
 
 def download(kind: str, repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:

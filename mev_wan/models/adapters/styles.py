@@ -5,6 +5,8 @@ tables, have no place there, so `TensorOffsets` applies them at the strength tha
 """
 
 import json
+import logging
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from mev_wan.errors import InputError
 from mev_wan.files.stored import open_tensors
+from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.folder import HUB_OPTIONS
 from mev_wan.models.offload import is_offloaded
 
@@ -50,7 +53,10 @@ _KEY = re.compile(
 )
 _PARTS = {"lora_down": "lora_A", "lora_up": "lora_B"}
 _OFFSETS = {"diff": ".weight", "diff_b": ".bias", "lora_B.bias": ".bias", "diff_m": ".scale_shift_table"}
+_IMAGE_LAYER = re.compile(r"[kv]_img|img_emb|add_[kv]_proj|norm_added_k|image_embedder")
 KEYS_NAMED = 5
+
+logger = logging.getLogger(__name__)
 
 
 class Style(NamedTuple):
@@ -106,10 +112,14 @@ def read_style(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise InputError(f"{path}: its LoRA settings are not a JSON object") from None
 
 
-def fit_style(model: nn.Module, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Style:
+def fit_style(model: Any, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Style:
     """Check each tensor against `model`, and give it diffusers' name."""
     parameters = _base_parameters(model)
-    layers = {name.removesuffix(".weight"): weight for name, weight in parameters.items() if name.endswith(".weight")}
+    layers = {  # GGUF packs each row of a weight into bytes
+        name.removesuffix(".weight"): tuple(getattr(weight, "quant_shape", weight.shape))
+        for name, weight in parameters.items()
+        if name.endswith(".weight")
+    }
     names = {"head": "", "": ""}  # musubi writes underscores for dots, so all names are compared in that form
     for name in {*parameters, *(name.rpartition(".")[0] for name in parameters)}:
         names |= {spelling.replace(".", "_"): name for spelling in (name, original_name(name))}
@@ -127,7 +137,10 @@ def fit_style(model: nn.Module, tensors: Mapping[str, Tensor], settings: Mapping
         part = _PARTS.get(part, part) + (match["bias"] or "")
         if found.setdefault(layer, {}).setdefault(part, tensor) is not tensor:
             raise InputError(f"{key} gives {layer} a second {part}")
-    if unknown or not found:
+    if found and unknown and model.config.image_dim is None and all(map(_IMAGE_LAYER.search, unknown)):
+        # lightx2v's LoRA for Wan2.2's image model has these, which are left over from Wan2.1.
+        logger.warning("%d of the LoRA's tensors are left out: this model has no image layers for them", len(unknown))
+    elif unknown or not found:
         listed = ", ".join(unknown[:KEYS_NAMED]) + (f" and {more} more" if (more := len(unknown[KEYS_NAMED:])) else "")
         raise InputError(f"not a LoRA for this model: nothing matches {listed}" if unknown else "it holds no tensors")
 
@@ -139,12 +152,14 @@ def fit_style(model: nn.Module, tensors: Mapping[str, Tensor], settings: Mapping
             offset = parts.pop(part).float() * (scale if part == "lora_B.bias" else 1)
             if name not in parameters or offset.squeeze().shape != parameters[name].squeeze().shape:
                 raise InputError(f"not a LoRA for this model: {layer}.{part} fits no tensor of it")
+            if is_quantised(parameters[name]):
+                raise InputError(f"{layer}.{part} cannot be added to a quantised weight")
             if offset.any():
                 style.offsets[name] = style.offsets.get(name, 0) + offset.view(parameters[name].shape)
         if parts:
             style.factors.update(_factors(layer, parts, layers.get(layer), scale))
     if not style.factors:  # `TensorOffsets` reads the style's strength from one of peft's layers
-        rows, columns = layers["proj_out"].shape
+        rows, columns = layers["proj_out"]
         zeros = {"lora_A": torch.zeros(1, columns), "lora_B": torch.zeros(rows, 1)}
         style.factors.update(_factors("proj_out", zeros, layers["proj_out"], 1))
     return style
@@ -161,8 +176,8 @@ def _scale(layer: str, parts: dict[str, Tensor], settings: Mapping[str, Any]) ->
     return float(alpha) / len(down) ** (0.5 if settings.get("use_rslora") else 1)
 
 
-def _factors(layer: str, parts: dict[str, Tensor], weight: Tensor | None, scale: float) -> dict[str, Tensor]:
-    if weight is None or weight.ndim < 2:
+def _factors(layer: str, parts: dict[str, Tensor], shape: tuple[int, ...] | None, scale: float) -> dict[str, Tensor]:
+    if shape is None or len(shape) < 2:
         raise InputError(f"not a LoRA for this model: {layer}.{min(parts)} is not on a linear layer")
     if all(part.startswith("lokr") for part in parts):
         first = min(parts)
@@ -170,14 +185,14 @@ def _factors(layer: str, parts: dict[str, Tensor], weight: Tensor | None, scale:
     if odd := parts.keys() - {"lora_magnitude_vector"} ^ {"lora_A", "lora_B"}:
         raise InputError(f"{layer}.{min(odd)} is {'not supported' if min(odd) in parts else 'missing'}")
     down, up = parts["lora_A"], parts["lora_B"]
-    for part, size, expected in (("A", down[:1].numel(), weight[0].numel()), ("B", len(up), len(weight))):
+    for part, size, expected in (("A", down[:1].numel(), math.prod(shape[1:])), ("B", len(up), shape[0])):
         if size != expected:
             raise InputError(
                 f"made for a model of another size: {layer}.lora_{part} has {size} channels, not {expected}"
             )
     if up[:1].numel() != len(down):
         raise InputError(f"{layer}: lora_A has rank {len(down)}, and lora_B {up[:1].numel()}")
-    down, up = down.view(-1, *weight.shape[1:]), up.view(len(up), -1, *[1] * (weight.ndim - 2))
+    down, up = down.view(-1, *shape[1:]), up.view(len(up), -1, *[1] * (len(shape) - 2))
     factors = {"lora_A.weight": down.float(), "lora_B.weight": up.float() * scale}
     magnitude = {part: w for part, w in parts.items() if part == "lora_magnitude_vector"}
     return {f"transformer.{layer}.{part}": w for part, w in (factors | magnitude).items()}

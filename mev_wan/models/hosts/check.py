@@ -108,6 +108,8 @@ def _tiny_inputs(model: Any, host: Host) -> tuple[dict[str, Any], dict[str, Any]
     latents = draw(2, config.in_channels, FRAMES * patch, SIDE, SIDE)
     changed = torch.cat([latents[:, :, :-patch], -latents[:, :, -patch:]], 2)
     width = next(config[key] for key in _TEXT_WIDTHS if config.get(key))
+    if config.get("use_crossattn_projection"):  # Cosmos 2.5 projects its encoder's states first
+        width = config.crossattn_proj_in_channels
     has_image = bool(config.get("image_dim"))  # Wan's image models read exactly 512 text tokens
     text = draw(2, 512 if has_image else config.get("max_text_seq_length", 5), width)
     more = {"encoder_hidden_states_image": draw(2, 3, config.image_dim)} if has_image else {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import diffusers
+from diffusers.utils import is_torchvision_available
 from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
@@ -100,6 +101,14 @@ def _no_control(config: Any, latents: Tensor) -> dict[str, Any]:
     return {"control_hidden_states": latents.new_zeros(len(latents), config.vace_in_channels, *latents.shape[2:])}
 
 
+def _no_masks(config: Any, latents: Tensor) -> dict[str, Any]:
+    """Cosmos reads where the picture is padded and, through one more input channel, which frames condition it."""
+    if config.concat_padding_mask and not is_torchvision_available():
+        raise InputError("Cosmos resizes its padding mask with torchvision: install the one that matches your torch")
+    masks = {"padding_mask": latents.new_zeros(1, 1, *latents.shape[3:])}
+    return masks | ({"condition_mask": latents[:, :1] * 0} if config.in_channels == latents.shape[1] + 1 else {})
+
+
 _WAN = Host(
     diffusers.WanTransformer3DModel,
     start_from={"norm": "norm2"},
@@ -152,7 +161,7 @@ BUILT_IN = (
         diffusers.CosmosTransformer3DModel,
         fps=16,
         flow="unit",
-        arguments=lambda config, latents: {"padding_mask": latents.new_zeros(1, 1, *latents.shape[3:])},
+        arguments=_no_masks,
         pipelines=(
             "CosmosTextToWorldPipeline",
             "CosmosVideoToWorldPipeline",

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate import dispatch_model, init_empty_weights
-from diffusers import FirstBlockCacheConfig, GGUFQuantizationConfig, WanTransformer3DModel
+from diffusers import FirstBlockCacheConfig, WanTransformer3DModel
 from diffusers.configuration_utils import register_to_config
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
@@ -19,13 +19,11 @@ from torch.distributed import ProcessGroup
 
 from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError
-from mev_wan.extras import require
 from mev_wan.models.adapters.branch import BINDINGS, is_quantised
 from mev_wan.models.adapters.lora import lora_layers
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.styles import TensorOffsets
-from mev_wan.models.folder import check_transformer_file
-from mev_wan.models.offload import is_offloaded
+from mev_wan.models.offload import is_hooked, is_offloaded
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor
 from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
 from mev_wan.models.wan.context import (
@@ -37,6 +35,7 @@ from mev_wan.models.wan.context import (
 )
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.shortcuts import check_step_cache
+from mev_wan.models.wan.single_file import load_transformer_file
 from mev_wan.nn import EventCondition, ReRoPE
 
 
@@ -115,8 +114,8 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             if hasattr(stock, name):
                 setattr(model, name, getattr(stock, name))
         model.add_event_branch(event_preset)
-        if device_map := getattr(stock, "hf_device_map", None):
-            dispatch_model(model, device_map, force_hooks=True)
+        if device_map := getattr(stock, "hf_device_map", None):  # a needless hook would pin the model to its device
+            dispatch_model(model, device_map, force_hooks=is_hooked(stock))
         return model.train(stock.training)
 
     @classmethod
@@ -124,16 +123,7 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         cls, path: str | Path, event_preset: str | None = None, **kwargs: Any
     ) -> "MEVWanTransformer3DModel":
         """A safetensors or GGUF checkpoint in one file. `config` and `subfolder` say where its settings are."""
-        check_transformer_file(path := Path(path).expanduser())
-        if path.suffix == ".gguf":
-            require("gguf", "quantised")
-            dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
-            kwargs.setdefault("quantization_config", GGUFQuantizationConfig(compute_dtype=dtype))
-        try:
-            return cls.from_wan(WanTransformer3DModel.from_single_file(str(path), **kwargs), event_preset)
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            cause = "it lacks some of the weights" if "meta tensor" in str(error) else str(error).splitlines()[0]
-            raise InputError(f"{path}: not a transformer for this model ({cause})") from None
+        return cls.from_wan(load_transformer_file(Path(path).expanduser(), **kwargs), event_preset)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "MEVWanTransformer3DModel":

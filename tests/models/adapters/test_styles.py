@@ -135,7 +135,6 @@ def test_a_file_of_differences_alone_loads_and_unloads_exactly(pipe, stock):
     [
         ({"diffusion_model.blocks.1.cross_attn.o.dora_scale": VECTOR}, "nothing matches .*dora_scale"),
         (pair("text_encoder.block.0.q"), "nothing matches text_encoder"),
-        (pair("diffusion_model.blocks.0.cross_attn.k_img"), "nothing matches .*k_img"),
         ({"diffusion_model.blocks.0.self_attn.q.lora_up.weight": UP}, r"to_q\.lora_A is missing"),
         ({"diffusion_model.blocks.1.diff_m": VECTOR}, r"blocks\.1\.diff_m fits no tensor"),
     ],
@@ -145,6 +144,15 @@ def test_a_file_that_cannot_be_applied_whole_is_refused_and_changes_nothing(pipe
     with pytest.raises(InputError, match=message):
         pipe.load_lora_weights(DISTILLED | more)
     assert torch.equal(result(pipe.transformer), before)
+
+
+def test_tensors_for_image_layers_that_the_model_lacks_are_left_out_with_a_line(pipe, stock, caplog):
+    spare = pair("diffusion_model.blocks.0.cross_attn.k_img") | {"diffusion_model.img_emb.proj.0.diff": VECTOR}
+    with pytest.raises(InputError, match="nothing matches"):
+        pipe.load_lora_weights(spare)
+    pipe.load_lora_weights(DISTILLED | spare)
+    assert "3 of the LoRA's tensors are left out" in caplog.text
+    assert relative_error(result(pipe.transformer), result(stock.transformer, DISTILLED_CHANGES)) < 1e-5
 
 
 def test_from_wan_keeps_the_attention_back_end(stock):

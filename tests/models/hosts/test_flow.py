@@ -1,9 +1,10 @@
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.utils import is_torchvision_available
 
 from mev_wan import InputError, MEVWanTransformer3DModel
-from mev_wan.models.hosts import predict_flow
+from mev_wan.models.hosts import check_host, predict_flow
 from tests.fixtures import TEXT_DIM, relative_error
 from tests.models.hosts.test_pipelines import options
 from tests.models.hosts.tiny import FRAMES, SANA, TEMPLATE, stock_model, stock_pipeline
@@ -60,3 +61,23 @@ def test_stock_wan_with_no_adapter_equals_the_fast_path_and_a_missing_argument_i
     assert relative_error(*(predict_flow(model, *given, **timing) for model in (stock_model("wan"), fast))) < 1e-5
     with pytest.raises(InputError, match="also needs pooled_projections"):
         predict_flow(stock_model("hunyuan"), *given)
+
+
+@pytest.mark.parametrize("padding_mask", [False, True])
+def test_cosmos_works_as_it_is_published_or_names_what_to_install(timing, padding_mask):
+    projected = {"use_crossattn_projection": True, "crossattn_proj_in_channels": TEXT_DIM, "text_embed_dim": 10}
+    model = stock_model(
+        "cosmos", in_channels=5, concat_padding_mask=padding_mask, encoder_hidden_states_channels=10, **projected
+    )
+    noisy, text = torch.randn(2, 4, FRAMES, 4, 4), torch.randn(2, 9, TEXT_DIM)
+    given = noisy, torch.tensor([900.0, 50]), text
+    if padding_mask and not is_torchvision_available():
+        for call in (lambda: check_host(model), lambda: predict_flow(model, *given)):
+            with pytest.raises(InputError, match="torchvision"):
+                call()
+        return
+    check_host(model)
+    masks = {"condition_mask": torch.zeros(2, 1, FRAMES, 4, 4), "padding_mask": torch.zeros(1, 1, 4, 4)}
+    expected = model(noisy, torch.tensor([0.9, 0.05]), text, **masks).sample
+    assert relative_error(predict_flow(model, *given), expected) < 1e-6
+    assert relative_error(predict_flow(model, *given, **timing), expected) > 1e-4
