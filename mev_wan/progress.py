@@ -2,11 +2,22 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
+
+
+class Progress(NamedTuple):
+    """How far `generate` has come."""
+
+    stage: Literal["loading", "denoising", "written"]
+    done: int  # denoising steps, over all of the call's videos
+    total: int
+    video: Path | None = None  # the one that has just been written
+    settings: str = ""  # its seed and settings, in one line
 
 
 def track(items: Iterable[Item], description: str, **options: Any) -> "tqdm[Item]":

@@ -25,7 +25,12 @@ PRIVATE_NAMES = {
     "diffusers.hooks": ["_helpers"],
     "diffusers.hooks:HookRegistry": ["_diffusers_hook", "_fn_refs"],
     "diffusers.models.transformers.transformer_wan:WanAttnProcessor": ["_attention_backend", "_parallel_config"],
-    "diffusers:WanPipeline": ["_execution_device", "_get_t5_prompt_embeds", "_optional_components"],
+    "diffusers:WanPipeline": [
+        "_execution_device",
+        "_get_t5_prompt_embeds",
+        "_optional_components",
+        *("_attention_kwargs", "_current_timestep", "_guidance_scale", "_interrupt", "_num_timesteps"),
+    ],
     "diffusers:WanTransformer3DModel": [
         "_gradient_checkpointing_func",
         *("_cache_config", "_cp_plan", "_keep_in_fp32_modules", "_no_split_modules", "_repeated_blocks"),

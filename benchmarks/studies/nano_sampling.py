@@ -12,7 +12,6 @@ import numpy as np
 from mev_wan.generation.load import load_pipeline
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.sampling import Request
 from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import judge, score, track_ball
@@ -53,13 +52,17 @@ def timelines(row: Row, count: int, seed: int) -> list[Timeline]:
 
 def measure(row: Row, count: int, seed: int) -> str:
     pipe = load_pipeline(ModelFolder.find(row.model))
-    pipe.flat = row.binding == "flat"
     if row.binding == "adapter":
         pipe.load_event_adapter("nano")
-    settings = pipe.sampling.replace(num_frames=row.frames)
-    requests = [Request(timeline, settings, n) for n, timeline in enumerate(timelines(row, count, seed))]
-    videos = dict(sample_frames(pipe, requests, self_attention=row.self_attention, preset=row.preset))
-    result = score([judge(frames, requests[index].timeline) for index, frames in videos.items()])
+    options = {
+        "num_frames": row.frames,
+        "flat": row.binding == "flat",
+        "self_attention": row.self_attention,
+        "preset": row.preset,
+    }
+    requests = [(timeline, options | {"seed": n}) for n, timeline in enumerate(timelines(row, count, seed))]
+    videos = dict(sample_frames(pipe, requests))
+    result = score([judge(frames, requests[index][0]) for index, frames in videos.items()])
     moves = np.linalg.norm(np.diff([track_ball(frames).centres for frames in videos.values()], axis=1), axis=2)
     figures = f"{result.right_frames:.1%}", f"{result.tga:.3f}", f"{(moves > JUMP).mean():.1%}"
     return f"| {' | '.join(map(str, [row.model, *row[:4], count, *figures]))} |"

@@ -36,7 +36,7 @@ def right_frames(count: int) -> None:
         (diffusers.SkyReelsV2Pipeline(transformer=skyreels.eval(), **parts), {}),
     ]
     timelines = world.held_out_timelines(count, 0)
-    options: dict[str, Any] = fast.sampling.stock_options | {"negative_prompt": ""}
+    options: dict[str, Any] = fast.sampling.model_dump(exclude={"fps"}) | {"negative_prompt": ""}
     print("| pipeline | right frames |\n|---|---|")
     for pipe, own in pipes:
         pipe.vae_scale_factor_spatial = 8  # some work it out without the VAE's patch size

@@ -23,10 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         set_up_process()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
-    add_commands(parser, __name__, COMMANDS)
-    arguments = parser.parse_args(argv)
-
+    add_commands(parser, __name__, COMMANDS, sys.argv[1:] if argv is None else argv)
+    arguments = argparse.Namespace(command=parser)
     try:
+        parser.parse_args(argv, arguments)
         with showing_remarks(arguments.command):
             return arguments.run(arguments) or 0
     except (InputError, DivergenceError, StoppedError, OSError) as error:

@@ -1,7 +1,6 @@
 """Judge a folder of generated videos with MEV-Eval."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +11,7 @@ from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_f
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
-    from mev_wan.evaluation.protocol.records import Record
-    from mev_wan.evaluation.protocol.videos import Match, Unmatched
+    from mev_wan.evaluation.protocol.videos import Unmatched
     from mev_wan.vlm import VisionLanguageModel
 
 JUDGES = f"pixel (for the toy world), {SPECS}"
@@ -32,12 +30,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
     from mev_wan.evaluation.protocol.records import read_records
-    from mev_wan.evaluation.protocol.videos import UNMATCHED
+    from mev_wan.evaluation.protocol.videos import UNMATCHED, match_videos
     from mev_wan.evaluation.results.summary import summarise
     from mev_wan.files.stored import write_stored
 
     limits = ask_options(arguments)
-    matches, unmatched = matches_in(arguments.videos, read_records(arguments.records))
+    matches, unmatched = match_videos(arguments.videos, read_records(arguments.records), required=True)
     prompts = read_prompts([match.record for match in matches], arguments)
     jobs = [Job(match.video, prompt, match.seed) for match, prompt in zip(matches, prompts, strict=True)]
     judge = judge_from(arguments)
@@ -52,15 +50,6 @@ def run(arguments: Namespace) -> int:
     results = judge_videos(jobs, judge, arguments.out, overwrite=arguments.overwrite, **limits)
     write_stored(listing, unmatched)
     return show_summary(summarise(results), arguments.out)
-
-
-def matches_in(folder: Path, records: Sequence["Record"]) -> tuple[list["Match"], "Unmatched"]:
-    from mev_wan.evaluation.protocol.videos import match_videos
-
-    matches, unmatched = match_videos(folder, records)
-    if not matches:
-        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
-    return matches, unmatched
 
 
 def show_unmatched(unmatched: "Unmatched", listing: Path | None) -> None:

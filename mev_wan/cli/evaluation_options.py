@@ -22,7 +22,7 @@ def add_subcommands(parser: ArgumentParser, **runs: Callable[[Namespace], int | 
     commands, parsers = parser.add_subparsers(required=True, metavar="COMMAND"), []
     for name, run in runs.items():
         parsers.append(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
-        parsers[-1].set_defaults(run=run)
+        parsers[-1].set_defaults(run=run, command=parsers[-1])
     return parsers
 
 

@@ -1,19 +1,69 @@
 """Options that several commands share."""
 
-from argparse import REMAINDER, Action, ArgumentParser, Namespace
+import re
+from argparse import REMAINDER, Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+from mev_wan.errors import InputError
+
+if TYPE_CHECKING:
+    from mev_wan.options import Declared
+
+# Someone who repeats one of these wants both values. For other flags the last one wins, as is usual.
+_LOOK_REPEATABLE = {
+    "seed",
+    "redo",
+    "caption",
+    "image",
+    "last_image",
+    "video",
+    "adapter",
+    "transformer",
+    "transformer_2",
+}
 
 
-def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
-    """Each name is a module of `package`, with `add_arguments` and, unless it has commands of its own, `run`."""
+def add_commands(
+    parser: ArgumentParser, package: str, names: Sequence[str], words: Sequence[str] | None = None
+) -> None:
+    """Each name is a module of `package`, with `add_arguments` and, unless it has commands of its own, `run`.
+
+    Given the command line's `words`, only the command that they name gets its arguments, which may take imports.
+    """
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in names:
         command = import_module(f"{package}.{name.replace('-', '_')}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=getattr(command, "run", None), command=subparser)
-        command.add_arguments(subparser)
+        if words is None or name in words[:1]:
+            command.add_arguments(subparser)
+
+
+def add_options(parser: ArgumentParser, declared: "Declared") -> None:
+    """A flag for each of the library's options. One that is not given is None, and the library checks the others."""
+    for key, field in declared.items():
+        flag, kinds = f"--{(field.title or key).replace('_', '-')}", (field.annotation, *get_args(field.annotation))
+        choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+        text = re.sub(r"`(\w+)`", lambda keyword: f"--{keyword[1].replace('_', '-')}", str(field.description))
+        if bool in kinds:
+            parser.add_argument(flag, dest=key, action=BooleanOptionalAction, help=text)
+        else:
+            placeholder = (field.examples or [None])[0] or "|".join(choices) or None
+            action = "append" if get_origin(field.annotation) is list else _Once if key in _LOOK_REPEATABLE else "store"
+            parser.add_argument(flag, dest=key, action=action, metavar=placeholder, help=text)
+
+
+def given_options(arguments: Namespace, declared: "Declared") -> dict[str, Any]:
+    return {key: value for key in declared if (value := getattr(arguments, key, None)) is not None}
+
+
+class _Once(Action):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            raise InputError(f"{flag} takes one value, and is given {getattr(namespace, self.dest)} and {value}")
+        setattr(namespace, self.dest, value)
 
 
 def add_model_options(parser: ArgumentParser, frames_help: str) -> None:

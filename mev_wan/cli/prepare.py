@@ -74,12 +74,14 @@ def run(arguments: Namespace) -> None:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InputError(f"{arguments.out}: not a folder")
     model = find_model(arguments.model)
-    settings = model.sampling.replace(height=arguments.height, width=arguments.width, num_frames=arguments.num_frames)
+    settings = model.info.sampling.replace(
+        height=arguments.height, width=arguments.width, num_frames=arguments.num_frames
+    )
     buckets = _buckets(arguments, settings)
-    buckets.check(model.grid)
+    buckets.check(model.info.grid)
     paper = has_paper_groups(arguments.out) if arguments.paper is None else arguments.paper
     if not paper and not arguments.lengths:
-        buckets = buckets.with_shorter_lengths(model.grid.frame_stride)
+        buckets = buckets.with_shorter_lengths(model.info.grid.frame_stride)
     min_events, max_events = (2, 5) if paper else (1, MAX_EVENTS)
     plan = plan_groups(
         find_annotations(arguments.annotations, arguments.revision),

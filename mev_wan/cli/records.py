@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_prompt_options, add_subcommands, read_prompts, show_list
-from mev_wan.cli.generate import add_generation_options, options_from, print_path
+from mev_wan.cli.generate import showing_progress
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
+from mev_wan.cli.options import add_options, given_options
 from mev_wan.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ MAX_DRAWS = 1_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    from mev_wan.generation.options import SHARED
+
     draw, generate, export, collect = add_subcommands(
         parser, draw=_draw, generate=_generate, export=_export, collect=_collect
     )
@@ -33,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         add_prompt_options(subparser)
         subparser.add_argument("--out", required=True, type=Path, metavar="DIR")
         subparser.add_argument("--seeds", type=int, nargs="+", metavar="N", help="default: each record's draws, or 0")
-    add_generation_options(generate)
+    add_options(generate, SHARED)
     generate.set_defaults(resume=True)
     export.add_argument("--num-frames", type=int, default=81, help="12n − 3 (default: 81)")
     export.add_argument("--config", type=Path, metavar="FILE", help="LongLive's own YAML, to complete each run's")
@@ -92,11 +95,13 @@ def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
     from mev_wan.evaluation.protocol.videos import plan_videos
     from mev_wan.generation.generate import run_jobs
+    from mev_wan.generation.options import SHARED, generation_options
 
-    options = options_from(arguments)
+    options = generation_options(given_options(arguments, SHARED) | {"distributed": True})
     jobs = plan_videos(_seeded_prompts(arguments), arguments.out, options)
     show_seen(jobs)
-    run_jobs(jobs, options, print_path)
+    with showing_progress() as progress:
+        run_jobs(jobs, options, progress)
 
 
 def _export(arguments: Namespace) -> None:

@@ -104,7 +104,10 @@ def compare_with_stock(model: ModelFolder, device: torch.device, dtype: torch.dt
 
 def _stock_text(loader: PartLoader, prompts: list[str]) -> tuple[Tensor, Tensor]:
     pipe = loader.load(WanPipeline, "tokenizer", "text_encoder")
-    options = {"do_classifier_free_guidance": False, "max_sequence_length": loader.model.sampling.max_sequence_length}
+    options = {
+        "do_classifier_free_guidance": False,
+        "max_sequence_length": loader.model.info.sampling.max_sequence_length,
+    }
     text = pipe.encode_prompt(prompts, **options)[0]
     with pipe.text_encoder.encoder.embed_tokens.register_forward_hook(lambda _, __, rows: nudged(rows)):
         return text, pipe.encode_prompt(prompts, **options)[0]
@@ -133,7 +136,7 @@ def _stored_rows(model: ModelFolder, tokens: list[int]) -> Tensor:
 
 def _check_step(loader: PartLoader, part: str, text: Tensor) -> StockCheck:
     """The change that one step makes, on three latent frames of 6×8 tokens. Guidance would multiply the noise."""
-    grid, config = loader.model.grid, loader.model.config(part)
+    grid, config = loader.model.info.grid, loader.model.config(part)
     shape = len(text), config["in_channels"], 3, 6 * config["patch_size"][1], 8 * config["patch_size"][2]
     start = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(loader.device, loader.dtype)
     size = {"num_frames": 2 * grid.frame_stride + 1, "height": 6 * grid.height_step, "width": 8 * grid.width_step}
@@ -150,7 +153,7 @@ def _check_step(loader: PartLoader, part: str, text: Tensor) -> StockCheck:
 
 def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
     """On a clip that takes two pieces to decode. Of stock's pipelines, video-to-video is the one that encodes."""
-    vae, grid = loader.load(WanPipeline, "vae").vae, loader.model.grid
+    vae, grid = loader.load(WanPipeline, "vae").vae, loader.model.info.grid
     stock = WanVideoToVideoPipeline(None, None, None, vae, FlowMatchEulerDiscreteScheduler())
     stock.vae_scale_factor_spatial = vae.config.scale_factor_spatial  # it would overlook Wan2.2's patches
     stock.scheduler.set_timesteps(sigmas=[0.0], device=loader.device)  # so that it adds no noise

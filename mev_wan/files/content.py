@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 Sources = dict[str, str]
@@ -23,6 +24,17 @@ def hash_stream(file: io.RawIOBase | io.BufferedIOBase) -> str:
 def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hash_stream(file)
+
+
+def hash_weights(path: Path) -> str:
+    """`hash_file`, for a large file that is named again and again. It is read again if it has been written since."""
+    status = path.stat()
+    return _hash_version(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _hash_version(path: Path, *_version: int) -> str:
+    return hash_file(path)
 
 
 def hash_text(text: str) -> str:

@@ -10,7 +10,8 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from mev_wan.errors import InputError, located
 from mev_wan.generation import memory
-from mev_wan.generation.plan import Runtime, Setup, VideoJob
+from mev_wan.generation.options import Runtime, Setup
+from mev_wan.generation.plan import VideoJob
 from mev_wan.models.adapters.settings import WEIGHTS, find_adapter
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.offload import place_pipeline
@@ -32,22 +33,23 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
     its hooks need."""
     model, device = setup.model_folder(), pick_device(runtime.device)
     dtype = working_dtype(device) if setup.dtype is None else getattr(torch, setup.dtype)
-    settings = model.sampling if largest is None else largest.workload
+    settings = model.info.sampling if largest is None else largest.request.denoised
     files = [Path(lora.path) for lora in setup.loras]
-    adapter = None if setup.adapter in (None, "none") else find_adapter(str(setup.adapter))[0]
+    adapter = None if setup.adapter in (None, "none") else str(setup.adapter)
     model.fetch()
     if largest is not None and runtime.memory_check:
         with located(largest.place):
             memory.check_memory(model, settings, dtype, device)
-    offload = runtime.offload or "none"
+    offload: str = runtime.offload or "none"
     if runtime.offload is None and device.type == "cuda":
-        extra = sum(path.stat().st_size for path in (*files, *([adapter / WEIGHTS] if adapter else [])))
+        extra = sum(
+            path.stat().st_size for path in (*files, *([find_adapter(adapter)[0] / WEIGHTS] if adapter else []))
+        )
         offload = memory.choose_offload(model, settings, dtype, memory.free_on_gpu(device), extra)
         if offload != "none":
-            logger.warning("Using --offload %s, to fit in the free memory of %s", offload, device)
+            logger.warning('Using `offload="%s"`, to fit in the free memory of %s', offload, device)
 
     pipe = _load(model, dtype)
-    pipe.flat |= setup.flat
     if adapter is not None:
         pipe.load_event_adapter(adapter, setup.allow_other_base)
     for low_noise, expert in ((False, pipe.transformer), (True, pipe.transformer_2)):
@@ -55,11 +57,8 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
             for name, lora in own.items():
                 pipe.load_lora_weights(Path(lora.path), name, load_into_transformer_2=low_noise)
             expert.set_adapters(list(own), [lora.scale for lora in own.values()])
-            expert.style_offsets.follow(expert)
-    if setup.vae_tiling:
-        pipe.vae.enable_tiling()
     group = _context_group(device) if runtime.context_parallel else None
-    for transformer in filter(None, (pipe.transformer, pipe.transformer_2)):
+    for transformer in pipe.experts:
         if group is not None:
             transformer.enable_context_parallel(group)
         accelerate(transformer, runtime.compile, runtime.attention_backend, device)
@@ -79,9 +78,7 @@ def _load(model: ModelFolder, dtype: torch.dtype, **components: Any) -> MEVWanPi
     """The VAE is always float32, as Wan asks, and UMT5 overflows in float16."""
     text = torch.bfloat16 if dtype == torch.float16 else dtype
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32, "text_encoder": text}
-    if model.transformer_file is not None:
-        components["transformer"] = model.transformer_file
-    return MEVWanPipeline.from_pretrained(model.name, dtype=dtypes, **components)
+    return MEVWanPipeline.from_pretrained(model, dtype=dtypes, **components)
 
 
 def accelerate(

@@ -52,22 +52,22 @@ def check_memory(model: ModelFolder, settings: Sampling, dtype: torch.dtype, dev
         raise InputError(f"loading {model.name} takes at least {_size(loading)} of RAM, and {_size(ram)} is free")
     free = free_on_gpu(device) if device.type == "cuda" else ram - loading
     if (need := activation_bytes(model, settings, dtype)) > free:
-        grid, share = model.grid, free / (HEADROOM * need)
+        grid, share = model.info.grid, free / (HEADROOM * need)
         frames = int(share * grid.latent_frames(settings.num_frames) - 1) * grid.frame_stride + 1
         height, width = (
             max(1, int(size * math.sqrt(share) / step)) * step
             for size, step in ((settings.height, grid.height_step), (settings.width, grid.width_step))
         )
-        shorter = f"--num-frames {frames}; or " if frames > 1 else ""
+        shorter = f"`num_frames={frames}`; or " if frames > 1 else ""
         raise InputError(
             f"{_shape(settings)} need at least {_size(need)} of memory on {device}, and {_size(free)} is free. "
-            f"What should fit: {shorter}--height {height} --width {width}"
+            f"What should fit: {shorter}`height={height}` `width={width}`"
         )
 
 
 def activation_bytes(model: ModelFolder, settings: Sampling, dtype: torch.dtype) -> int:
     """The least that a pass holds: four tensors of the model's width, and the feed-forward layer's hidden one."""
-    grid, config = model.grid, model.config("transformer")
+    grid, config = model.info.grid, model.config("transformer")
     patches = (settings.height // grid.height_step) * (settings.width // grid.width_step)
     channels = 4 * config["num_attention_heads"] * config["attention_head_dim"] + config["ffn_dim"]
     return grid.latent_frames(settings.num_frames) * patches * channels * dtype.itemsize
@@ -75,7 +75,7 @@ def activation_bytes(model: ModelFolder, settings: Sampling, dtype: torch.dtype)
 
 def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_converted: bool = False) -> int:
     """A component's size once loaded. Weights already stored in `dtype` stay mapped from their file and need no RAM."""
-    single = model.transformer_file if part == "transformer" else None
+    single = model.files.get(part)
     if single and single.suffix == ".gguf":
         return single.stat().st_size
     stored_as = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}[dtype]
@@ -99,8 +99,8 @@ def plain_out_of_memory(largest: Sampling) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise InputError(
-            f"out of memory, in a run of up to {_shape(largest)}. Try --offload group on a GPU, "
-            "fewer frames or a smaller size; --resume keeps the videos that are done"
+            f'out of memory, in a run of up to {_shape(largest)}. Try `offload="group"` on a GPU, '
+            "fewer frames or a smaller size; `resume=True` keeps the videos that are done"
         ) from None
 
 

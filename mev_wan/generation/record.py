@@ -7,11 +7,11 @@ from importlib.metadata import version
 from operator import not_
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from zlib import crc32
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
@@ -20,14 +20,18 @@ from mev_wan.files.content import Sources, first_change, hash_file
 from mev_wan.files.documents import load_json
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
-from mev_wan.generation.plan import Planner, Setup, VideoJob
+from mev_wan.generation.options import Setup
+from mev_wan.generation.plan import Planner, VideoJob
 from mev_wan.models.few_steps import recognise
+from mev_wan.models.folder import EXPERTS
 from mev_wan.models.given import Given
 from mev_wan.models.sampling import Sampling
+from mev_wan.options import pick
 from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
 from mev_wan.timeline.subtitles import is_as_written, webvtt
 
 SEEN_IN_TRAINING = "seen_in_training"
+FIRST_NANO_ADAPTER = "nano-v1"  # records may name it, though it is no longer shipped
 _STEP_SETTINGS = ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2")
 
 
@@ -48,92 +52,77 @@ class VideoRecord(Setup):
     settings: Sampling
     seed: int
     negative_prompt: str = ""
-    given: Given | None = Field(default=None, exclude_if=not_)
+    given: Annotated[dict[str, Any], AfterValidator(lambda given: Given(**given).supplied)] = Field({}, exclude_if=not_)
     made_from: Sources | None = None  # None in a record that does not know
     method: dict[str, Any]
     cut_short: list[CutShort]
     checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
 
-    @model_validator(mode="before")
-    @classmethod
-    def _name_the_first_shipped_adapter(cls, saved: Any) -> Any:
-        """Records without hashes were made when "nano" named it."""
-        first = isinstance(saved, dict) and saved.get("adapter") == "nano" and saved.get("made_from") is None
-        return saved | {"adapter": "nano-v1"} if first else saved
-
     @classmethod
     def of(cls, job: VideoJob, method: dict[str, Any], cut_short: Sequence[Any] = ()) -> "VideoRecord":
         if taken := sorted(job.extra.keys() & cls.model_fields.keys()):
             raise ValueError(f"{taken[0]} is one of the record's own keys")
-        timeline, settings, seed, given = job.request
-        request = {"timeline": timeline.to_dict(), "seed": seed, "negative_prompt": settings.negative_prompt}
-        request["settings"] = settings.replace(negative_prompt="")
-        request["given"] = given
+        settings, (timeline,) = job.request.settings.sampling, job.request.timelines
+        request = {"timeline": timeline.to_dict(), "seed": job.seed, "negative_prompt": settings.negative_prompt}
+        request |= {"settings": settings.replace(negative_prompt=""), "given": job.request.given.supplied}
         cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
         made = {SIDECAR_KEY: version("mev-wan"), "made_from": job.made_from, "method": method, "cut_short": cut}
         record = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
         return record.model_copy(update={"checksum": _checksum(job.target, json.loads(record.model_dump_json()))})
 
-    @field_serializer("given")
-    def _by_name(self, given: Given | None) -> dict[str, Any] | None:
-        return None if given is None else {key: value for key, value in given._asdict().items() if value is not None}
-
     @property
     def setup(self) -> Setup:
         tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder may have had to
-        return Setup(**{key: getattr(self, key) for key in Setup.model_fields}).replace(vae_tiling=tiled)
+        adapter = "nano" if self.adapter == FIRST_NANO_ADAPTER else self.adapter
+        return Setup.model_validate(pick(Setup, dict(self)) | {"vae_tiling": tiled, "adapter": adapter})
 
-    def request(self, planner: Planner) -> dict[str, Any]:
-        """The keywords for `planner.job` that ask for this video again."""
-        extra = dict(self.model_extra or {})
+    def asked(self, planner: Planner) -> dict[str, Any]:
+        """The options that ask for this video again."""
+        extra, adapter = dict(self.model_extra or {}), planner.model.adapter
         if planner.setup.adapter != self.adapter:  # MEV-Eval's mark is true of one adapter only
             extra.pop(SEEN_IN_TRAINING, None)
-            if planner.adapter and planner.adapter.was_trained_on(str(extra.get("uuid"))):
+            if adapter and adapter.was_trained_on(str(extra.get("uuid"))):
                 extra[SEEN_IN_TRAINING] = True
-        request = {"seed": self.seed, "negative_prompt": self.negative_prompt, "num_frames": self.settings.num_frames}
-        defaults = self.settings
-        if _named_schedule(self) != _named_schedule(planner.setup):  # the recorded steps do not suit these weights
-            defaults = defaults.model_copy(update={key: getattr(planner.defaults, key) for key in _STEP_SETTINGS})
-        return request | {"defaults": defaults, "extra": extra, "given": self.given}
+        return self.given | {"seed": self.seed, "num_frames": self.settings.num_frames, "extra": extra}
+
+    def defaults(self, planner: Planner) -> Sampling:
+        """The recorded settings. Where the planner's weights are distilled differently, the steps are theirs."""
+        settings = self.settings.replace(negative_prompt=self.negative_prompt)
+        if _schedules(self) == _schedules(planner.setup):
+            return settings
+        return settings.model_copy(update={key: getattr(planner.model.defaults, key) for key in _STEP_SETTINGS})
 
     def changed_source(self, job: VideoJob) -> str | None:
         """Which of the files that `job` takes from the recorded place has changed, if any has."""
-        places = {"model": self.model == job.setup.model, "adapter": self.adapter == job.setup.adapter}
-        places["transformer"] = self.transformer == job.setup.transformer
-        files = job.request.given.files if job.request.given else {}
-        places |= {name: file == files.get(name) for name, file in (self.given or Given()).files.items()}
+        if self.made_from is None:  # such a record is older than today's adapter for nano
+            return "adapter" if self.setup.adapter == job.setup.adapter == "nano" else None
+        names = ("model", "adapter", *EXPERTS)
+        places = {name: getattr(self.setup, name) == getattr(job.setup, name) for name in names}
+        places |= {name: file == self.given.get(name) for name, file in job.request.given.files.items()}
         paths = zip(self.loras, job.setup.loras, strict=False)
         places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
-        recorded = {name: value for name, value in (self.made_from or {}).items() if places.get(name)}
+        recorded = {name: value for name, value in self.made_from.items() if places.get(name)}
         return first_change(recorded, {name: job.made_from.get(name) for name in recorded})
 
     def differs_from(self, job: VideoJob) -> str | None:
         """Why this video is not the one that `job` asks for, if it is not."""
-        recorded, asked = self._choices(job.stored_shift), VideoRecord.of(job, self.method)._choices(job.stored_shift)
-        if self.made_from is not None:
-            recorded, asked = recorded | self.made_from, asked | job.made_from
-        elif self.loras != job.setup.loras or _changed_since(job.target, self):
-            return "its weights may have changed since it was made"
+        if self.made_from is None:
+            return "its record has no hashes of the weights, which may have changed"
+        recorded, asked = self._choices(), VideoRecord.of(job, self.method)._choices()
         key = first_change({key: recorded.get(key) for key in asked}, asked)
         return key and f"its {key} is not what is asked for now"
 
-    def _choices(self, stored_shift: float) -> dict[str, Any]:
+    def _choices(self) -> dict[str, Any]:
+        """Files count by their content, and not by their names."""
         ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
-        settings = dict(self.settings.replace(shift=self.settings.shift or stored_shift))
         scales = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
-        return settings | {key: value for key, value in self if key not in ignored} | scales
+        return dict(self.settings) | self.model_dump(mode="json", exclude=ignored) | scales | (self.made_from or {})
 
 
-def _named_schedule(setup: Setup) -> dict[str, Any]:
+def _schedules(setup: Setup) -> set[str]:
     """By names alone, since a record's model may no longer be there."""
-    return setup.lora_schedule or recognise(setup.transformer or setup.model)
-
-
-def _changed_since(video: Path, record: VideoRecord) -> bool:
-    """For a record without hashes, by the dates of the local files that it names."""
-    places = [Path(name) for name in (record.model, record.adapter, *(lora.path for lora in record.loras)) if name]
-    files = [file for place in places if place.is_absolute() for file in (place, *place.rglob("*.safetensors"))]
-    return any(file.is_file() and file.stat().st_mtime > video.stat().st_mtime for file in files)
+    found = (recognise(setup.transformer or setup.model), *(lora.schedule for lora in setup.loras))
+    return {each.schedule for each in found if each and each.published}
 
 
 def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | None:
@@ -149,7 +138,7 @@ def video_path(record: Path) -> Path:
     """The video that a record lies beside."""
     video = record.with_name(record.stem.removesuffix(".mp4") + ".mp4")
     if not video.is_file():
-        raise InputError(f"{record}: there is no {video.name} beside it; name the take with --video")
+        raise InputError(f"{record}: there is no {video.name} beside it; name the video with `video`")
     return video
 
 
@@ -165,13 +154,13 @@ def still_to_make(jobs: Sequence[VideoJob], overwrite: bool = False, resume: boo
         if job.target.is_dir():
             raise InputError(f"{job.target}: it is a folder")
         if job.target.exists():
-            fault = "it exists; pass --overwrite to replace it, or --resume to keep what is done"
+            fault = "it exists; pass `overwrite=True` to replace it, or `resume=True` to keep what is done"
             if resume:
                 record = read_record(path) if path.exists() else None
                 cause = record.differs_from(job) if record else "no record says how it was made"
                 if cause is None:
                     continue
-                fault = f"{cause}; add --overwrite to replace it"
+                fault = f"{cause}; add `overwrite=True` to replace it"
             if not overwrite:
                 raise InputError(f"{job.target}: {fault}")
         left.append(job._replace(replace=overwrite))
@@ -199,7 +188,7 @@ def claimed(job: VideoJob) -> Iterator[None]:
 
 def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], method: Callable[[], Any], cut: Sequence[Any]) -> None:
     """The video takes its name last, so one that exists is whole and has its own record and subtitles."""
-    timeline, settings = job.request.timeline, job.request.settings
+    (timeline,), settings = job.request.timelines, job.request.settings.sampling
     events = timeline.scaled_to(settings.num_frames / settings.fps).events
     with atomic_path(job.target, durable=True) as draft:
         with located(job.target):

@@ -1,10 +1,8 @@
-"""Running checked jobs: denoise them in batches, decode, and write each video with its record."""
+"""Running checked jobs: make the videos in batches, and write each one with its record."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,97 +10,93 @@ import torch
 
 from mev_wan.generation.load import load_setup
 from mev_wan.generation.memory import plain_out_of_memory
-from mev_wan.generation.plan import Runtime, Setup, VideoJob
+from mev_wan.generation.options import Runtime, Setup
+from mev_wan.generation.plan import VideoJob
 from mev_wan.generation.record import check_writable, claimed, write_outputs
-from mev_wan.models.sampling import Request, Sampling
-from mev_wan.models.vae import choose_decoder
+from mev_wan.models.request import Request, plan_request
+from mev_wan.models.wan.denoising import LoopOptions
 from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.progress import track
+from mev_wan.models.wan.videos import Videos
+from mev_wan.progress import Progress, track
+from mev_wan.timeline import Timeline
 
 BATCH_PIXELS = 2**21  # many toy videos, or one real one
 MAX_BATCH = 64
 
 
-def make_videos(jobs: Sequence[VideoJob], runtime: Runtime | None = None) -> Iterator[Path]:
-    """Yield each video once it is written. The model loads once for each setup."""
-    runtime = runtime or Runtime()
+def make_videos(
+    jobs: Sequence[VideoJob], runtime: Runtime, loaded: MEVWanPipeline | None, progress: Callable[[Progress], object]
+) -> None:
+    """With the `loaded` pipeline, or else loading the model once for each setup."""
     check_writable({job.target.parent for job in jobs})
     groups: dict[Setup, list[VideoJob]] = {}
     for job in jobs:
         groups.setdefault(job.setup, []).append(job)
+    done, total = 0, sum(job.request.settings.sampling.num_inference_steps for job in jobs)
+
+    def step_done() -> None:
+        nonlocal done
+        progress(Progress("denoising", done := done + len(batch), total))
+
     for number, (setup, group) in enumerate(groups.items()):
-        if number:
-            gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
-        largest = max(group, key=lambda job: job.workload.pixels)
-        with plain_out_of_memory(largest.workload):
-            yield from _make_with(load_setup(setup, runtime, largest), group, runtime)
+        pipe, largest = loaded, max(group, key=lambda job: job.request.denoised.pixels)
+        with plain_out_of_memory(largest.request.denoised):
+            if pipe is None:
+                if number:
+                    gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
+                progress(Progress("loading", done, total))
+                pipe = load_setup(setup, runtime, largest)
+            for indices in batches([job.request for job in group], MAX_BATCH if runtime.batch else 1):
+                batch = [group[index] for index in indices]
+                for job in _make_batch(pipe, batch, runtime, step_done):
+                    progress(Progress("written", done, total, job.target, _summary(job)))
 
 
-def _make_with(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], runtime: Runtime) -> Iterator[Path]:
-    options = {"self_attention": jobs[0].setup.self_attention, "preset": jobs[0].setup.preset}
-    for indices in track(batches([job.request for job in jobs], MAX_BATCH if runtime.batch else 1), "Generating"):
-        batch = [jobs[index] for index in indices]
-        own = [] if runtime.context_parallel and torch.distributed.get_rank() else batch  # the first rank writes
-        with ExitStack() as stack:
-            for job in own:
-                stack.enter_context(claimed(job))
-            output = denoise(pipe, [job.request for job in batch], labels=[job.place for job in batch], **options)
-            if own:
-                _write(pipe, own, output)
-        pipe.maybe_free_model_hooks()  # an offloaded VAE leaves the card
-        yield from (job.target for job in own)
+def _make_batch(
+    pipe: MEVWanPipeline, batch: Sequence[VideoJob], runtime: Runtime, step_done: Callable[[], None]
+) -> Sequence[VideoJob]:
+    """Returns the jobs that this rank has written: of ranks that make a video together, the first writes it."""
+    own = [] if runtime.context_parallel and torch.distributed.get_rank() else batch
+    with ExitStack() as stack:
+        for job in own:
+            stack.enter_context(claimed(job))
+        requests, seeds = [job.request for job in batch], [job.seed for job in batch]
+        videos = _videos(pipe, requests, seeds, labels=[job.place for job in batch], step_done=step_done)
+        for job, pieces, cut in zip(own, videos.each(), videos.cut_short, strict=False):
+            write_outputs(job, pieces, lambda: videos.method, cut)
+    return own
 
 
-def _write(pipe: MEVWanPipeline, jobs: Sequence[VideoJob], output: Any) -> None:
-    decoder = choose_decoder(pipe.vae)
-    for job, pieces, cut in zip(jobs, output.pieces(decoder), output.cut_short or [[]] * len(jobs), strict=True):
-        with ThreadPoolExecutor(1) as thread:
-            write_outputs(job, one_ahead(pieces, thread), lambda: output.method | decoder.describe(), cut)
+def _summary(job: VideoJob) -> str:
+    sampling = job.request.settings.sampling
+    size = f"{sampling.num_frames} frames of {sampling.height}×{sampling.width} at {sampling.fps:g} a second"
+    steps = f"steps {sampling.num_inference_steps}" + (f" ({sampling.sampler})" if sampling.sampler else "")
+    shift = "" if sampling.timesteps else f", shift {sampling.shift:g}"
+    return f"seed {job.seed}, {size}, {steps}, guidance {sampling.guidance_scale:g}{shift}, adapter {job.setup.adapter}"
 
 
-def one_ahead(pieces: Iterator[np.ndarray], decoder: ThreadPoolExecutor) -> Iterator[np.ndarray]:
-    """Decode the next piece while this one is being written."""
-    coming = decoder.submit(next, pieces, None)
-    while (piece := coming.result()) is not None:
-        coming = decoder.submit(next, pieces, None)
-        yield piece
-
-
-def denoise(pipe: MEVWanPipeline, batch: Sequence[Request], **options: Any) -> Any:
-    """The pipeline's output, as latents, for requests that share their settings."""
-    pipe.set_progress_bar_config(desc="Denoising", leave=False)
-    _, settings, _, given = batch[0]
-    options |= given._asdict() if given else {}
-    return pipe(
-        [request.timeline for request in batch],
-        generator=[torch.Generator().manual_seed(request.seed) for request in batch],
-        sampling=settings,
-        num_frames=settings.num_frames,
-        output_type="latent",
-        **options,
-    )
+def _videos(pipe: MEVWanPipeline, requests: Sequence[Request], seeds: Sequence[int], **options: Any) -> Videos:
+    together = requests[0]._replace(prompts=tuple(request.prompts[0] for request in requests))
+    return Videos(pipe, together, LoopOptions([torch.Generator().manual_seed(seed) for seed in seeds]), **options)
 
 
 def sample_frames(
-    pipe: MEVWanPipeline, requests: Sequence[Request], title: str = "Generating", **options: Any
+    pipe: MEVWanPipeline, asked: Sequence[tuple[Timeline, Mapping[str, Any]]], title: str = "Generating"
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each request's index and its uint8 [T,H,W,3] frames, with no files. `options` go to the pipeline."""
+    """For timelines, each with its `seed` and other options, the index and the uint8 [T,H,W,3] frames of each."""
+    requests = [plan_request(pipe.info, [timeline], options) for timeline, options in asked]
     for indices in track(batches(requests), title):
-        videos = denoise(pipe, [requests[index] for index in indices], **options).pieces(choose_decoder(pipe.vae))
-        yield from ((index, np.concatenate(list(video))) for index, video in zip(indices, videos, strict=True))
-        pipe.maybe_free_model_hooks()
+        videos = _videos(pipe, [requests[index] for index in indices], [asked[index][1]["seed"] for index in indices])
+        yield from ((index, np.concatenate(list(video))) for index, video in zip(indices, videos.each(), strict=True))
 
 
 def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int]]:
     """The indices of the requests that can be denoised together."""
-    alike: dict[Sampling, list[int]] = {}
-    found = []
+    alike: dict[object, list[int]] = {}
     for index, request in enumerate(requests):
-        if request.given is None:
-            alike.setdefault(request.settings, []).append(index)
-        else:
-            found.append([index])
-    for settings, indices in alike.items():
-        size = min(most, max(1, BATCH_PIXELS // settings.pixels))
+        alike.setdefault(index if request.given.supplied else request.settings, []).append(index)
+    found = []
+    for indices in alike.values():
+        size = min(most, max(1, BATCH_PIXELS // requests[indices[0]].settings.sampling.pixels))
         found += [indices[first : first + size] for first in range(0, len(indices), size)]
     return found

@@ -1,8 +1,9 @@
 """A Wan model in diffusers' layout: finding it, and reading what it says of itself without loading any weights."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,18 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from tokenizers import Tokenizer
 
 from mev_wan.errors import InputError
-from mev_wan.files.content import hash_file, hash_model_files, hash_value
+from mev_wan.files.content import Sources, hash_file, hash_model_files, hash_value
 from mev_wan.files.stored import open_tensors, read_stored
-from mev_wan.models.few_steps import CAUSAL, recognise
-from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, makers_advice, shift_of
-from mev_wan.models.vocabulary import readable_advice
+from mev_wan.models.few_steps import CAUSAL, Distilled, recognise
+from mev_wan.models.samplers import stored_shift
+from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, recommended_settings
+from mev_wan.models.settings import ModelInfo
+from mev_wan.models.vocabulary import within_vocabulary
 
 NANO = Path(__file__).parent / "nano"
 ENCODERS = ("vae", "text_encoder", "tokenizer")
-COMPONENTS = (*ENCODERS, "transformer", "transformer_2", "image_encoder", "image_processor")
+EXPERTS = ("transformer", "transformer_2")  # Wan2.2's A14B has one for high noise, then one for low
+COMPONENTS = (*ENCODERS, *EXPERTS, "image_encoder", "image_processor")
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
@@ -28,7 +32,7 @@ class ModelFolder:
     name: str  # "nano", a Hub repo, or an absolute path
     path: Path
     hub_options: dict[str, Any] | None = None  # None for a local model
-    transformer_file: Path | None = None  # a checkpoint in one file, in the place of the folder's transformer
+    files: Mapping[str, Path] = field(default_factory=dict)  # checkpoints in one file, by the component they replace
 
     @classmethod
     def find(cls, name: str | Path, **hub_options: Any) -> "ModelFolder":
@@ -52,9 +56,18 @@ class ModelFolder:
             raise InputError(f"model {name}: its transformer is a {kind}, not a WanTransformer3DModel")
         return folder
 
+    def with_files(self, **files: str | Path | None) -> "ModelFolder":
+        """With checkpoints in one file in the place of its `transformer` or its `transformer_2`."""
+        found = {part: Path(file).expanduser().absolute() for part, file in files.items() if file is not None}
+        for part, file in found.items():
+            if part == "transformer_2" and self.config("").get("boundary_ratio") is None:
+                raise InputError(f"`transformer_2` is for Wan2.2's second expert, and {self.name} has one transformer")
+            check_transformer_file(file)
+        return replace(self, files=found)
+
     def fetch(self, components: Sequence[str] = COMPONENTS) -> Path:
         """The folder, with these components' files in it and whole. Pickled weights are never fetched."""
-        components = [part for part in components if part != "transformer" or self.transformer_file is None]
+        components = [part for part in components if part not in self.files]
         if self.hub_options is not None:
             kinds = ("json", "safetensors", "model")  # the last is a SentencePiece vocabulary
             download(
@@ -82,53 +95,43 @@ class ModelFolder:
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: cannot be read ({error})") from None
 
-    @property
-    def stored(self) -> SamplingFile:
+    @cached_property
+    def info(self) -> ModelInfo:
+        index, transformer, scheduler = map(self.config, ("", "transformer", "scheduler"))
+        shift = stored_shift(scheduler, scheduler.get("_class_name", ""))
         if (self.path / FILENAME).exists():
-            return read_stored(self.path / FILENAME, SamplingFile)
-        is_5b = self.config("").get("expand_timesteps")  # of Wan's published models, only Wan2.2-5B has it
-        return SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24) if is_5b else Sampling())
+            stored = read_stored(self.path / FILENAME, SamplingFile)
+        elif index.get("expand_timesteps"):  # of Wan's published models, only Wan2.2-5B has it
+            stored = SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24))
+        else:
+            stored = SamplingFile(sampling=Sampling())
+        stated, recommended = stored.sampling.model_fields_set, {}
+        if "guidance_scale" not in stated:  # a file that sets the guidance is a whole recipe
+            recommended = recommended_settings(self.name, index, transformer, shift)
+            recommended = within_vocabulary(
+                {k: v for k, v in recommended.items() if k not in stated}, self._tokenizer()
+            )
+        checkpoints = [self._distilled(part) for part in EXPERTS[: 1 + (index.get("boundary_ratio") is not None)]]
+        grid = VideoGrid.from_configs(self.config("vae"), transformer)
+        return ModelInfo(self.name, index, transformer, grid, stored, recommended, shift, checkpoints)
 
-    @property
-    def advice(self) -> dict[str, Any]:
-        """The makers' settings that `sampling.json` leaves open. One that sets the guidance has its own recipe."""
-        chosen = self.stored.sampling.model_fields_set
-        if "guidance_scale" in chosen:
-            return {}
-        advice = makers_advice(self.config(""), self.config("transformer"), self.flow_shift)
-        return readable_advice({key: advice[key] for key in advice.keys() - chosen}, self._small_tokenizer())
-
-    @property
-    def sampling(self) -> Sampling:
-        """For a timeline."""
-        return self.stored.sampling.replace(**self.advice).replace(**self.schedule)
-
-    @property
-    def schedule(self) -> dict[str, Any]:
-        """A distilled model's settings, which hold with any adapter. Empty for other models."""
-        if (stored := self.stored.sampling).timesteps is not None:
-            return stored.model_dump(include={"sampler", "timesteps", "guidance_scale"})
-        if self.transformer_file is not None:
-            if (found := recognise(self.transformer_file)) and self.config("").get("boundary_ratio") is not None:
-                raise InputError(f"{self.transformer_file}: it would distil only one of two experts; use their LoRAs")
-            return found
-        if self.name != "nano-turbo" and (self.path / FILENAME).exists():
-            return {}
-        return recognise(self.name) or recognise("fastwan" * (self.config("").get("_class_name") == "WanDMDPipeline"))
+    def _distilled(self, part: str) -> Distilled | None:
+        if self.name == "nano-turbo":
+            return Distilled(self.name, "lightx2v")
+        if part not in self.files and (self.path / FILENAME).exists():
+            return None
+        found = recognise(source := self.files.get(part, self.name))
+        if found and found.published:
+            if found.schedule == "self-forcing":  # only its LoRA is run bidirectionally
+                raise InputError(f"{source}: {CAUSAL}")
+        elif part not in self.files and self.config("").get("_class_name") == "WanDMDPipeline":
+            return Distilled(self.name, "fastwan")
+        return found
 
     @property
     def merged_lora(self) -> Path | None:
         """nano-turbo is nano with this LoRA merged into it."""
         return NANO / "turbo.safetensors" if self.name == "nano-turbo" else None
-
-    @property
-    def grid(self) -> VideoGrid:
-        return VideoGrid.from_configs(self.config("vae"), self.config("transformer"))
-
-    @property
-    def flow_shift(self) -> float:
-        config = self.config("scheduler")
-        return shift_of(config, config.get("_class_name", ""))
 
     @property
     def adapter(self) -> Path | None:
@@ -138,21 +141,21 @@ class ModelFolder:
     def small_tokenizer(self) -> Tokenizer | None:
         """The tokenizer, if it is small enough to have words that it does not know."""
         self.fetch(["tokenizer"])
-        return self._small_tokenizer()
+        return self._tokenizer()
 
-    def _small_tokenizer(self) -> Tokenizer | None:
+    def _tokenizer(self) -> Tokenizer | None:
         path = self.path / "tokenizer" / "tokenizer.json"
         try:
             return Tokenizer.from_file(str(path)) if path.is_file() and path.stat().st_size < 1 << 16 else None
         except Exception as error:  # the only class that tokenizers raises
             raise InputError(f"{path}: cannot be read ({error})") from None
 
-    def identity(self) -> str:
-        """Changes whenever the weights do. A Hub repo's commit says that before anything large is downloaded."""
-        if self.hub_options is not None:
-            return f"commit {self.path.name}"
-        own = self.fingerprint(*COMPONENTS, "scheduler")
-        return own if self.merged_lora is None else hash_value([own, hash_file(self.merged_lora)])
+    @cached_property
+    def sources(self) -> Sources:
+        """Hashes that change whenever the weights do. A Hub repo's is its commit, which needs no download."""
+        own = self.fingerprint(*COMPONENTS, "scheduler") if self.hub_options is None else f"commit {self.path.name}"
+        own = own if self.merged_lora is None else hash_value([own, hash_file(self.merged_lora)])
+        return {"model": own} | {part: hash_file(file) for part, file in self.files.items()}
 
     def fingerprint(self, *components: str) -> str:
         root = self.fetch(components)

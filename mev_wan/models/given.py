@@ -4,44 +4,69 @@ This reads and checks them, with no torch and no weights. `wan/conditioning.py` 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from mev_wan.data.video.media import find_media
 from mev_wan.data.video.read import frames_at
 from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.sampling import Sampling, is_image_model
+from mev_wan.models.settings import ModelInfo
+from mev_wan.options import option
 from mev_wan.timeline import Timeline
 
 SPARE_FRAMES = 2  # by which a whole take may differ from its timeline, whose length is rounded to 4n+1
 
 
-class Given(NamedTuple):
-    """What the user supplies. Pictures are paths, PIL images or arrays, and a video is a path or its frames."""
+def _read_redo(redo: Any) -> Any:
+    if not isinstance(redo, str) or redo.isdecimal():
+        return redo
+    if span := re.fullmatch(r"\s*([\d.]+)\s*s?\s*[-–:]\s*([\d.]+)\s*s?\s*", redo):
+        return span.groups()
+    raise ValueError("must be an event's number, such as 2, or seconds, such as 1.5-3")
 
-    image: Any = None
-    last_image: Any = None
-    video: Any = None
-    redo: int | tuple[float, float] | None = None  # an event's number, from 1, or seconds
+
+class Given(BaseModel):
+    """What a video starts from. Pictures are paths, PIL images or arrays, and a video is a path or its frames."""
+
+    model_config = ConfigDict(frozen=True)
+
+    image: Any = option(None, "a picture to start from", "FILE")
+    last_image: Any = option(None, "a picture to end on, for the image models that take one", "FILE")
+    video: Any = option(None, "a clip to go on from; the timeline covers it too", "FILE")
+    redo: Annotated[int | tuple[float, float] | None, BeforeValidator(_read_redo)] = option(
+        None, "make only this event, or these seconds, of the video again", "N|START-END"
+    )
+
+    @property
+    def supplied(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+    @property
+    def pictures(self) -> list[Any]:
+        return [picture for picture in (self.image, self.last_image) if picture is not None]
 
     @property
     def files(self) -> dict[str, Any]:
         """Those of the pictures and the video that are paths, by their names."""
-        return {name: value for name, value in self._asdict().items() if isinstance(value, str | Path)}
+        return {name: value for name, value in self if isinstance(value, str | Path) and name != "redo"}
 
-    def check(self, name: str, index: Mapping[str, Any], transformer: Mapping[str, Any], trained: bool) -> None:
-        """Refuse what the model with these configs cannot take. `trained`: its adapter has learned given frames."""
-        image, last_image, video = (item is not None for item in self[:3])
+    def check(self, model: ModelInfo) -> None:
+        """Refuse what the model cannot take."""
+        image, last_image, video = (item is not None for item in (self.image, self.last_image, self.video))
+        name, transformer = model.name, model.transformer
         if image and video:
             raise InputError("give an image or a video to start from, not both")
         if self.redo is not None and not video:
-            raise InputError("redo needs the video whose span is to be made again")
+            raise InputError("`redo` needs the `video` whose span is to be made again")
         if is_image_model(transformer):
             needs_last = transformer.get("pos_embed_seq_len") is not None
             if not image or (needs_last and not last_image):
@@ -50,7 +75,7 @@ class Given(NamedTuple):
                 return
         if last_image:
             raise InputError(f"{name} takes no last image: Wan2.1-FLF2V-14B and Wan2.2-I2V-A14B do")
-        if not trained and (video or (image and not index.get("expand_timesteps"))):
+        if not model.learned_conditioning and (video or (image and not model.index.get("expand_timesteps"))):
             others = "" if video else ", and so do Wan2.2-TI2V-5B and the 14B image-to-video models"
             raise InputError(
                 f"{name} has not learned to take {'a video' if video else 'an image'}, and would jump at the seam. "

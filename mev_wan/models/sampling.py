@@ -1,56 +1,75 @@
-"""How to sample from a model: Wan's own defaults, unless the model's folder or its adapter says otherwise."""
+"""A video's size and its sampler's settings, what Wan's authors recommend for them, and what a model can take."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from mev_wan.errors import InputError, checked
 from mev_wan.models.few_steps import SCHEDULES
+from mev_wan.models.samplers import SAMPLERS
+from mev_wan.options import option
 from mev_wan.timeline import Timeline, nearest_frame_count
 
 FILENAME = "sampling.json"
 MAX_STEPS = 10_000
-MAX_TAKE_FRAMES = 1_000_000
-MAX_WINDOW = 21  # latent frames, which is all that Wan2.1 was trained on
+MAX_VIDEO_FRAMES = 1_000_000
+MIN_WINDOW, MAX_WINDOW = 5, 21  # latent frames: the least that `mev_kernels.window` takes, and all that Wan2.1 has seen
 
-WindowSize = Annotated[int, Field(ge=5, le=MAX_WINDOW)]  # mev_kernels.window's minimum; importing it would load torch
-Sampler = Literal["unipc", "euler", "dpm++", "renoise"]
+WindowSize = Annotated[int, Field(ge=MIN_WINDOW, le=MAX_WINDOW)]
 
-# Wan's makers never sample with an empty negative prompt. This one names the faults that theirs does.
+# Wan's authors never sample with an empty negative prompt. This one names the faults that theirs does.
 NEGATIVE_PROMPT = (
     "still image, frozen frame, subtitles, on-screen text, overexposed, washed out, blurry, low quality, "
     "compression artifacts, painting, illustration, deformed hands, extra fingers, distorted face, twisted limbs, "
     "cluttered background, walking backwards"
 )
 LONG_OPENING, LONG_GAP = 0.2, 0.5  # shares of a timeline with no event, which are worth a remark
-PUBLISHED_SHIFT = 3.0  # in the scheduler of Wan's diffusers repos, and not what the makers advise
+PUBLISHED_SHIFT = 3.0  # in the scheduler of Wan's diffusers repos, and not what its authors recommend
 
 
 def _unset(value: object) -> bool:
     return value in (None, "")
 
 
+def _known_sampler(name: str) -> str:
+    if name not in SAMPLERS and name not in SCHEDULES:
+        raise ValueError(f"must be one of {', '.join([*SAMPLERS, *SCHEDULES])}")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 class Sampling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    height: int = Field(default=480, gt=0, le=8192)
-    width: int = Field(default=832, gt=0, le=8192)
-    num_frames: PositiveInt = 81  # for a plain prompt; a timeline sets its own length
+    height: int = option(480, "in pixels", gt=0, le=8192)
+    width: int = option(832, "in pixels", gt=0, le=8192)
+    num_frames: int = option(81, "4n+1, by default the timeline's length; the timeline is scaled to fill them", gt=0)
     fps: float = Field(default=16, gt=0, le=1000)
-    num_inference_steps: int = Field(default=50, gt=0, le=MAX_STEPS)
-    guidance_scale: float = 5.0
+    num_inference_steps: int = option(50, "denoising steps", "N", "steps", gt=0, le=MAX_STEPS)
+    guidance_scale: float = option(5.0, "the guidance scale; 1 turns guidance off", "SCALE", "guidance")
     max_sequence_length: int = Field(default=512, gt=1, le=8192)
-    guidance_scale_2: float | None = Field(default=None, exclude_if=_unset)  # the low-noise expert's, if it differs
-    negative_prompt: str = Field(default="", exclude_if=_unset)
-    shift: PositiveFloat | None = Field(default=None, le=1000, exclude_if=_unset)  # None: the scheduler's own
-    sampler: Sampler | None = Field(default=None, exclude_if=_unset)
-    timesteps: tuple[float, ...] | None = Field(default=None, exclude_if=_unset)  # as they are, with no shift
+    guidance_scale_2: float | None = option(
+        None, "the same for Wan2.2's low-noise expert, if it differs", "SCALE", "guidance_2", exclude_if=_unset
+    )
+    negative_prompt: str = option("", "what guidance steers away from", "TEXT", exclude_if=_unset)
+    shift: float | None = option(None, "how far the steps lean towards high noise", gt=0, le=1000, exclude_if=_unset)
+    sampler: Annotated[str, AfterValidator(_known_sampler)] | None = option(
+        None, f"{', '.join(SAMPLERS)}, or a distilled schedule: {', '.join(SCHEDULES)}", "NAME", exclude_if=_unset
+    )
+    timesteps: Annotated[tuple[float, ...] | None, BeforeValidator(_listed)] = option(
+        None, "for euler and renoise, used with no shift", "1000,757,522", exclude_if=_unset
+    )
 
     @model_validator(mode="after")
     def _timesteps_fit(self) -> Self:
+        if self.sampler in SCHEDULES:  # `replace` puts a schedule's values in the place of its name
+            raise ValueError(f"stored settings give a schedule's timesteps, and not its name, {self.sampler}")
         if self.timesteps is not None:
             if not all(1000 >= now > later for now, later in pairwise([*self.timesteps, 0])):
                 raise ValueError("timesteps must fall, from at most 1000 to above 0, such as 1000, 757, 522")
@@ -63,23 +82,12 @@ class Sampling(BaseModel):
         return self
 
     @property
-    def pixels(self) -> int:
-        return self.num_frames * self.height * self.width
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
 
     @property
-    def stock_options(self) -> dict[str, Any]:
-        """The numbers among these that diffusers' `WanPipeline` takes."""
-        return self.model_dump(exclude={"fps", "negative_prompt", "shift", "sampler", "timesteps"})
-
-    def refuse_unused(self, asked: Mapping[str, Any], two_experts: bool) -> None:
-        """Refuse a setting that the user has asked for, and that would have no effect."""
-        if asked.get("guidance_scale_2") is not None and not two_experts:
-            raise InputError(
-                "a second guidance scale is for Wan2.2's second expert, and this model has one transformer"
-            )
-        if asked.get("shift") is not None and self.timesteps:
-            fixed = ", ".join(f"{timestep:.4g}" for timestep in self.timesteps)
-            raise InputError(f"a shift does not move fixed timesteps ({fixed}): leave it out, or give other timesteps")
+    def pixels(self) -> int:
+        return self.num_frames * self.height * self.width
 
     def replace(self, **changes: Any) -> "Sampling":
         """A checked copy with each change that is not None. A new guidance scale is both experts', as in diffusers.
@@ -89,13 +97,11 @@ class Sampling(BaseModel):
         changes = {key: value for key, value in changes.items() if value is not None}
         if (name := changes.get("sampler")) in SCHEDULES:
             return self.replace(**SCHEDULES[name].settings).replace(**changes | {"sampler": None})
-        if name is not None and name not in get_args(Sampler):
-            raise InputError(f"sampler must be one of {', '.join([*get_args(Sampler), *SCHEDULES])}, not {name!r}")
         steps = changes.get("num_inference_steps")
         if "timesteps" in changes:
             changes.setdefault("num_inference_steps", len(changes["timesteps"]))
             changes.setdefault("sampler", "renoise" if self.sampler == "renoise" else "euler")
-        elif name in ("unipc", "dpm++"):
+        elif name not in (None, "euler", "renoise"):
             changes["timesteps"] = None
         elif self.timesteps and isinstance(steps, int) and 0 < steps <= MAX_STEPS:
             count = len(self.timesteps)
@@ -104,15 +110,6 @@ class Sampling(BaseModel):
         if "guidance_scale" in changes:
             changes.setdefault("guidance_scale_2", None)
         return checked(Sampling, dict(self) | changes)
-
-
-class Request(NamedTuple):
-    """One video to make."""
-
-    timeline: Timeline
-    settings: Sampling
-    seed: int
-    given: Any = None  # a `Given`, if it starts from a picture or a clip
 
 
 class SamplingFile(BaseModel):
@@ -129,32 +126,30 @@ def is_image_model(transformer: Mapping[str, Any]) -> bool:
     return transformer.get("image_dim") is not None or transformer.get("in_channels") != transformer.get("out_channels")
 
 
-def makers_advice(index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float) -> dict[str, Any]:
+def recommended_settings(
+    name: str, index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float
+) -> dict[str, Any]:
     """The settings in Wan's own repositories, for the model with this `model_index.json` and transformer config.
 
     A shift that someone has changed in the model's scheduler is theirs, and is left alone.
     """
-    advice: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
-    if transformer.get("image_dim") is not None:  # Wan2.1's image models keep their own repo's shift
-        return {"guidance_scale": 5.0, "num_inference_steps": 40, "negative_prompt": NEGATIVE_PROMPT}
-    if index.get("boundary_ratio") is not None and is_image_model(transformer):
-        advice = {"guidance_scale": 3.5, "shift": 5.0, "num_inference_steps": 40}
+    settings: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
+    at_720p = {"height": 720, "width": 1280}
+    if transformer.get("pos_embed_seq_len") is not None:  # FLF2V
+        return at_720p | {"guidance_scale": 5.0, "shift": 16.0, "negative_prompt": NEGATIVE_PROMPT}
+    if transformer.get("image_dim") is not None:  # the two I2V models differ only in their names and their shifts
+        is_720p = "720p" in name.lower() or (stored_shift == 5 and "480p" not in name.lower())
+        settings = {"guidance_scale": 5.0, "shift": 3.0, "num_inference_steps": 40}
+        settings |= at_720p | {"shift": 5.0} if is_720p else {}
+    elif index.get("boundary_ratio") is not None and is_image_model(transformer):
+        settings = {"guidance_scale": 3.5, "shift": 5.0, "num_inference_steps": 40}
     elif index.get("boundary_ratio") is not None:
-        advice = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "shift": 12.0, "num_inference_steps": 40}
-    elif index.get("expand_timesteps") or transformer["num_attention_heads"] >= 40:
-        advice = {"guidance_scale": 5.0, "shift": 5.0}
+        settings = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "shift": 12.0, "num_inference_steps": 40}
+    elif index.get("expand_timesteps") or transformer.get("num_attention_heads", 0) >= 40:
+        settings = {"guidance_scale": 5.0, "shift": 5.0}
     if stored_shift != PUBLISHED_SHIFT:
-        del advice["shift"]
-    return advice | {"negative_prompt": NEGATIVE_PROMPT}
-
-
-def shift_of(scheduler_config: Mapping[str, Any], class_name: str) -> float:
-    return scheduler_config.get(shift_key(class_name), 1.0)
-
-
-def shift_key(scheduler_class: str) -> str:
-    """UniPC and the flow-matching Euler scheduler name the shift differently."""
-    return "shift" if scheduler_class.startswith("FlowMatch") else "flow_shift"
+        del settings["shift"]
+    return settings | {"negative_prompt": NEGATIVE_PROMPT}
 
 
 class VideoGrid(NamedTuple):
@@ -168,7 +163,7 @@ class VideoGrid(NamedTuple):
     @classmethod
     def from_configs(cls, vae: dict[str, Any], transformer: dict[str, Any]) -> "VideoGrid":
         """Wan2.1's published VAE config predates the stride keys, so diffusers' defaults stand in."""
-        _, rows, columns = transformer["patch_size"]
+        _, rows, columns = transformer.get("patch_size", (1, 2, 2))
         stride = vae.get("scale_factor_spatial", 8)
         return cls(
             vae.get("scale_factor_temporal", 4),
@@ -181,14 +176,14 @@ class VideoGrid(NamedTuple):
         return (num_frames - 1) // self.frame_stride + 1
 
     def check(self, settings: Sampling, any_length: bool = False) -> None:
-        """`any_length` is for a take of which only an excerpt is denoised."""
+        """`any_length` is for a video that is denoised one excerpt at a time."""
         for name, step, first in (
             ("height", self.height_step, self.height_step),
             ("width", self.width_step, self.width_step),
             ("num_frames", self.frame_stride, 1),
         ):
             value, last = getattr(settings, name), first + step * (self.max_positions - 1)
-            if value > last and not (any_length and name == "num_frames" and value <= MAX_TAKE_FRAMES):
+            if value > last and not (any_length and name == "num_frames" and value <= MAX_VIDEO_FRAMES):
                 raise InputError(f"{name} is {value:,}, and this model has positions for at most {last:,}")
             if spare := (value - first) % step:
                 form = f"a multiple of {step}" if first == step else f"{step}n+1"

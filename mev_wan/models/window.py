@@ -1,14 +1,20 @@
-"""A limit on how many latent frames self-attention reads, for takes longer than a model was trained on."""
+"""A limit on how many latent frames self-attention reads, for videos longer than a model was trained on."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor
 
-from mev_kernels.window import WindowPlan, plan_window
+from mev_kernels.window import Attention, WindowPlan, plan_window, window_attention
 from mev_wan.nn import EventCondition
+
+
+class _Windowed(NamedTuple):
+    plan: WindowPlan
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, dense: Attention) -> Tensor:
+        return window_attention(q, k, v, self.plan, dense)
 
 
 class TimeWindow(NamedTuple):
@@ -28,11 +34,11 @@ class TimeWindow(NamedTuple):
         latest_start = torch.where(playing, start, -math.inf).amax(-1)
         return cls(frames, torch.searchsorted(frame_times.contiguous(), latest_start))
 
-    def plan(self, rope: WanRotaryPosEmbed, patches: Tensor) -> WindowPlan | None:
+    def plan(self, model: Any, patches: Tensor) -> _Windowed | None:
         """None if the whole of patches [B,C,F,h,w] fits in the window, where attention is exact."""
-        batch, _, count = patches.shape[:3]
+        (batch, _, count), rope = patches.shape[:3], model.rope
         if count <= self.frames:
             return None
         starts = torch.zeros(batch, count, dtype=torch.long) if self.event_starts is None else self.event_starts
         frequencies = 10000.0 ** -(torch.arange(0, rope.t_dim, 2, dtype=torch.float64) / rope.t_dim)  # as Wan's
-        return plan_window(starts.to(patches.device).expand(batch, count), self.frames, frequencies)
+        return _Windowed(plan_window(starts.to(patches.device).expand(batch, count), self.frames, frequencies))

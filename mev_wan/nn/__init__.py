@@ -3,5 +3,6 @@
 from mev_wan.nn.attention import LowRankEventAttention, TemporalCrossAttention
 from mev_wan.nn.condition import BoundEvents, EventCondition
 from mev_wan.nn.rerope import ReRoPE
+from mev_wan.nn.text_attention import TimedText
 
-__all__ = ["BoundEvents", "EventCondition", "LowRankEventAttention", "ReRoPE", "TemporalCrossAttention"]
+__all__ = ["BoundEvents", "EventCondition", "LowRankEventAttention", "ReRoPE", "TemporalCrossAttention", "TimedText"]

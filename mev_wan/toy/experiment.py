@@ -8,7 +8,6 @@ from mev_wan.data import Footage, read_video, write_video
 from mev_wan.generation.load import load_pipeline
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.sampling import Request
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
 from mev_wan.toy.dataset import write_dataset
@@ -36,7 +35,7 @@ def make_cache(model: ModelFolder, out: Path, takes: int, baselines: bool = Fals
     """Write toy clips under `out`, and prepare them."""
     annotations = write_dataset(out / "data", takes)
     # Whole takes only: part of one, stretched to the same length, would slow the ball.
-    plan = plan_groups(annotations, model.sampling, min_events=1, longest_only=True, baselines=baselines)
+    plan = plan_groups(annotations, model.info.sampling, min_events=1, longest_only=True, baselines=baselines)
     prepare(plan, Footage(out / "data"), model, out / "cache")
     return out / "cache"
 
@@ -51,11 +50,10 @@ def evaluate(
 ) -> Method:
     """Make a video for each timeline, with the same seeds for every method, and judge the mp4 files."""
     pipe = load_pipeline(model)
-    pipe.flat = flat
     if adapter is not None:
         pipe.load_event_adapter(adapter)
     videos = [out / f"{index:03d}.mp4" for index in range(len(timelines))]
-    requests = [Request(timeline, pipe.sampling, seed) for seed, timeline in enumerate(timelines)]
+    requests = [(timeline, {"seed": seed, "flat": flat}) for seed, timeline in enumerate(timelines)]
     for index, frames in sample_frames(pipe, requests, title):
         write_video(videos[index], frames, world.FPS)
     verdicts = [

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mev_wan.generation.run import sample_frames
-from mev_wan.models.given import Given
-from mev_wan.models.sampling import Request
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
@@ -37,13 +35,13 @@ class SeamScore(NamedTuple):
 
 def remake_videos(pipe: MEVWanPipeline, timelines: Sequence[Timeline], mode: str) -> list[Remake]:
     """Generate a video for each timeline, then make the frames that `mode` names again, from another seed."""
-    originals = dict(sample_frames(pipe, [Request(t, pipe.sampling, n) for n, t in enumerate(timelines)], "Originals"))
+    originals = dict(sample_frames(pipe, [(t, {"seed": n}) for n, t in enumerate(timelines)], "Originals"))
     edits = [_recolour_second_event(t) if mode == "event" else (t, NEW_FRAMES[mode]) for t in timelines]
     requests = []
     for n, (timeline, new) in enumerate(edits):
-        redo = Given(video=originals[n], redo=(new.start / world.FPS, new.stop / world.FPS))
-        given = {"image": Given(originals[n][0]), "video": Given(video=originals[n][: new.start])}.get(mode, redo)
-        requests.append(Request(timeline, pipe.sampling, len(timelines) + n, given))
+        redo = {"video": originals[n], "redo": (new.start / world.FPS, new.stop / world.FPS)}
+        given = {"image": {"image": originals[n][0]}, "video": {"video": originals[n][: new.start]}}.get(mode, redo)
+        requests.append((timeline, {"seed": len(timelines) + n, **given}))
     made = dict(sample_frames(pipe, requests, "Retakes"))
     return [Remake(timeline, originals[n], made[n], new) for n, (timeline, new) in enumerate(edits)]
 

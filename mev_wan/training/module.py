@@ -28,7 +28,6 @@ from mev_wan.models.adapters.weights import (
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.hosts import predict_flow, save_event_adapter
 from mev_wan.models.hosts.descriptions import host_of
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.models.window import TimeWindow
 from mev_wan.training.base import check_cache, load_experts, move_frozen, working_dtype_of
 from mev_wan.training.data import EventBatch, EventDataModule
@@ -64,16 +63,16 @@ class EventFlowMatching(PartlyFrozenModule):
         self.flow, self.loss_fn, self.context_parallel = checked(FlowSettings, flow), loss_fn, context_parallel
         self.design = design_of(transformer)
         only_ours = self.design.given_frames or self.design.window or context_parallel > 1
-        if only_ours and not isinstance(transformer, MEVWanTransformer3DModel):
+        if only_ours and host_of(transformer).add_adapter is None:
             raise InputError("given_frames, window and context_parallel need an MEVWanTransformer3DModel")
         if transformer_2 is not None and not 0 < boundary_ratio < 1:
             raise InputError("two experts need their pipeline's boundary_ratio")
         self.experts: list[Any] = [transformer] if transformer_2 is None else [transformer, transformer_2]
         self.sigmas = [(boundary_ratio, 1.0), (0.0, boundary_ratio)]
-        for weight in self.trained().values():
-            weight.data = weight.data.float()  # small updates vanish in bfloat16
         for expert in self.experts:
-            expert.train()
+            expert.train().requires_grad_(False)
+        for weight in self.trained().values():
+            weight.requires_grad_().data = weight.data.float()  # small updates vanish in bfloat16
         if transformer_2 is None:
             self.transformer = transformer
         else:  # Lightning moves every submodule to the card, and only the expert at work belongs there
@@ -126,7 +125,7 @@ class EventFlowMatching(PartlyFrozenModule):
             else:
                 for expert in experts:
                     add(expert, design)
-        options["shift"] = options.get("shift") or base.flow_shift
+        options["shift"] = options.get("shift") or base.info.scheduler_shift
         ratio = base.config("")["boundary_ratio"] if len(experts) == 2 else 0
         module = cls(*experts, boundary_ratio=ratio, **options)
         module.base = base
@@ -161,7 +160,7 @@ class EventFlowMatching(PartlyFrozenModule):
         assert self.adapter_config is not None and self.base is not None
         config = self.adapter_config.model_copy()
         if self.flow.sampling_shift:
-            config.sampling = (config.sampling or self.base.sampling).replace(shift=self.flow.sampling_shift)
+            config.sampling = (config.sampling or self.base.info.sampling).replace(shift=self.flow.sampling_shift)
         return config, weights | self._probes
 
     def loss(self, batch: Any) -> Tensor:
@@ -194,14 +193,10 @@ class EventFlowMatching(PartlyFrozenModule):
             mask = torch.where(kept[:, None], mask, batch.empty_text_mask)
         every = None if self.design.event_preset == "flat" else batch.events
         events = None if every is None else every.keep(kept)
-        noisy, text = sample.noisy.to(dtype), text.to(dtype)
-        if not isinstance(model, MEVWanTransformer3DModel):
-            return predict_flow(model, noisy, sample.timestep, text, mask, events, times, **batch.more)
-        # A dropped sample keeps its window's anchors, as both of guidance's passes do.
-        window = self.design.window and TimeWindow.anchored(self.design.window, every, times)
-        text = text if mask is None else text * mask[..., None].bool()
-        timing = {"events": events, "frame_times": times, "attention_kwargs": {"window": window}}
-        return model(noisy, sample.timestep, text, **timing, **batch.more).sample
+        more = dict(batch.more)
+        if self.design.window:  # a dropped sample keeps its window's anchors, as both of guidance's passes do
+            more["self_attention"] = TimeWindow.anchored(self.design.window, every, times)
+        return predict_flow(model, sample.noisy.to(dtype), sample.timestep, text.to(dtype), mask, events, times, **more)
 
     def _expert_at_work(self) -> int:
         """Two experts take turns, and the other waits in main memory. Each gets half of the validation samples."""

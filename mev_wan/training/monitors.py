@@ -48,9 +48,9 @@ class SampleVideos(StepCallback):
         config = module.adapter_files({})[0]
         parts = {"tokenizer": None, "text_encoder": None, "transformer": module.transformer, "transformer_2": None}
         self.pipe = MEVWanPipeline.from_pretrained(config.base, **parts)
-        assert config.sampling and config.flow_shift
-        self.pipe.use_settings(config.sampling.replace(num_inference_steps=settings.steps), config.flow_shift)
-        self.pipe.adapter_window = config.design.window
+        assert config.sampling
+        sampling = config.sampling.replace(num_inference_steps=settings.steps)
+        self.pipe.sampling = sampling.replace(shift=sampling.shift or config.flow_shift)
         self.pipe.vae.enable_tiling()
         self.pipe.set_progress_bar_config(desc="Sampling", leave=False)
 

@@ -16,7 +16,8 @@ from mev_wan import InputError, generate, read_timeline
 from mev_wan.cli import main
 from mev_wan.data import read_video
 from mev_wan.generation import load, memory, run
-from mev_wan.generation.plan import Planner, Runtime, Setup
+from mev_wan.generation.generate import plan_jobs
+from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.record import read_record
 from mev_wan.models.folder import NANO
 from mev_wan.models.vae.wan import WanDecoder
@@ -133,7 +134,7 @@ def test_a_request_too_large_fails_before_loading_and_its_advice_works(cli, monk
     (line,) = printed.err.splitlines()
     assert status == 1
     assert line.startswith("mev-wan: a.json: 17 frames of 2048×4096 need at least")
-    assert cli(*words, *line.split("What should fit: ")[1].split())[0] == 0
+    assert cli("generate", "a.json", *QUICK, "--out", "v.mp4", *line.split("What should fit: ")[1].split())[0] == 0
 
 
 def test_running_out_of_memory_is_one_message(cli, monkeypatch):
@@ -179,7 +180,7 @@ def test_weights_are_known_by_their_content(cli):
     assert cli("generate", "v.json", "--out", "again.mp4", "--adapter", "mine")[0] == 0
 
 
-def test_a_record_without_hashes_goes_by_dates_and_keeps_its_settings(cli, stock_folder):
+def test_a_record_without_hashes_keeps_its_settings_and_cannot_be_resumed(cli, stock_folder):
     shutil.copytree(stock_folder, "wan")
     size = "--model", "wan", "--height", 16, "--width", 16, "--steps", 2
     assert (
@@ -196,23 +197,23 @@ def test_a_record_without_hashes_goes_by_dates_and_keeps_its_settings(cli, stock
     assert (advised["settings"]["shift"], advised["settings"]["guidance_scale"]) == (8, 6)
     assert "blurry" in advised["negative_prompt"]
 
-    old = read_record(Path("v.json"))
-    planner = Planner(old.setup)
-    job = planner.job(read_timeline("a.json"), Path("v.mp4"), "", **old.request(planner))
-    assert old.differs_from(job) is None
-    os.utime("v.mp4", (0, 0))
-    assert "may have changed" in old.differs_from(job)
+    (job,) = plan_jobs([Path("v.json")], Path("v.mp4"), {})
+    assert "has no hashes" in read_record(Path("v.json")).differs_from(job)
 
 
-def test_a_released_record_makes_its_video_again(cli):
-    assert cli("generate", V1 / "videos/ball.json", "--out", "again.mp4", "--device=cpu")[0] == 0
-    assert abs(read_video("again.mp4").astype(int) - read_video(V1 / "videos/ball.mp4")).mean() < 0.5
+def test_a_record_of_nanos_first_adapter_says_what_it_lacks(cli):
+    words = "generate", shutil.copy(V1 / "videos/ball.json", "ball.json"), "--out", "again.mp4"
+    assert "its adapter has changed" in cli(*words)[1].err
+    edit_json(Path("ball.json"), adapter="nano-v1", made_from={"adapter": "0" * 64})
+    assert "its adapter has changed" in cli(*words)[1].err
+    assert cli(*words, "--adapter", "nano")[0] == 0
+    assert read_video("again.mp4").shape == read_video(V1 / "videos/ball.mp4").shape
 
 
 @pytest.mark.parametrize("other", ["at work", "done", "another program"])
 def test_two_runs_never_replace_each_others_video(cli, monkeypatch, other):
     words, results = ("generate", "a.json", *QUICK, "--out", "v.mp4"), []
-    name = "load_setup" if other == "done" else "denoise"
+    name = "load_setup" if other == "done" else "_videos"
     original = getattr(run, name)
 
     def with_a_rival(*arguments, **options):
@@ -241,7 +242,7 @@ def test_a_folder_that_cannot_be_written_fails_before_loading(cli, monkeypatch):
 
 
 def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
-    pipe = load.load_setup(Setup(model="nano", dtype="float16"), Runtime("cpu"))
+    pipe = load.load_setup(Setup(model="nano", dtype="float16"), Runtime(device="cpu"))
     dtypes = pipe.transformer.proj_out.weight.dtype, pipe.text_encoder.dtype, pipe.vae.dtype
     assert dtypes == (torch.float16, torch.bfloat16, torch.float32)
 
@@ -258,7 +259,8 @@ def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
         (["a.json", *QUICK, "--lora", "style.safetensors"], "style.safetensors: no such file"),
         (["a.json", *QUICK, "--lora", "style.safetensors:nan"], "scale must be a number"),
         (["a.json", *QUICK, "--sampler", "ddim"], "one of unipc, euler, dpm++, renoise, fastwan"),
-        (["a.json", *QUICK, "--shift", "0"], "shift: Input should be greater than 0"),
+        (["a.json", *QUICK, "--shift", "0"], "--shift must be greater than 0"),
+        (["a.json", *QUICK, "--seed", "1", "--seed", "2"], "--seed takes one value, and is given 1 and 2"),
         (["future.json"], "cannot read format 2"),
     ],
 )
@@ -287,7 +289,17 @@ def test_two_ranks_make_one_video_together_as_one_does_alone(cli):
     assert cli(*words, "alone.mp4")[0] == 0
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     torchrun += "--log-dir=logs", "--redirects=2"
-    run = subprocess.run([*torchrun, "--nproc-per-node=2", "-m", "mev_wan", *words, "two.mp4"], capture_output=True)
+    run = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", "-m", "mev_wan", *words, "two.mp4"],
+        capture_output=True,
+        env=os.environ | {"TQDM_DISABLE": ""},
+    )
     assert (run.returncode, run.stdout.split()) == (0, [b"two.mp4"]), run.stderr
     assert [b"Generating: 100%" in log.read_bytes() for log in Path("logs").rglob("stderr.log")] == [True, True]
     assert relative_error(read_video("two.mp4"), read_video("alone.mp4")) < 0.01
+
+
+def test_a_good_run_prints_its_path_and_the_settings_that_it_chose(cli):
+    status, printed = cli("generate", "a.json", *QUICK, "--out", "v.mp4")
+    chosen = "  seed 0, 17 frames of 32×32 at 16 a second, steps 1, guidance 4.5, shift 8, adapter nano"
+    assert (status, printed.out, printed.err.splitlines()[-1]) == (0, "v.mp4\n", chosen)

@@ -13,8 +13,7 @@ from mev_wan.diagnostics import parity
 from mev_wan.diagnostics.parity import judge
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.vae import wan
-from mev_wan.models.wan import attention as wan_attention
-from mev_wan.models.wan import transformer as wan_transformer
+from mev_wan.nn import text_attention
 from tests.fixtures import edit_json, stock_transformer
 
 CPU = torch.device("cpu")
@@ -39,11 +38,11 @@ def wrap(monkeypatch, owner, name, change):
 
 
 def drop_padding(monkeypatch):
-    wrap(monkeypatch, wan_transformer, "collapse_padding", lambda groups: groups._replace(bias=groups.bias * 0))
+    wrap(monkeypatch, text_attention.TimedText, "of", lambda groups: groups._replace(bias=groups.bias * 0))
 
 
 def swap_heads(monkeypatch):
-    wrap(monkeypatch, wan_attention, "event_attention", lambda attended: attended.flip(2))
+    wrap(monkeypatch, text_attention, "event_attention", lambda attended: attended.flip(2))
 
 
 def test_nano_passes_and_a_wrong_kernel_fails_the_command(cli, monkeypatch, caplog):

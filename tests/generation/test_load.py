@@ -5,9 +5,9 @@ from safetensors.torch import save_file
 
 from mev_wan import Event, InputError, Timeline
 from mev_wan.generation.load import load_setup
-from mev_wan.generation.plan import Runtime, Setup, StyleLora
+from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.run import sample_frames
-from mev_wan.models.sampling import Request
+from mev_wan.models.adapters.settings import StyleLora
 
 TIMELINE = Timeline("a ball", [Event("the red ball moves left", 0, 1), Event("the blue ball moves up", 1, 2)])
 NANO = Setup(model="nano", adapter="nano")
@@ -20,19 +20,19 @@ def lora_file(folder, layer="transformer.blocks.1.attn1.to_v", down=DOWN):
     return str(folder / "style.safetensors")
 
 
-def frames(pipe, copies=1, preset="exact", **changes):
-    request = Request(TIMELINE, pipe.sampling.replace(**{"num_frames": 9, "num_inference_steps": 1} | changes), 0)
-    return [dict(sample_frames(pipe, [request], preset=preset))[0].astype(int) for _ in range(copies)][-1]
+def frames(pipe, copies=1, **changes):
+    asked = TIMELINE, {"num_frames": 9, "num_inference_steps": 1, "seed": 0} | changes
+    return [dict(sample_frames(pipe, [asked]))[0].astype(int) for _ in range(copies)][-1]
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_each_offload_gives_the_same_frames(tmp_path, device):
-    setup = NANO.replace(loras=[StyleLora(path=lora_file(tmp_path))], vae_tiling=True)
-    asked = {"height": 16, "width": 272, "num_frames": 33, "preset": "fast"}  # tiles, pieces and a window
+    setup = Setup(model="nano", adapter="nano", loras=[StyleLora(path=lora_file(tmp_path))])
+    asked = {"height": 16, "width": 272, "num_frames": 33, "preset": "fast", "vae_tiling": True}
     copies, tolerance = (2, 2) if device == "cuda" else (1, 0.01)
-    expected = frames(load_setup(setup, Runtime(device)), **asked)
+    expected = frames(load_setup(setup, Runtime(device=device)), **asked)
     for mode in ("text", "model", "group", "sequential"):
-        pipe = load_setup(setup, Runtime(device, mode))
+        pipe = load_setup(setup, Runtime(device=device, offload=mode))
         assert np.abs(frames(pipe, copies, **asked) - expected).mean() < tolerance, mode
         assert pipe._execution_device.type == device
         assert mode == "text" or not any(weight.is_cuda for weight in pipe.transformer.blocks.parameters()), mode
@@ -42,8 +42,11 @@ def test_each_offload_gives_the_same_frames(tmp_path, device):
     "layer", ["transformer.blocks.1.attn1.to_v", "blocks.1.attn1.to_v", "diffusion_model.blocks.1.self_attn.v"]
 )
 def test_a_style_lora_adds_its_scaled_product_beside_the_adapter(tmp_path, layer):
-    styled = load_setup(NANO.replace(loras=[StyleLora.parse(f"{lora_file(tmp_path, layer)}:0.5")]), Runtime("cpu"))
-    by_hand = load_setup(NANO, Runtime("cpu"))
+    styled = load_setup(
+        Setup(model="nano", adapter="nano", loras=[StyleLora.parse(f"{lora_file(tmp_path, layer)}:0.5")]),
+        Runtime(device="cpu"),
+    )
+    by_hand = load_setup(NANO, Runtime(device="cpu"))
     without = frames(by_hand)
     by_hand.transformer.blocks[1].attn1.to_v.weight.data += 0.5 * UP @ DOWN
     assert np.abs(frames(styled) - (expected := frames(by_hand))).mean() < 0.01 < np.abs(without - expected).mean()
@@ -60,4 +63,7 @@ def test_a_style_lora_adds_its_scaled_product_beside_the_adapter(tmp_path, layer
 )
 def test_a_lora_that_does_not_fit_is_named(tmp_path, changes, cause):
     with pytest.raises(InputError, match=rf"style\.safetensors: .*{cause}"):
-        load_setup(NANO.replace(loras=[StyleLora(path=lora_file(tmp_path, **changes))]), Runtime("cpu"))
+        load_setup(
+            Setup(model="nano", adapter="nano", loras=[StyleLora(path=lora_file(tmp_path, **changes))]),
+            Runtime(device="cpu"),
+        )

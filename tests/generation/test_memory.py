@@ -6,7 +6,7 @@ import torch
 from mev_wan import InputError
 from mev_wan.generation import memory
 from mev_wan.generation.load import load_setup
-from mev_wan.generation.plan import Runtime, Setup
+from mev_wan.generation.options import Runtime, Setup
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
 
@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def test_weights_are_counted_as_they_load(stock_folder):
-    pipe, model = load_setup(Setup(model=str(stock_folder)), Runtime("cpu")), ModelFolder.find(stock_folder)
+    pipe, model = load_setup(Setup(model=str(stock_folder)), Runtime(device="cpu")), ModelFolder.find(stock_folder)
     for part in ("transformer", "text_encoder", "vae"):
         loaded = sum(weight.nbytes for weight in getattr(pipe, part).parameters())
         assert memory.weight_bytes(model, part, torch.float32) == loaded
@@ -38,7 +38,7 @@ def test_the_offload_suits_the_card(monkeypatch, wan, card, offload):
     sizes = {"text_encoder": 10.6, "vae": 0.5, "transformer": wan[1], "transformer_2": wan[2]}
     configs = {"vae": {}, "transformer": wan[0] | {"attention_head_dim": 128, "patch_size": [1, 2, 2]}}
     monkeypatch.setattr(memory, "weight_bytes", lambda _, part, __: sizes.get(part, 0) * GIB)
-    monkeypatch.setattr(ModelFolder, "config", lambda _, part: configs[part])
+    monkeypatch.setattr(ModelFolder, "config", lambda _, part: configs.get(part, {}))
     assert memory.choose_offload(ModelFolder("wan", Path()), Sampling(), torch.bfloat16, card * GIB) == offload
 
 
@@ -66,7 +66,7 @@ def test_other_faults_are_not_called_out_of_memory():
 @needs_gpu
 def test_a_card_refuses_early_or_in_plain_words():
     model, card = ModelFolder.find("nano"), torch.device("cuda", 0)
-    memory.check_memory(model, model.sampling, torch.bfloat16, card)
+    memory.check_memory(model, model.info.sampling, torch.bfloat16, card)
     with pytest.raises(InputError, match=r"on cuda.*What should fit"):
         memory.check_memory(model, Sampling(height=8192, width=8192, num_frames=4093), torch.bfloat16, card)
     with pytest.raises(InputError, match="out of memory"), memory.plain_out_of_memory(Sampling()):

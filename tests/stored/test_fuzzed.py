@@ -11,7 +11,7 @@ from mev_wan import InputError
 from mev_wan.data import read_annotations, read_exclusions, update_splits
 from mev_wan.data.video.media import index_shard
 from mev_wan.files.stored import read_stored
-from mev_wan.generation.plan import Planner, Setup
+from mev_wan.generation.plan import Planner
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.settings import AdapterConfig
 from mev_wan.timeline import read_timelines
@@ -22,17 +22,17 @@ PIECES = (
     *b"""" ' , ; : { } [ ] [] {} - | # &a *a ! <<: ? null true 0 -1 1e999 1e-320 NaN 1:30 "" "\\ud800" ../x""".split(),
     *(b"", b" ", b"\n", b"\r", b"\t", b"\0", b"\xff", b"\xef\xbb\xbf", "²".encode(), b"9" * 400),
 )
-NANO = Planner(Setup(model="nano"))
+NANO = Planner.of({"model": "nano"})
 
 
 def plan(path):
     timelines, sidecar = read_timelines(path), read_record(path)
     for _, place, timeline in timelines:
         try:
-            job = NANO.job(timeline, path, place, **sidecar.request(NANO) if sidecar else {})
+            job = NANO.job(timeline, path, place, *(sidecar.asked(NANO), sidecar.defaults(NANO)) if sidecar else [{}])
         except InputError:  # these may name a setting, and not the file
             continue
-        timeline.scaled_to(job.request.settings.num_frames / job.request.settings.fps)
+        timeline.scaled_to(job.request.settings.sampling.num_frames / job.request.settings.sampling.fps)
 
 
 def annotations(path):

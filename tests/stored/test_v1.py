@@ -178,12 +178,12 @@ def test_a_manifest_keeps_its_splits_and_knows_a_withdrawn_videos_copy():
     assert (splits.seed, splits.fractions) == (3, (0.5, 0, 0.5))
 
 
-def test_a_videos_record_still_says_that_it_is_made(cli):
+def test_a_videos_record_opens_and_says_what_it_lacks(cli):
     assert read_timeline("videos/ball.json").events[1] == Event("the blue ball moves up", 1, 3)
     assert read_video("videos/ball.mp4", fps=16).shape == (49, 32, 32, 3)
     assert subtitles_path(Path("videos/ball.mp4")).name == "ball.vtt"
-    status, printed = cli("generate", "videos/ball.json", "--out", "videos", "--resume")
-    assert (status, printed.err) == (0, "1 of 1 videos are already made\n")
+    status, printed = cli("generate", "videos/ball.json", "--out", "videos", "--resume", "--adapter", "nano")
+    assert (status, "its record has no hashes" in printed.err) == (1, True)
 
 
 def test_another_hosts_adapter():

@@ -71,7 +71,7 @@ def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
     with torch.compiler.set_stance("force_eager"):
         build_nano(tmp_path / "nano", Budget(2, 2, 2, 2, 2, 2))
     built = {path.relative_to(tmp_path / "nano") for path in (tmp_path / "nano").rglob("*")}
-    assert built == {path.relative_to(NANO) for path in NANO.rglob("*") if "adapter-v1" not in path.parts}
+    assert built == {path.relative_to(NANO) for path in NANO.rglob("*")}
     for name, schema in (("sampling.json", SamplingFile), ("adapter/adapter.json", AdapterConfig)):
         assert read_stored(tmp_path / "nano" / name, schema) == read_stored(NANO / name, schema)
     MEVWanPipeline.from_pretrained(tmp_path / "nano").load_event_adapter(tmp_path / "nano" / "adapter")

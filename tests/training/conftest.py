@@ -16,7 +16,7 @@ from tests.fixtures import edit_json, stock_transformer
 
 def make_cache(release, model, out, num_frames=9, height=32, **grouping):
     model = ModelFolder.find(model)
-    settings = model.sampling.replace(height=height, width=32, num_frames=num_frames)
+    settings = model.info.sampling.replace(height=height, width=32, num_frames=num_frames)
     plan = plan_groups(release / "annotations" / "mev.json", settings, **grouping)
     return prepare(plan, Footage(release), model, out, "cpu")
 
@@ -66,9 +66,10 @@ def calls(monkeypatch):
     """What the transformer was called with, in order."""
     seen, forward = [], MEVWanTransformer3DModel.forward
 
-    def spy(model, latents, timestep, text, **timing):
-        seen.append({"model": model, "latents": latents, "timestep": timestep, "text": text, **timing})
-        return forward(model, latents, timestep, text, **timing)
+    def spy(model, hidden_states, timestep, encoder_hidden_states, **timing):
+        given = {"latents": hidden_states, "timestep": timestep, "text": encoder_hidden_states}
+        seen.append({"model": model, "events": None, **given, **timing})
+        return forward(model, *given.values(), **timing)
 
     monkeypatch.setattr(MEVWanTransformer3DModel, "forward", spy)
     return seen

@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from mev_wan import InputError, MEVWanPipeline, add_event_branch, load_event_adapter
+from mev_wan import InputError, MEVWanPipeline, MEVWanTransformer3DModel, add_event_branch, load_event_adapter
 from mev_wan.models.adapters.settings import find_adapter
-from mev_wan.training import EventDataModule, EventFlowMatching
+from mev_wan.training import EventBatch, EventDataModule, EventFlowMatching
 from mev_wan.training.base import move_frozen
-from tests.fixtures import random_events
+from tests.fixtures import random_events, stock_transformer
 from tests.models.hosts.tiny import stock_model
 from tests.training.runs import logged, weights
 
@@ -95,7 +95,7 @@ def test_lightnings_own_checkpoints_hold_the_adapter_alone_and_resume_exactly(tr
 
 def test_given_frames_go_in_clean_at_timestep_0_and_stay_out_of_the_loss(cache, stock_folder, calls):
     module, outputs = EventFlowMatching.from_pretrained(stock_folder), []
-    module.transformer.register_forward_hook(lambda *both: outputs.append(both[2].sample))
+    module.transformer.register_forward_hook(lambda *both: outputs.append(both[2][0]))
     batch = next(iter(EventDataModule(cache, 64).train_dataloader()))
     loss = module.loss(batch)
     given, sigma = calls[0]["timestep"] == 0, calls[0]["timestep"].amax(1).view(-1, 1, 1, 1, 1) / 1000
@@ -153,3 +153,12 @@ def test_other_hosts_train_from_a_plain_batch(trainer, kind):
     trainer(max_steps=2, precision="bf16-mixed").fit(module, DataLoader([batch] * 2, batch_size=None))
     changed = {name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])}
     assert all(".event_" in name for name in changed) and any(name.endswith(".gate") for name in changed)
+
+
+def test_a_branch_from_from_wan_is_trained_alone_and_saved(tmp_path):
+    module = EventFlowMatching(MEVWanTransformer3DModel.from_wan(stock_transformer()))
+    events, times = random_events()
+    module.loss(EventBatch(torch.randn(2, 16, 6, 2, 4), torch.randn(2, 7, 24), events, times)).backward()
+    assert {".event_attn" in name for name, w in module.transformer.named_parameters() if w.grad is not None} == {True}
+    module.save_adapter(tmp_path / "adapter")
+    assert load_event_adapter(stock_transformer(), tmp_path / "adapter").event_adapter.design.branch_rank == 8

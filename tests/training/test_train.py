@@ -270,7 +270,7 @@ def test_a_time_limit_in_mid_accumulation_ends_the_step_and_saves(run, calls, tm
 
 
 def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_release, stock_folder, tmp_path, monkeypatch):
-    from mev_wan.models.wan import attention
+    from mev_wan.models import window as attention
 
     make_cache(toy_release, stock_folder, tmp_path / "cache", num_frames=33, height=16)
     windows, real = [], attention.window_attention

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +17,6 @@ from mev_wan.diagnostics.bench.contest import STOCK, Contender, Contest, Outputs
 from mev_wan.diagnostics.bench.results import FULL_DEPTH, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.steps import model_contenders, stock_model
-from mev_wan.generation.run import one_ahead
 from mev_wan.models.few_steps import SCHEDULES
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline
@@ -49,9 +47,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         return Workload(run, (encoder, vae, transformer))
 
     def our_frames(pipe: MEVWanPipeline) -> Iterator[np.ndarray]:
-        pieces = pipe.stream(timeline, sampler=SAMPLER, **size)
-        with ThreadPoolExecutor(1) as decoder:  # as `generate` does; on a CPU, memory is watched in this thread only
-            yield from one_ahead(pieces, decoder) if rig.on_gpu else pieces
+        return pipe.stream(timeline, sampler=SAMPLER, **size)
 
     def stock(model: Any, steps: int = PASSES, guidance: float = 1.0) -> Workload:
         def frames(pipe: WanPipeline) -> np.ndarray:

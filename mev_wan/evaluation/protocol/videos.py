@@ -14,7 +14,6 @@ from mev_wan.errors import InputError, located, printable
 from mev_wan.evaluation.protocol.documents import read_document, validated, visible_files
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt, Target
 from mev_wan.evaluation.protocol.records import Identity, Record, Seed, VariantId
-from mev_wan.generation.generate import Options
 from mev_wan.generation.plan import Planner, VideoJob
 from mev_wan.generation.record import SEEN_IN_TRAINING
 from mev_wan.timeline.fields import as_mapping
@@ -54,23 +53,24 @@ class Unmatched(BaseModel):
     records_with_no_video: list[str] = []  # a record that names its seeds needs a video for each
 
 
-def plan_videos(prompts: Iterable[tuple[Prompt, int]], out: Path, options: Options) -> list[VideoJob]:
+def plan_videos(prompts: Iterable[tuple[Prompt, int]], out: Path, options: Mapping[str, Any]) -> list[VideoJob]:
     """A job for each prompt and seed. All have one length: the model's, unless `options` give `num_frames`."""
-    planner, jobs = Planner(options.setup()), []
-    request: dict[str, Any] = {"num_frames": planner.defaults.num_frames} | options.request()
-    seconds = max(request["num_frames"], 1) / planner.defaults.fps
+    planner, jobs = Planner.of(options), []
+    adapter, defaults = planner.model.adapter, planner.model.defaults
+    frames = options.get("num_frames", defaults.num_frames)
     for prompt, seed in prompts:
         identity = prompt.record.identity(seed)
         extra = VideoKeys.of(identity).model_dump(exclude={"seed"})  # the video's record has its own seed key
-        if planner.adapter and planner.adapter.was_trained_on(*prompt.sources):
+        if adapter and adapter.was_trained_on(*prompt.sources):
             extra[SEEN_IN_TRAINING] = True
         target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
-        jobs.append(planner.job(prompt.timeline(seconds), target, place, seed, extra=extra, **request))
+        asked = {**options, "num_frames": frames, "seed": seed, "extra": extra}
+        jobs.append(planner.job(prompt.timeline(frames / defaults.fps), target, place, asked))
     return jobs
 
 
-def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
-    """Looks at any depth. A sidecar wins over the video's name."""
+def match_videos(folder: Path, records: Sequence[Record], required: bool = False) -> tuple[list[Match], Unmatched]:
+    """Looks at any depth. A sidecar wins over the video's name. `required` refuses a folder in which none matches."""
     by_prompt: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
     for record in records:
         by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
@@ -85,6 +85,8 @@ def match_videos(folder: Path, records: Sequence[Record]) -> tuple[list[Match], 
             continue
         if (other := matches.setdefault((record.key, keys.seed), Match(video, record, keys.seed)).video) != video:
             raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
+    if required and not matches:
+        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
     covered = {key for key, _ in matches}
     for record in records:
         absent = [f"{record.id}, seed {seed}" for seed in record.seeds if (record.key, seed) not in matches]

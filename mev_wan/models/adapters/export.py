@@ -64,7 +64,9 @@ def push(folder: Path, repo: str, public: bool = False, overwrite: bool = False)
         api.create_commit(repo, additions, commit_message="Add a mev-wan export")
     except (OSError, ValueError) as error:
         exists = getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.CONFLICT
-        cause = "it exists; pass --overwrite to replace its files" if exists else str(error).strip().splitlines()[0]
+        cause = (
+            "it exists; pass `overwrite=True` to replace its files" if exists else str(error).strip().splitlines()[0]
+        )
         raise InputError(f"{repo}: not pushed, and the export stays in {folder}: {cause}") from None
 
 

@@ -1,12 +1,11 @@
-"""The event adapter's LoRA layer, and sampling with every LoRA merged.
+"""The event adapter's LoRA layer, and stand-ins for layers with LoRAs that merge them into one product.
 
 The layer is not peft's, so diffusers' calls on style LoRAs (`set_adapters`, `fuse_lora`, `unload_lora_weights`) treat
 it as part of the base model and leave it alone.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,10 +16,11 @@ from torch.nn.functional import linear
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.branch import is_quantised
-from mev_wan.models.offload import is_hooked, is_offloaded
+from mev_wan.models.offload import is_hooked
 
 MAX_ROUNDING = 0.05  # the share of an update that merging it in half precision may lose
 ROWS_CHECKED = 16
+ON_TEXT = ("attn2.to_k", "attn2.to_v", "add_k_proj", "add_v_proj")  # a block's layers that never see the video's tokens
 
 
 class Update(NamedTuple):
@@ -133,9 +133,9 @@ class MergedLinear(nn.Module):
     """A layer with LoRAs, as one product. A GPU merges at each pass, which costs far less than the product itself and
     keeps no second copy of the weights. The CPU merges once."""
 
-    def __init__(self, layer: Any, updates: list[Update], keep: bool) -> None:
+    def __init__(self, base: Any, updates: list[Update], keep: bool) -> None:
         super().__init__()
-        self.layer, self.base, self.updates = layer, getattr(layer, "base_layer", layer), updates
+        self.base, self.updates = base, updates
         self.kept = merge(self.base.weight, updates) if keep else None
 
     @property
@@ -150,28 +150,15 @@ class MergedLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
-@contextmanager
-def merged_lora(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """For sampling on `device`: within this, the adapter's and the styles' LoRAs run merged. No weight is changed."""
-    places = (
-        []
-        if is_offloaded(model)
-        else [
-            (parent, name, layer, updates)
-            for parent in model.modules()
-            for name, layer in parent.named_children()
-            if name != "base_layer" and (updates := _updates(layer))
-        ]
-    )
-    try:
-        with torch.no_grad():
-            for parent, name, layer, updates in places:
-                if _survive_rounding(getattr(layer, "base_layer", layer), updates):
-                    setattr(parent, name, MergedLinear(layer, updates, keep=device.type == "cpu"))
-        yield
-    finally:
-        for parent, name, layer, _ in places:
-            setattr(parent, name, layer)
+@torch.no_grad()
+def merged_linears(block: nn.Module, device: torch.device) -> dict[str, nn.Module]:
+    """For sampling on `device`: by name, a merged stand-in for each of the block's layers that has LoRAs."""
+    return {
+        name: MergedLinear(getattr(layer, "base_layer", layer), updates, keep=device.type == "cpu")
+        for name, layer in block.named_modules()
+        if not name.endswith(("base_layer", *ON_TEXT)) and (updates := _updates(layer))
+        if _survive_rounding(getattr(layer, "base_layer", layer), updates)
+    }
 
 
 def is_plain_linear(layer: nn.Module) -> bool:

@@ -1,14 +1,18 @@
-"""An adapter's files, which can be read, checked and written without loading a model."""
+"""The files of an adapter and of a style LoRA, which can be read, checked and written without loading a model."""
 
+import math
 import re
+from functools import cached_property
+from operator import not_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from mev_wan.errors import DivergenceError, InputError
-from mev_wan.files.content import hash_value
+from mev_wan.files.content import hash_value, hash_weights
 from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
+from mev_wan.models.few_steps import LEAST_SCALE, Distilled, recognise
 from mev_wan.models.folder import NANO, download
 from mev_wan.models.sampling import Sampling, WindowSize
 
@@ -19,7 +23,6 @@ CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
-SHIPPED = {"nano": NANO / "adapter", "nano-v1": NANO / "adapter-v1"}
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
 
 
@@ -66,6 +69,11 @@ class AdapterConfig(BaseModel):
     flow_shift: PositiveFloat | None = None  # of its training, and of sampling unless `sampling` has a shift
     sampling: Sampling | None = None  # None: the base's
 
+    @cached_property
+    def source(self) -> tuple[str, str] | None:
+        """The name that finds it again, and a hash of its content. `find_adapter` sets it."""
+        return None
+
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, given: Any) -> Any:
@@ -84,9 +92,52 @@ class AdapterConfig(BaseModel):
         """Wan's image models differ from its text models only in their input, so they count as another base."""
         for key, value in self.base_shape.items():
             if (found := transformer_config.get(key)) != value and not (other_base and key == "in_channels"):
-                hint = "; to try it there, pass allow_other_base=True (--allow-other-base)" * (key == "in_channels")
+                hint = "; to try it there, pass `allow_other_base=True`" * (key == "in_channels")
                 fault = f"made for {self.base} ({key} {value}), not for {base} ({key} {found}){hint}"
                 raise InputError(f"{folder}: {fault}")
+
+
+class StyleLora(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    path: str  # empty for one that was loaded from tensors
+    scale: float = 1.0
+    low_noise: bool = Field(default=False, exclude_if=not_)  # it goes to Wan2.2's second expert
+
+    @classmethod
+    def parse(cls, text: str, low_noise: bool = False) -> "StyleLora":
+        """`PATH` or `PATH:SCALE`."""
+        path, colon, scale = text.rpartition(":")
+        if not colon or not path.endswith(".safetensors") or scale.endswith(".safetensors"):
+            return cls(path=text, low_noise=low_noise)
+        try:
+            if math.isfinite(float(scale)):
+                return cls(path=path, scale=float(scale), low_noise=low_noise)
+        except ValueError:
+            pass
+        raise InputError(f"{path}: its scale must be a number such as 0.8, not {scale!r}")
+
+    def found(self) -> "StyleLora":
+        """With its absolute path, once the file has been checked and its hash and name have been noted."""
+        path = Path(self.path).expanduser()
+        if path.suffix != ".safetensors" or path.is_dir():
+            raise InputError(f"{path}: a LoRA must be a .safetensors file; pickled weights are never loaded")
+        with open_tensors(path, "numpy"):
+            found = StyleLora(path=str(path.absolute()), scale=self.scale, low_noise=self.low_noise)
+        _ = found.content, found.distilled  # the file may change later, while its weights stay loaded
+        return found
+
+    @cached_property
+    def content(self) -> str:
+        return hash_weights(Path(self.path)) if self.path else ""
+
+    @cached_property
+    def distilled(self) -> Distilled | None:
+        return recognise(self.path)
+
+    @property
+    def schedule(self) -> Distilled | None:
+        return self.distilled if self.scale >= LEAST_SCALE else None
 
 
 def video_mark(name: str) -> str:
@@ -96,10 +147,10 @@ def video_mark(name: str) -> str:
 
 def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple[Path, AdapterConfig]:
     """The folder and settings of a path, a Hub repo or a shipped adapter, once its weights are seen to be whole."""
-    folder = SHIPPED.get(name) if isinstance(name, str) else None
-    folder = folder or Path(name).expanduser()
+    folder = NANO / "adapter" if name == "nano" else Path(name).expanduser()
+    full_name = "nano" if folder == NANO / "adapter" else str(folder.resolve())
     if isinstance(name, str) and not folder.exists() and is_repo_id(name):
-        folder = download("adapter", name, [CONFIG, WEIGHTS], hub_options)
+        folder, full_name = download("adapter", name, [CONFIG, WEIGHTS], hub_options), name
     if not (folder / CONFIG).is_file():
         hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter" / CONFIG).is_file() else ""
         raise InputError(f"{name}: not an adapter folder, which holds {CONFIG} and {WEIGHTS}{hint}")
@@ -107,7 +158,9 @@ def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple
     if config.host != host:
         raise InputError(f"{name}: made for {config.base}, a {config.host}, and not for a {host}")
     with open_tensors(folder / WEIGHTS, "numpy"):
-        return folder, config
+        content = hash_value([hash_weights(folder / WEIGHTS), config.design.model_dump(exclude_defaults=True)])
+    config.source = full_name, content
+    return folder, config
 
 
 def is_repo_id(name: str) -> bool:

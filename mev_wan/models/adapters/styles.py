@@ -1,7 +1,7 @@
 """Style LoRAs for Wan, in the layouts that trainers write. Every tensor of a file is applied, or it is refused.
 
-The low-rank factors go to peft, through diffusers. Differences for whole tensors, such as norms, biases and modulation
-tables, have no place there, so `TensorOffsets` applies them at the strength that peft gives the rest.
+The low-rank factors go to peft, through diffusers. Differences for entire tensors, such as norms, biases and modulation
+tables, have no place there: see `offsets.py`.
 """
 
 import json
@@ -9,7 +9,6 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from mev_wan.errors import InputError
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.folder import HUB_OPTIONS
-from mev_wan.models.offload import is_offloaded
 
 # diffusers' names, and those of Wan's original code, which ComfyUI, musubi and DiffSynth keep.
 _ORIGINAL_NAMES = {
@@ -114,7 +112,7 @@ def read_style(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def fit_style(model: Any, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Style:
     """Check each tensor against `model`, and give it diffusers' name."""
-    parameters = _base_parameters(model)
+    parameters = base_parameters(model)
     layers = {  # GGUF packs each row of a weight into bytes
         name.removesuffix(".weight"): tuple(getattr(weight, "quant_shape", weight.shape))
         for name, weight in parameters.items()
@@ -198,60 +196,6 @@ def _factors(layer: str, parts: dict[str, Tensor], shape: tuple[int, ...] | None
     return {f"transformer.{layer}.{part}": w for part, w in (factors | magnitude).items()}
 
 
-def _base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     named = ((name.replace(".base_layer", ""), weight) for name, weight in model.named_parameters())
     return {name: weight for name, weight in named if not re.search(r"\.(lora_|lokr_|event_)", name)}
-
-
-@dataclass
-class _LoadedStyle:
-    offsets: dict[str, Tensor]
-    layer: Any  # one of peft's, which holds this style's strength
-    strength: float = 0.0
-
-
-@dataclass
-class TensorOffsets:
-    """The whole-tensor differences of a model's styles, by peft's name for each style."""
-
-    styles: dict[str, _LoadedStyle] = field(default_factory=dict)
-    originals: dict[str, Tensor] = field(default_factory=dict)
-
-    def add(self, model: Any, name: str, offsets: dict[str, Tensor]) -> None:
-        """Once peft has the style's factors. It takes the place of any style of that name."""
-        self.follow(model, dropping=name)
-        if offsets:
-            layer = next(layer for layer in model.modules() if name in getattr(layer, "scaling", ()))
-            self.styles[name] = _LoadedStyle(offsets, layer)
-            self.follow(model)
-
-    def follow(self, model: Any, dropping: str | None = None, fusing: bool = False) -> None:
-        """Bring the parameters into line with peft: a style may have been scaled, turned off, fused or unloaded."""
-        for name, style in list(self.styles.items()):
-            layer, loaded = style.layer, name in getattr(model, "peft_config", ()) and name != dropping
-            if name in layer.merged_adapters and name != dropping:
-                strength = layer.scaling[name] if fusing else style.strength
-            else:
-                on = loaded and name in layer.active_adapters and not (layer.disable_adapters or layer.merged)
-                strength = layer.scaling[name] if on else 0.0
-            if strength != style.strength:
-                self._set_strength(model, style, strength)
-            if not loaded:  # a fused style stays in the weights
-                for key in self.styles.pop(name).offsets.keys() & self.originals.keys():
-                    del self.originals[key]
-
-    @torch.no_grad()
-    def _set_strength(self, model: nn.Module, style: _LoadedStyle, strength: float) -> None:
-        if is_offloaded(model):
-            raise InputError("this LoRA changes norms or biases: load and scale it before enabling offload")
-        parameters = _base_parameters(model)
-        for name in style.offsets:
-            weight, styles = parameters[name], [other for other in self.styles.values() if name in other.offsets]
-            old = sum(other.strength * other.offsets[name] for other in styles).to(weight.device)  # type: ignore[union-attr]
-            new = old + (strength - style.strength) * style.offsets[name].to(weight.device)
-            original = self.originals.get(name)
-            # Subtracting would leave rounding behind, so start from the original unless something else has changed it.
-            if original is None or not torch.equal((original.to(old.device) + old).to(weight.dtype), weight):
-                original = self.originals[name] = (weight - old).to(weight.dtype)
-            weight.data = (original.to(new.device) + new).to(weight.dtype)  # not in place: a stock model may share it
-        style.strength = strength

@@ -57,19 +57,29 @@ def complete_adapter(model: Any, design: AdapterDesign, usual_targets: Sequence[
     model.requires_grad_(False)
     for parameter in adapter_parameters(model).values():
         parameter.requires_grad_()
-    model.event_design, model.event_trained_on = design, None
+    model.event_adapter = new_adapter(design)
+
+
+def adapter_of(model: nn.Module) -> AdapterConfig | None:
+    """The settings of the model's event branch and LoRA, trained or not. Every model that has either has these."""
+    return getattr(model, "event_adapter", None)
+
+
+def new_adapter(design: AdapterDesign) -> AdapterConfig:
+    """Its base is named when it is saved."""
+    return AdapterConfig(base="", base_shape={}, design=design)
 
 
 def design_of(model: nn.Module) -> AdapterDesign:
-    if (design := getattr(model, "event_design", None)) is None:
+    if (adapter := adapter_of(model)) is None:
         raise InputError("this transformer has no event branch: call add_event_branch or load_event_adapter first")
-    return design
+    return adapter.design
 
 
 def config_of(model: Any, base: str, shape_keys: Sequence[str] = SHAPE_KEYS, **more: Any) -> AdapterConfig:
-    """The settings of the adapter that `model` has. `more` holds other fields of `AdapterConfig`."""
-    design, shape = design_of(model), {key: model.config[key] for key in shape_keys}
-    return AdapterConfig(base=base, base_shape=shape, design=design, trained_on=model.event_trained_on, **more)
+    """The settings to save with the model's adapter. `more` holds other fields of `AdapterConfig`."""
+    fields = {"design": design_of(model), "base": base, "base_shape": {key: model.config[key] for key in shape_keys}}
+    return AdapterConfig.model_validate(model.event_adapter.model_dump() | fields | more)
 
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -152,14 +162,14 @@ def load_adapter(
         if not allow_other_base and not _is_base(expert, weights):
             raise InputError(
                 f"{folder}: made for {config.base}, and {base} has other weights; "
-                "to try it on a fine-tune of that base, pass allow_other_base=True (--allow-other-base)"
+                "to try it on a fine-tune of that base, pass `allow_other_base=True`"
             )
         weights.pop(PROBE, None)
         _check_tensors(expert, weights, config.design, add, folder / WEIGHTS)
     for expert, weights in zip(models, halves, strict=True):
         with torch.random.fork_rng(devices=[]):  # the new layers' random start is overwritten at once
             add(expert, config.design)
-        expert.event_trained_on = config.trained_on
+        expert.event_adapter = config.model_copy(update={"design": design_of(expert)})
         with torch.no_grad():
             for name, parameter in adapter_parameters(expert).items():
                 parameter.copy_(weights[name])

@@ -1,6 +1,5 @@
 """Adding, saving and loading any host's adapter. Each call takes a transformer, or a pipeline that holds one or two."""
 
-import logging
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -13,7 +12,6 @@ from mev_wan.models.adapters.lora import remove_lora
 from mev_wan.models.adapters.settings import AdapterDesign, find_adapter
 from mev_wan.models.adapters.weights import (
     adapter_tensors,
-    add_adapter,
     complete_adapter,
     config_of,
     load_adapter,
@@ -24,12 +22,8 @@ from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.descriptions import host_of, transformers_of
 from mev_wan.models.hosts.passes import accept_events
 from mev_wan.models.offload import is_offloaded
-from mev_wan.models.wan.pipeline import MEVWanPipeline
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 Model = TypeVar("Model")
-
-logger = logging.getLogger(__name__)
 
 
 def add_event_branch(
@@ -37,7 +31,7 @@ def add_event_branch(
 ) -> Model:
     """Add an untrained branch in place, with a LoRA if it has a rank, and freeze all else. Alpha defaults to the rank.
 
-    The transformer then also takes `events` and `frame_times`. Without them it gives stock's result.
+    The transformer then also takes `events` and `frame_times`. Without them it gives the result that it gave before.
     `design` holds other fields of `AdapterDesign`, such as `branch_rank` or `captions_in_text`.
     """
     models = _unwrapped(transformer)
@@ -50,17 +44,14 @@ def add_event_branch(
     chosen = checked(AdapterDesign, usual | design)
     for model in models:
         _add_adapter(model, chosen)
-    if isinstance(transformer, MEVWanPipeline):
-        transformer.flat = preset == "flat"
     return transformer
 
 
 def save_event_adapter(transformer: Any, folder: str | Path, base: str | None = None) -> None:
     """Write a new folder. `base` names the model in messages; by default it is where the model was loaded from."""
-    if isinstance(transformer, MEVWanPipeline) and base is None:
-        return transformer.save_event_adapter(folder)
     model, *_ = models = _unwrapped(transformer)
-    host = host_of(model)
+    if (host := host_of(model)).takes_timelines(transformer) and base is None:
+        return transformer.save_event_adapter(folder)
     header = config_of(model, base or _base_name(model), host.shape_keys, host=host.name)
     save_adapter(Path(folder).expanduser(), header, adapter_tensors(*models))
 
@@ -70,13 +61,11 @@ def load_event_adapter(
 ) -> Model:
     """Load an adapter's folder or Hub repo in place, instead of any other. One that is refused changes nothing."""
     models = _unwrapped(transformer)
-    folder, header = find_adapter(adapter, tried_host(models[0]).name, **hub_options)
-    if isinstance(transformer, MEVWanPipeline):
-        transformer.load_event_adapter(folder, allow_other_base)
-        return transformer
-    load_adapter(models, folder, header, f"this {type(models[0]).__name__}", allow_other_base, _add_adapter)
-    if header.design.window and not isinstance(models[0], MEVWanTransformer3DModel):
-        logger.warning("%s was trained with windowed self-attention, which only MEVWanPipeline has", adapter)
+    if (host := tried_host(models[0])).takes_timelines(transformer):
+        transformer.load_event_adapter(adapter, allow_other_base, **hub_options)  # type: ignore[attr-defined]
+    else:
+        folder, header = find_adapter(adapter, host.name, **hub_options)
+        load_adapter(models, folder, header, f"this {type(models[0]).__name__}", allow_other_base, _add_adapter)
     return transformer
 
 
@@ -85,9 +74,9 @@ def _unwrapped(holder: Any) -> list[Any]:
 
 
 def _add_adapter(model: Any, design: AdapterDesign) -> None:
-    if isinstance(model, MEVWanTransformer3DModel):
-        return add_adapter(model, design)
     host, rank = host_of(model), 0 if design.event_preset == "flat" else design.branch_rank
+    if host.add_adapter is not None:
+        return host.add_adapter(model, design)
     if design.captions_in_text and not host.has_text_attention(model):
         raise InputError(f"{type(model).__name__} has no text cross-attention, so captions_in_text must be false")
     blocks = host.adapted_blocks(model)

@@ -8,27 +8,13 @@ from typing import Any
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from mev_kernels import event_attention
 from mev_wan.errors import InputError
-from mev_wan.nn import BoundEvents, LowRankEventAttention
+from mev_wan.models.sharing import StandIn
+from mev_wan.nn import BoundEvents, LowRankEventAttention, TimedText
 from mev_wan.nn.attention import Keys
-
-GROUP = 64  # the op pads its groups of keys to one length, so a long prompt goes in as several
-
-
-class StandIn:
-    """A module as one pass sees it: the same, but for some attributes. The module itself does not change."""
-
-    def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
-        self._module = module
-        for name, value in replaced.items():
-            setattr(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def attend_with_captions(
@@ -99,30 +85,15 @@ def _attend(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if scale is not None:
         q = q * (scale * q.shape[-1] ** 0.5)
-    batch, count = k.shape[:2]
-    kept = torch.ones(batch, count, dtype=torch.bool, device=k.device)
+    kept = None
     if attn_mask is not None:
-        mask = attn_mask.expand(batch, q.shape[2], -1, count)[:, 0, 0].float()
+        mask = attn_mask.expand(len(k), q.shape[2], -1, k.shape[1])[:, 0, 0].float()
         kept = mask == mask.amax(-1, keepdim=True)
-    # Wan and Cosmos attend to their padding. n equal keys act as one with a bias of log n, but share one gradient.
-    padding = kept & ((k == k[:, -1:]) & (v == v[:, -1:])).flatten(2).all(-1)
-    if k.requires_grad or v.requires_grad:
-        padding = torch.zeros_like(padding)
-    kept, order = (kept & ~padding).sort(dim=-1, descending=True, stable=True)
-    lengths = (kept.sum(-1, keepdim=True) - torch.arange(0, count, GROUP, device=k.device)).clamp(0, GROUP)
-    bias = pad(padding.sum(-1, keepdim=True).to(events.bias).log(), (0, lengths.shape[1]))
-    bias = torch.cat([bias[:, None].expand(-1, events.bias.shape[1], -1), events.bias], 2)
-    lengths = torch.cat([pad(lengths, (1, 0), value=1), events.lengths], 1)
-    attended = event_attention(q, _grouped(k, order, captions.k), _grouped(v, order, captions.v), lengths, None, bias)
+    # The host has projected the text already, so here a token is its key and its value, side by side.
+    projected = events._replace(tokens=torch.cat(captions, -1).flatten(3).to(k.dtype))
+    text = TimedText.of(torch.cat([k, v], -1).flatten(2), projected, kept, trim=False)
+    attended = text.attend(q, text.keys(*torch.unflatten(text.tokens, 2, (k.shape[2], -1)).chunk(2, -1)))
     if branch is not None:
         layer, bound = branch
         attended = layer(q, attended, layer.project(*captions), bound)
     return attended.transpose(1, 2)
-
-
-def _grouped(text: Tensor, order: Tensor, captions: Tensor) -> Tensor:
-    """The last row of the text [B,K,H,d], its rows in `order` as several groups, and the captions [B,E,S,H,d]."""
-    rows = pad(text.take_along_dim(order[..., None, None], 1), (0, 0, 0, 0, 0, -text.shape[1] % GROUP))
-    groups = text[:, None, -1:], rows.unflatten(1, (-1, GROUP)), captions
-    width = torch.sym_max(GROUP, captions.shape[2])
-    return torch.cat([pad(x, (0, 0, 0, 0, 0, width - x.shape[2])) for x in groups], 1)

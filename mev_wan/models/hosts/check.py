@@ -10,6 +10,7 @@ from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.weights import adapter_of
 from mev_wan.models.hosts.branches import whole_branch
 from mev_wan.models.hosts.calls import stock_arguments
 from mev_wan.models.hosts.descriptions import BUILT_IN, Host, frames_a_patch, host_of
@@ -136,8 +137,8 @@ def _blocks_at_work(model: Any, host: Host, arguments: dict[str, Any]) -> list[t
 
 
 def _check_text_attention(model: Any, host: Host, arguments: dict[str, Any], expected: Tensor) -> None:
-    """Each key twice over leaves a softmax as it was, so a caption that repeats the text must give stock's result."""
-    if hasattr(model, "event_design"):  # an adapter rightly changes it
+    """Each key twice over leaves a softmax as it was, so a caption that repeats the text must change nothing."""
+    if adapter_of(model) is not None:  # an adapter rightly changes it
         return
     other = arguments["events"]._replace(tokens=-arguments["events"].tokens)
     with _blaming("text_attention", "a pass with events fails"), accepting_events(model, host):

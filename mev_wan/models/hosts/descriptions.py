@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.settings import SHAPE_KEYS, WAN
-from mev_wan.models.adapters.weights import LORA_TARGETS
+from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
+from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Host:
 
     model: type
     text_projection: str | None = None  # for joint attention: the layer that embeds the text, one token at a time
-    start_from: Mapping[str, str] = field(default_factory=dict)  # a whole branch's part: the block's layer to copy
+    start_from: Mapping[str, str] = field(default_factory=dict)  # a full-rank branch's part: the block's layer to copy
     latent_frames: Callable[[dict[str, Any]], int | None] | None = None  # from `forward`'s arguments, by name
     frame_stride: str | None = None  # the pipeline's attribute for the VAE's stride in time
     fps: float | Callable[[Any], float] = 0  # a number, or a function of the transformer's config
@@ -39,13 +41,19 @@ class Host:
     leading_frames_with: tuple[str, ...] = ()  # the pipeline's options that put extra frames before the video's
     after_encoder: Callable[[Any, Tensor, Tensor], Tensor] | None = None  # (pipeline, text, mask) to the model's text
     control_blocks: str | None = None  # they read the captions, but are no part of an adapter
-    norm_before_text: str | None = None  # puts a whole branch right after the text attention, not after the block
+    norm_before_text: str | None = None  # puts a full-rank branch right after the text attention, not after the block
     family: str | None = None  # the class whose adapters it shares
+    trained_frames: Callable[[Any], int] | None = None  # from the config, if a longer video needs a window
+    add_adapter: Callable[[Any, Any], None] | None = None  # for a model that takes events itself: (model, design)
+    timeline_pipeline: type | None = None  # one that takes timelines itself, and loads and saves its adapters
 
     @property
     def name(self) -> str:
         """As adapters store it."""
         return self.family or self.model.__name__
+
+    def takes_timelines(self, holder: Any) -> bool:
+        return self.timeline_pipeline is not None and isinstance(holder, self.timeline_pipeline)
 
     def block_lists(self, model: nn.Module) -> tuple[str, ...]:
         if self.blocks is not None:
@@ -118,9 +126,11 @@ _WAN = Host(
     pipelines=("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"),
     norm_before_text="norm2",
     family=WAN,
+    trained_frames=lambda config: 121 if config.out_channels == 48 else 81,
 )
 BUILT_IN = (
     _WAN,
+    replace(_WAN, model=MEVWanTransformer3DModel, add_adapter=add_adapter, timeline_pipeline=MEVWanPipeline),
     replace(
         _WAN,
         model=diffusers.WanVACETransformer3DModel,
@@ -133,6 +143,7 @@ BUILT_IN = (
         _WAN,
         model=diffusers.SkyReelsV2Transformer3DModel,
         fps=24,
+        trained_frames=None,
         pipelines=("SkyReelsV2Pipeline", "SkyReelsV2ImageToVideoPipeline"),
     ),
     Host(

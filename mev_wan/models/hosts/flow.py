@@ -7,6 +7,7 @@ from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.weights import adapter_of
 from mev_wan.models.hosts.calls import as_latents, stock_arguments
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.passes import accept_events
@@ -38,7 +39,7 @@ def predict_flow(
         if is_needed and name not in arguments:
             raise InputError(f"{host.model.__name__} also needs {name}")
     if events is not None:
-        if not hasattr(inner, "event_design"):  # for good, since a checkpoint runs the blocks again later
+        if adapter_of(inner) is None:  # the hooks stay, since gradient checkpointing runs the blocks again later
             accept_events(inner, host)
         arguments |= {"events": events, "frame_times": frame_times}
     velocity = as_latents(inner, host, model(**arguments)[0], noisy)

@@ -1,4 +1,4 @@
-"""A stock model's pass with events. The host's own `forward` runs unchanged, and the events reach each block as an
+"""A diffusers model's pass with events. The host's own `forward` runs unchanged, and the events reach each block as an
 argument: kept on a module, they would give wrong gradients under checkpointing."""
 
 from collections.abc import Callable, Iterator
@@ -13,9 +13,10 @@ from diffusers import FasterCacheConfig
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
-from mev_wan.models.hosts.attention import StandIn, attend_with_captions
+from mev_wan.models.adapters.weights import adapter_of
+from mev_wan.models.hosts.attention import attend_with_captions
 from mev_wan.models.hosts.descriptions import Host, frames_a_patch
-from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+from mev_wan.models.sharing import StandIn
 from mev_wan.nn import BoundEvents, EventCondition, LowRankEventAttention, ReRoPE, TemporalCrossAttention
 
 Forward = Callable[..., Any]
@@ -33,7 +34,7 @@ class PassEvents(NamedTuple):
 
 def accept_events(model: Any, host: Host) -> bool:
     """Let the model take `events` and `frame_times`. False if it already does."""
-    if isinstance(model, MEVWanTransformer3DModel) or _is_ours(getattr(*_own_forward(model))):
+    if host.add_adapter is not None or _is_ours(getattr(*_own_forward(model))):
         return False
     names = tuple(signature(type(model).forward).parameters)[1:]
     for block in host.all_blocks(model):
@@ -80,7 +81,7 @@ def _is_ours(forward: Any) -> bool:
 
 
 def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
-    """Stock's call, plus `events` and `frame_times`: as keywords, or in `attention_kwargs`, which pipelines hand on."""
+    """The host's call, plus `events` and `frame_times`, as keywords or in the `attention_kwargs` of a pipeline."""
     events, frame_times = kwargs.pop("events", None), kwargs.pop("frame_times", None)
     if kwargs.get("attention_kwargs"):
         others = kwargs["attention_kwargs"] = dict(kwargs["attention_kwargs"])
@@ -90,7 +91,7 @@ def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...],
 
     arguments = dict(zip(names, args, strict=False)) | kwargs
     events, times = _checked(model, host, arguments, events, frame_times)
-    design, rerope = getattr(model, "event_design", None), getattr(model, "rerope", None)
+    design, rerope = getattr(adapter_of(model), "design", None), getattr(model, "rerope", None)
     in_branch = None if rerope is None else _bind(rerope, events, times)
     in_text = None
     if design is None or design.captions_in_text:

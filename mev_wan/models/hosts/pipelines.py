@@ -1,8 +1,12 @@
-"""Timelines through a host's own stock pipeline."""
+"""Timelines through a host's unmodified diffusers pipeline."""
 
+import copy
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from inspect import signature
+from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -11,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mev_wan.errors import InputError
+from mev_wan.files.stored import read_stored
+from mev_wan.models.adapters.weights import adapter_of
 from mev_wan.models.hosts.captions import (
     RATES,
     check_length,
@@ -23,14 +29,17 @@ from mev_wan.models.hosts.captions import (
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.descriptions import Host, transformers_of
 from mev_wan.models.hosts.passes import NO_BRANCH, TEXT, accepting_events
-from mev_wan.models.sampling import VideoGrid, frames_for
-from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.samplers import scheduler_shift, shift_key, with_shift
+from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, frames_for
+from mev_wan.models.sharing import taking_turns
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import Timeline
 from mev_wan.timeline.frames import check_positive
 
 CALLBACK = "callback_on_step_end"
 _LENGTHS = ("num_frames", "frames")  # pipelines' names for it
+
+logger = logging.getLogger(__name__)
 
 
 def run_timeline(
@@ -41,10 +50,11 @@ def run_timeline(
     num_videos_per_prompt: int = 1,
     **options: Any,
 ) -> Any:
-    """`pipe(prompt, **options)` for one timeline or a batch. Afterwards the pipeline is as it was.
+    """`pipe(prompt, **options)` for one timeline or a batch. Afterwards the pipeline is as it was. Threads take turns.
 
     A timeline sets the length, unless `num_frames` or a video to be edited does. Guidance's unconditional pass sees
-    the negative prompt and no events. A host with a text cross-attention needs no adapter.
+    the negative prompt and no events. A host with a text cross-attention needs no adapter. The scheduler runs
+    at `shift`, by default the adapter's if it has one.
     """
     timelines: list[Any] = list(timeline) if isinstance(timeline, list | tuple) else [timeline]
     if not timelines or not all(isinstance(item, Timeline) for item in timelines):
@@ -54,10 +64,15 @@ def run_timeline(
     for name in ("prompt", "prompt_embeds"):
         if options.pop(name, None) is not None:
             raise InputError(f"the timeline holds the prompt, so leave out {name}")
-    if isinstance(pipe, MEVWanPipeline):
+    transformers = transformers_of(pipe)
+    if tried_host(transformers[0]).takes_timelines(pipe):
         return pipe(timelines, num_frames=num_frames, num_videos_per_prompt=num_videos_per_prompt, **options)
-    host, transformers = _host_for(pipe), transformers_of(pipe)
+    host, adapter = _host_for(pipe), adapter_of(unwrap_module(transformers[0]))
     num_frames, fps = _set_length(pipe, timelines, num_frames, options)
+    _check_dense(pipe, host, num_frames, options.pop("self_attention", "auto"))
+    sampling = adapter and adapter.sampling
+    if shift := options.pop("shift", None) or (sampling and sampling.shift) or (adapter and adapter.flow_shift):
+        pipe = _with_shift(pipe, shift)
 
     # The copies are made here: CogVideoX ignores num_videos_per_prompt, and LTX-Video mixes up their masks.
     rows = torch.arange(len(timelines)).repeat_interleave(num_videos_per_prompt)
@@ -68,23 +83,20 @@ def run_timeline(
             options[name] = given[rows] if isinstance(given, Tensor) else [given[row] for row in rows]
         elif name.startswith("negative_prompt") and isinstance(given, str) and len(rows) > 1:
             options[name] = [given] * len(rows)
-    design = getattr(transformers[0], "event_design", None)
-    flat = design is not None and design.event_preset == "flat"
+    flat = adapter is not None and adapter.design.event_preset == "flat"
     prompts = [timelines[row].flat_prompt() if flat else timelines[row].prompt for row in rows]
     options["prompt"] = prompts if len(prompts) > 1 else prompts[0]  # VACE takes no list
-    if flat:
-        return pipe(**options)
-
-    _check_safety(pipe, timelines)
-    others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
-    events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
-    leading = any(options.get(name) is not None for name in host.leading_frames_with)
-    passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
-    passes.follow_steps(options)
-    with ExitStack() as stack:
-        for transformer in transformers:
-            stack.enter_context(accepting_events(unwrap_module(transformer), host))
-            stack.enter_context(transformer.register_forward_pre_hook(passes.add_events, with_kwargs=True))
+    with taking_turns(pipe), ExitStack() as stack:
+        if not flat:
+            _check_safety(pipe, timelines)
+            others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
+            events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
+            leading = any(options.get(name) is not None for name in host.leading_frames_with)
+            passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
+            passes.follow_steps(options)
+            for transformer in transformers:
+                stack.enter_context(accepting_events(unwrap_module(transformer), host))
+                stack.enter_context(transformer.register_forward_pre_hook(passes.add_events, with_kwargs=True))
         return pipe(**options)
 
 
@@ -98,6 +110,7 @@ class _Passes:
     def __init__(self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool) -> None:
         self.host, self.events, self.frame_times, self.leading_frames = host, events, frame_times, leading_frames
         self.names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
+        self.thread = get_ident()  # another thread may call the pipeline with a plain prompt
         self.first_pass: tuple[Any, int] | None = None  # this step's text and batch size
         doubled = EventCondition(*(torch.cat([part, part]) for part in events))
         self.doubled = doubled.keep(torch.arange(2 * len(frame_times), device=frame_times.device) >= len(frame_times))
@@ -115,6 +128,8 @@ class _Passes:
             options[f"{CALLBACK}_tensor_inputs"] = callback.tensor_inputs  # type: ignore[union-attr]
 
     def add_events(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if get_ident() != self.thread:
+            return args, kwargs
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
         text, batch, (videos, frames) = arguments[TEXT], len(arguments["hidden_states"]), self.frame_times.shape
         first_text, first_batch = self.first_pass = self.first_pass or (text, batch)
@@ -144,7 +159,7 @@ def _host_for(pipe: Any) -> Host:
         )
     if CALLBACK not in defaults(pipe):
         raise InputError(f"{kind} takes no {CALLBACK}, which tells its conditional passes from the others")
-    if not all(host.has_text_attention(model) or hasattr(model, "event_design") for model in models):
+    if not all(host.has_text_attention(model) or adapter_of(model) for model in models):
         raise InputError(NO_BRANCH.format(type(models[0]).__name__))
     return host
 
@@ -172,6 +187,40 @@ def _set_length(pipe: Any, timelines: list[Timeline], asked: int | None, options
         options.pop(name, None)
     options |= {name: value for name, value in ((rate, fps), (length, num_frames)) if name is not None}
     return num_frames, fps
+
+
+def _check_dense(pipe: Any, host: Host, num_frames: int, self_attention: str) -> None:
+    """diffusers' pipelines have no window, so refuse a video that would get one in `MEVWanPipeline`."""
+    model = unwrap_module(transformers_of(pipe)[0])
+    if positions := model.config.get("rope_max_seq_len"):
+        VideoGrid(frame_stride(pipe), 1, 1, positions).check(Sampling(height=1, width=1, num_frames=num_frames))
+    if self_attention == "dense":
+        return
+    adapter, longest = adapter_of(model), host.trained_frames and host.trained_frames(model.config)
+    if longest and (stored := Path(pipe.name_or_path or "", FILENAME)).is_file():
+        longest = read_stored(stored, SamplingFile).sampling.num_frames
+    if longest and adapter and adapter.sampling:
+        longest = max(longest, adapter.sampling.num_frames)
+    if adapter and adapter.design.window:
+        longest = 1 + frame_stride(pipe) * (adapter.design.window - 1)
+    if self_attention != "auto" or (longest and num_frames > longest):
+        raise InputError(
+            f"{type(pipe).__name__} has no windowed self-attention, which this model needs past {longest} frames, and "
+            f'the video has {num_frames}. Use MEVWanPipeline, or pass `self_attention="dense"` to run it as it is'
+        )
+
+
+def _with_shift(pipe: Any, shift: float) -> Any:
+    """The pipeline, or a shallow copy of it whose scheduler has this shift."""
+    if shift == scheduler_shift(pipe.scheduler):
+        return pipe
+    config = pipe.scheduler.config
+    if shift_key(type(pipe.scheduler).__name__) not in config or config.get("use_dynamic_shifting"):
+        raise InputError(f"this {type(pipe.scheduler).__name__} cannot run at a shift of {shift:g}")
+    logger.info("Sampling at shift %g, in the place of the scheduler's %g", shift, scheduler_shift(pipe.scheduler))
+    pipe = copy.copy(pipe)
+    pipe.scheduler = with_shift(pipe.scheduler, shift)
+    return pipe
 
 
 def _check_safety(pipe: Any, timelines: list[Timeline]) -> None:

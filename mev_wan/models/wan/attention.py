@@ -8,10 +8,8 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor, nn
 
-from mev_kernels import event_attention
-from mev_kernels.window import WindowPlan, window_attention
-from mev_wan.models.wan.context import BlockContext, TextGroups
-from mev_wan.models.wan.context_parallel import Shard
+from mev_wan.models.wan.context import BlockContext
+from mev_wan.nn import TimedText
 from mev_wan.nn.attention import Keys
 
 
@@ -25,28 +23,27 @@ class FusedSelfAttnProcessor(WanAttnProcessor):
         encoder_hidden_states: None,
         attention_mask: Tensor | None,
         rotary_emb: tuple[Tensor, Tensor] | None,
-        shard: Shard | None = None,
-        window: WindowPlan | None = None,
+        context: BlockContext | None = None,
     ) -> Tensor:
-        projections = attn.to_q, attn.to_k, attn.to_v
+        linears, shard, kind = (context.linears, context.shard, context.self_attention) if context else ({}, None, None)
+        projections = [linears.get(f"attn1.{name}", getattr(attn, name)) for name in ("to_q", "to_k", "to_v")]
         if attn.fused_projections and all(type(p) is nn.Linear for p in projections):  # the fused copy has no LoRA
             q, k, v = attn.to_qkv(hidden_states).chunk(3, -1)
         else:
             q, k, v = (project(hidden_states) for project in projections)
         q, k = attn.norm_q(q, *rotary_emb or ()), attn.norm_k(k, *rotary_emb or ())
-        heads = [x.unflatten(-1, (attn.heads, -1)) for x in (q, k, v)]
+        q, k, v = (x.unflatten(-1, (attn.heads, -1)) for x in (q, k, v))
         if shard is not None:
-            heads = [shard.to_heads(x) for x in heads]
-        attend = partial(dispatch_attention_fn, attn_mask=attention_mask, backend=self._attention_backend)
-        attended = attend(*heads) if window is None else window_attention(heads[0], heads[1], heads[2], window, attend)
+            q, k, v = (shard.to_heads(x) for x in (q, k, v))
+        dense = partial(dispatch_attention_fn, attn_mask=attention_mask, backend=self._attention_backend)
+        attended = dense(q, k, v) if kind is None else kind.attend(q, k, v, dense)
         if shard is not None:
             attended = shard.to_tokens(attended)
-        return attn.to_out[0](attended.flatten(2).type_as(q))
+        return linears.get("attn1.to_out.0", attn.to_out[0])(attended.flatten(2).type_as(q))
 
 
 class TextAttention(WanAttention):
-    """Stock's cross-attention, unless it is given a `context`. Then it attends to the prompt, one key for all of the
-    padding, and each caption within its event."""
+    """Wan's cross-attention. Given a `context`, it attends to that context's `TimedText`."""
 
     def forward(
         self,
@@ -62,16 +59,15 @@ class TextAttention(WanAttention):
         if context is None:
             return super().forward(hidden_states, encoder_hidden_states, attention_mask, rotary_emb, **kwargs)
         text, keys = context.text, context.text_keys
-        assert isinstance(text, TextGroups) and keys is not None
-        q = self._heads(self.norm_q(self.to_q(hidden_states)))
-        place = context.place if text.bias.shape[1] > 1 else {}  # with no captions, every frame attends alike
-        attended = event_attention(q, *keys, text.lengths, None, text.bias, **place)
+        assert isinstance(text, TimedText) and keys is not None
+        q = self._heads(self.norm_q(context.linears.get("attn2.to_q", self.to_q)(hidden_states)))
+        attended = text.attend(q, keys, **context.place)
         if add_branch is not None:
             attended = add_branch(q, attended)
         if context.image is not None:
             k, v = self.norm_added_k(self.add_k_proj(context.image)), self.add_v_proj(context.image)
             attended = attended + dispatch_attention_fn(q, self._heads(k), self._heads(v))
-        return self.to_out[0](attended.flatten(2))
+        return context.linears.get("attn2.to_out.0", self.to_out[0])(attended.flatten(2))
 
     def project(self, tokens: Tensor) -> Keys:
         """The keys and values [B,R,H,d] of embedded text [B,R,D]."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
-from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -16,16 +16,15 @@ from mev_wan.models.adapters.branch import WAN_SOURCES, copy_of_attention
 from mev_wan.models.adapters.lora import is_plain_linear
 from mev_wan.models.offload import is_hooked
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor, TextAttention
-from mev_wan.models.wan.context import BlockContext, TextGroups
-from mev_wan.nn import LowRankEventAttention, TemporalCrossAttention
-from mev_wan.nn.attention import Keys
+from mev_wan.models.wan.context import BlockContext, Linears
+from mev_wan.nn import LowRankEventAttention, TemporalCrossAttention, TimedText
 from mev_wan.nn.norm import RotaryRMSNorm
 
 MAX_GRAPHS = 64  # training, validation and each guidance pass take a graph, and again for each bucket's shape
 
 
 class MEVWanBlock(WanTransformerBlock):
-    """A low-rank branch works inside the text attention. A whole one comes between that and the feed-forward layer."""
+    """A low-rank branch works inside the text attention. A full-rank one follows that attention."""
 
     event_attn: LowRankEventAttention | TemporalCrossAttention | None
     # diffusers sets these two. The block checkpoints itself, so that a compiled block holds its own checkpoint.
@@ -41,11 +40,11 @@ class MEVWanBlock(WanTransformerBlock):
         self.attn2 = TextAttention(dim, heads, dim // heads, eps, 0.0, image_dim, dim // heads, WanAttnProcessor())
         for attn in (self.attn1, self.attn2):
             attn.norm_q, attn.norm_k = RotaryRMSNorm(dim, eps), RotaryRMSNorm(dim, eps)
-        self.ffn.net[0] = FusedGELU(dim, ffn_dim, approximate="tanh")
+        self.ffn = FusedFeedForward(dim, inner_dim=ffn_dim, activation_fn="gelu-approximate")
         self.event_attn = None
 
     def set_event_branch(self, rank: int | None) -> None:
-        """A new, untrained branch: low-rank, whole for None, or none for 0."""
+        """A new, untrained branch: low-rank, full-rank for None, or none for 0."""
         like, heads = self.attn2.norm_q.weight, self.attn2.heads
         if rank is None:
             self.event_attn = copy_of_attention(self, WAN_SOURCES, heads, self.attn2.norm_q.eps)
@@ -57,9 +56,9 @@ class MEVWanBlock(WanTransformerBlock):
     def project(self, context: BlockContext) -> BlockContext:
         """Add this block's keys and values, which do not depend on the step."""
         text, events, branch = context.text, context.events, self.event_attn
-        if isinstance(text, TextGroups):
+        if isinstance(text, TimedText):
             rows = self.attn2.project(text.tokens)
-            context = context._replace(text_keys=Keys(rows.k[:, text.rows], rows.v[:, text.rows]))
+            context = context._replace(text_keys=text.keys(*rows))
         if events is None or branch is None:
             return context
         if isinstance(branch, TemporalCrossAttention):
@@ -100,8 +99,7 @@ class MEVWanBlock(WanTransformerBlock):
         x, temb = by_timestep(x, temb)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(2)
 
-        # Another processor, such as stock's, gets these only when they are in use.
-        extras = {name: value for name in ("shard", "window") if (value := getattr(context, name)) is not None}
+        extras = {"context": context} if isinstance(self.attn1.processor, FusedSelfAttnProcessor) else {}
         normed = modulated_norm(x, 1 + scale, shift, self.norm1.eps).view(shape)
         update = self.attn1(normed, None, None, rotary_emb, **extras).reshape(x.shape)
         if isinstance(self.norm2, nn.LayerNorm) and not is_hooked(self.norm2):
@@ -119,10 +117,10 @@ class MEVWanBlock(WanTransformerBlock):
 
         x, normed = residual_norm(x, update.view(x.shape), None, 1 + ffn_scale, ffn_shift, self.norm3.eps)
         # Without the copy, the gate would keep all six modulation tensors alive.
-        return x, self.ffn(normed.view(shape)).reshape(x.shape), ffn_gate.contiguous()
+        return x, self.ffn(normed.view(shape), context.linears).reshape(x.shape), ffn_gate.contiguous()
 
     def _attend_to_text(self, x: Tensor, context: BlockContext) -> Tensor:
-        if not isinstance(context.text, TextGroups):
+        if not isinstance(context.text, TimedText):
             return self.attn2(x, context.text, None, None)
         add_branch = None
         if context.events is not None and isinstance(self.event_attn, LowRankEventAttention):
@@ -138,15 +136,19 @@ def by_timestep(x: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
     return x.reshape(len(x) * temb.shape[1], -1, x.shape[2]), temb.flatten(0, 1)[:, None]
 
 
-class FusedGELU(GELU):
-    def forward(self, hidden_states: Tensor) -> Tensor:
+class FusedFeedForward(FeedForward):
+    def forward(self, x: Tensor, linears: Linears | None = None) -> Tensor:
         """In sampling, cuBLAS applies the activation as it writes the product, which spares a pass over it."""
-        eager_on_nvidia = hidden_states.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
+        up: Any = (linears or {}).get("ffn.net.0.proj", self.net[0].proj)
+        eager_on_nvidia = x.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
         fusible = eager_on_nvidia and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
-        if not (fusible and is_plain_linear(self.proj) and self.proj.bias.dtype == hidden_states.dtype):
-            return super().forward(hidden_states)
-        rows = torch._addmm_activation(self.proj.bias, hidden_states.flatten(0, -2), self.proj.weight.T, use_gelu=True)
-        return rows.unflatten(0, hidden_states.shape[:-1])
+        if fusible and is_plain_linear(up) and up.bias.dtype == x.dtype:
+            hidden = torch._addmm_activation(up.bias, x.flatten(0, 1), up.weight.T, use_gelu=True).unflatten(
+                0, x.shape[:2]
+            )
+        else:
+            hidden = self.net[0].gelu(up(x))
+        return (linears or {}).get("ffn.net.2", self.net[2])(hidden)
 
 
 def checkpoint_keeping_attention(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

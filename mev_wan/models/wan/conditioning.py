@@ -1,4 +1,4 @@
-"""How Wan's transformer sees given frames, in each of the ways that its models were trained to."""
+"""How Wan's transformer sees conditioning frames, in each of the ways that its models were trained to."""
 
 from typing import Any, NamedTuple
 
@@ -7,17 +7,33 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
+from mev_wan.data.video.stills import read_picture
 from mev_wan.models.given import Splice
+from mev_wan.models.request import Request
+from mev_wan.models.sampling import is_image_model
 from mev_wan.models.vae import encode_frames
 
 
 class FrameConditioning(NamedTuple):
-    """A forward pre-hook, so stock's denoising loop runs unchanged. With no fields set it only compacts timesteps."""
+    """What the transformer gets beside the noisy latents. With no fields set, that is only the timestep."""
 
     clean: Tensor | None = None  # latents [1,C,F,h,w], which stand in for the noisy ones at timestep 0…
     is_clean: Tensor | None = None  # …in these frames, bool [F]
     channels: Tensor | None = None  # an image model's mask and encoded pictures, [1,4+C,F,h,w]
     image_embeds: Tensor | None = None  # and Wan2.1's CLIP features of them
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, pipe: Any, request: Request) -> "FrameConditioning":
+        sampling, config = request.settings.sampling, pipe.experts[0].config
+        pictures = [read_picture(picture, sampling.size) for picture in request.given.pictures]
+        if request.splice is not None:
+            return cls.of_splice(pipe.vae, request.splice)
+        if is_image_model(config):
+            embeds = pipe.encode_pictures(pictures) if config.image_dim else None
+            return cls.of_channels(pipe.vae, pictures, sampling.num_frames)._replace(image_embeds=embeds)
+        count = pipe.info.grid.latent_frames(sampling.num_frames)
+        return cls.of_frames(pipe.vae, pictures[0][None], range(1, count), count) if pictures else cls()
 
     @classmethod
     def of_frames(cls, vae: AutoencoderKLWan, frames: np.ndarray, free: range, count: int) -> "FrameConditioning":
@@ -48,16 +64,15 @@ class FrameConditioning(NamedTuple):
         mask[:, :, 0] = 1
         return cls(channels=torch.cat([mask, latents], 1))
 
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = self.hold(kwargs["hidden_states"])
-        timestep = kwargs["timestep"].reshape(len(x), -1)[:, :1]  # stock repeats Wan2.2-5B's for every token
+    def inputs(self, latents: Tensor, timestep: Tensor) -> dict[str, Any]:
+        """The transformer's arguments, for noisy latents at one timestep."""
+        x, timestep = self.hold(latents), timestep.expand(len(latents))
         if self.is_clean is not None:
-            timestep = timestep * ~self.is_clean.to(timestep.device)
+            timestep = timestep[:, None] * ~self.is_clean.to(timestep.device)
         if self.channels is not None:
             x = torch.cat([x, self.channels.to(x).expand(len(x), -1, -1, -1, -1)], 1)
-        if self.image_embeds is not None:
-            kwargs = kwargs | {"encoder_hidden_states_image": self.image_embeds.to(x).repeat(len(x), 1, 1)}
-        return args, kwargs | {"hidden_states": x, "timestep": timestep}
+        image = None if self.image_embeds is None else self.image_embeds.to(x).repeat(len(x), 1, 1)
+        return {"hidden_states": x, "timestep": timestep, "encoder_hidden_states_image": image}
 
     def hold(self, latents: Tensor) -> Tensor:
         """With the clean frames in their places."""

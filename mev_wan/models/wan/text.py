@@ -1,7 +1,7 @@
 """The pipeline's text side: from prompts and timelines to what the transformer attends to."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from diffusers import WanPipeline
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mev_wan.errors import InputError
+from mev_wan.models.request import Request
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.models.wan.context import Prompt
@@ -31,12 +32,19 @@ class CutShort(NamedTuple):
         return f"{self.what} ({self.text[:40]!r}…) is cut short: only {self.read} of its {self.tokens} tokens are read"
 
 
-class TimelineEncoding(WanPipeline):
-    flat = False  # the baseline: a timeline becomes one prompt that lists its events
+class TextOptions(NamedTuple):
+    """The arguments of `WanPipeline`'s call that concern its texts."""
 
+    negative_prompt: list[str] | None = None  # one for each prompt; a single one is among the settings
+    prompt_embeds: Tensor | Prompt | None = None
+    negative_prompt_embeds: Tensor | None = None
+    num_videos_per_prompt: int = 1
+
+
+class TimelineEncoding(WanPipeline):
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str], max_length: int, cut: dict[str, int] | None = None) -> list[Tensor]:
-        """Stock's embedding of each text, without its padding: [length, C]. `cut` collects the token count of each
+        """diffusers' embedding of each text, without its padding: [length, C]. `cut` collects the token count of each
         text that is longer than `max_length`."""
         cleaned = {text: prompt_clean(text) for text in texts}
         # This call comes first: it also clears the truncation that the last one left on the backend tokenizer.
@@ -69,45 +77,39 @@ class TimelineEncoding(WanPipeline):
         )
         times = latent_frame_times(settings.num_frames, settings.fps, self.vae_scale_factor_temporal)
         frame_times = torch.tensor(times, dtype=torch.float32, device=text.device).expand(len(timelines), -1)
-        return Prompt(text, events, frame_times, memo=None)
+        return Prompt(text, events, frame_times)
 
-    def _encode(
-        self,
-        prompts: list[Any],
-        negative_prompt: str | list[str],
-        negative: Tensor | None,
-        copies: int,
-        settings: Sampling,
-    ) -> tuple[Prompt | Tensor, Tensor | None, list[list[CutShort]]]:
-        """What the conditional and the unconditional pass read for each video, and each prompt's texts that are cut."""
-        batch, length = [item for item in prompts for _ in range(copies)], settings.max_sequence_length
-        named = [self._named_texts(item) for item in prompts]
+    def encode_request(self, request: Request, options: TextOptions) -> tuple[list[Prompt], list[list[CutShort]]]:
+        """The conditional pass's prompt and any unconditional one, and for each prompt the texts that are cut short."""
+        sampling, flat, copies = request.settings.sampling, request.settings.method.flat, options.num_videos_per_prompt
+        batch, length = [item for item in request.prompts for _ in range(copies)], sampling.max_sequence_length
         cut: dict[str, int] = {}
-        if negative is None and settings.guidance_scale > 1:
-            texts = [negative_prompt] * len(prompts) if isinstance(negative_prompt, str) else negative_prompt
-            if len(texts) != len(prompts):
-                raise InputError(f"{len(texts)} negative prompts do not match {len(prompts)} prompts")
-            negative = pad_texts(self.encode_texts(texts, length, cut), length)
-            named = [own | {"the negative prompt": text} for own, text in zip(named, texts, strict=True)]
-        if negative is not None:
-            negative = negative.repeat_interleave(len(batch) // len(negative), 0)
-        positive: Prompt | Tensor
-        if isinstance(prompts[0], Timeline) and not self.flat:
-            positive = self.encode_timelines(batch, settings, cut)
+        named = [_named_texts(item, flat) for item in request.prompts]
+        if (embeds := options.prompt_embeds) is not None:
+            prompts = [embeds if isinstance(embeds, Prompt) else Prompt(embeds.repeat_interleave(copies, 0))]
+        elif request.timelines and not flat:
+            prompts = [self.encode_timelines(batch, sampling, cut)]
         else:
             texts = [item.flat_prompt() if isinstance(item, Timeline) else item for item in batch]
-            positive = pad_texts(self.encode_texts(texts, length, cut), length)
-        found = [
-            [CutShort(what, text, cut[text], length) for what, text in own.items() if text in cut] for own in named
-        ]
-        return positive, negative, found
+            prompts = [Prompt(pad_texts(self.encode_texts(texts, length, cut), length))]
+        videos, negative = len(prompts[0].text), options.negative_prompt_embeds
+        if negative is None and sampling.guidance_scale > 1:
+            texts = options.negative_prompt or [sampling.negative_prompt] * (videos // copies)
+            if len(texts) != videos // copies:
+                raise InputError(f"{len(texts)} negative prompts do not match {videos // copies} prompts")
+            negative = pad_texts(self.encode_texts(texts, length, cut), length)
+            named = [own | {"the negative prompt": text} for own, text in zip(named, texts, strict=False)]
+        if negative is not None:
+            prompts.append(Prompt(negative.repeat_interleave(videos // len(negative), 0)))
+        return prompts, [[CutShort(what, t, cut[t], length) for what, t in own.items() if t in cut] for own in named]
 
-    def _named_texts(self, prompt: Timeline | str) -> dict[str, str]:
-        if isinstance(prompt, str):
-            return {"the prompt": prompt}
-        if self.flat:
-            return {"the flat prompt": prompt.flat_prompt()}
-        return {"the prompt": prompt.prompt} | {f"event {n}": e.caption for n, e in enumerate(prompt.events, 1)}
+
+def _named_texts(prompt: Timeline | str, flat: bool) -> dict[str, str]:
+    if isinstance(prompt, str):
+        return {"the prompt": prompt}
+    if flat:
+        return {"the flat prompt": prompt.flat_prompt()}
+    return {"the prompt": prompt.prompt} | {f"event {n}": e.caption for n, e in enumerate(prompt.events, 1)}
 
 
 def pad_texts(embeddings: Sequence[Tensor], length: int) -> Tensor:

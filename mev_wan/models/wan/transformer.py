@@ -18,39 +18,35 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from mev_kernels.block import modulated_norm
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, checked
 from mev_wan.models.adapters.branch import BINDINGS, is_quantised
 from mev_wan.models.adapters.lora import lora_layers
-from mev_wan.models.adapters.settings import AdapterDesign
-from mev_wan.models.adapters.styles import TensorOffsets
+from mev_wan.models.adapters.offsets import TensorOffsets, WithOffsets
+from mev_wan.models.adapters.settings import AdapterDesign, StyleLora
+from mev_wan.models.adapters.weights import new_adapter
 from mev_wan.models.offload import is_hooked, is_offloaded
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor
 from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
-from mev_wan.models.wan.context import (
-    BlockContext,
-    Prompt,
-    collapse_padding,
-    mark_varying_sizes,
-    with_captions,
-)
+from mev_wan.models.wan.context import BlockContext, Prompt
 from mev_wan.models.wan.context_parallel import Shard
-from mev_wan.models.wan.shortcuts import check_step_cache
+from mev_wan.models.wan.self_attention import SelfAttention
 from mev_wan.models.wan.single_file import load_transformer_file
-from mev_wan.nn import EventCondition, ReRoPE
+from mev_wan.models.wan.step_cache import check_step_cache
+from mev_wan.nn import EventCondition, ReRoPE, TimedText
 
 
-class MEVWanTransformer3DModel(WanTransformer3DModel):
-    """Wan with a gated temporal cross-attention in each block. Without events it gives stock Wan's result.
+class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
+    """Wan with a gated temporal cross-attention in each block. Without events it gives diffusers' result.
 
     `event_preset` names the binding: "default" (ReRoPE and its bias), "paper" (the rotation alone), a baseline
-    ("hard-mask", "plain-rope"), or None for no branch. `event_rank` is the branch's, or None for a whole layer.
+    ("hard-mask", "plain-rope"), or None for no branch. `event_rank` is the branch's, or None for a full-rank one.
     With `captions_in_text`, or with no branch, the captions also join Wan's own text attention.
     """
 
     _no_split_modules: ClassVar = ["MEVWanBlock"]
     _repeated_blocks: ClassVar = ["MEVWanBlock"]
     _keep_in_fp32_modules: ClassVar = [*WanTransformer3DModel._keep_in_fp32_modules, "gate"]
-    _cp_plan = None  # stock's plan would bind a shard's tokens to the wrong frames: see enable_context_parallel
+    _cp_plan = None  # diffusers' plan would bind a shard's tokens to the wrong frames: see enable_context_parallel
 
     @register_to_config
     def __init__(
@@ -82,6 +78,9 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         self.blocks.extend(MEVWanBlock(*sizes, cross_attn_norm, eps, added_kv_proj_dim) for _ in range(num_layers))
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
+        self.style_loras: dict[
+            str, tuple[StyleLora, Any]
+        ] = {}  # by name: each with a peft layer of it, or None once fused
         self.text_binding = ReRoPE()
         self.set_event_branch(event_preset, event_rank, captions_in_text)
 
@@ -136,7 +135,6 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """The event adapter's LoRA is saved merged into the weights, and stays as it is in this model."""
-        self.style_offsets.follow(self)
         layers = lora_layers(self)
         try:
             for name, layer in layers.items():
@@ -145,17 +143,6 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         finally:
             for name, layer in layers.items():
                 self.set_submodule(name, layer)
-
-    def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
-        for layer in self.modules():  # peft merges in place, and `from_wan`'s stock model holds the same memory
-            for weight in layer.base_layer.parameters() if hasattr(layer, "base_layer") else ():
-                weight.data = weight.data.clone()
-        super().fuse_lora(*args, **kwargs)
-        self.style_offsets.follow(self, fusing=True)
-
-    def unload_lora(self) -> None:
-        super().unload_lora()
-        self.style_offsets.follow(self)
 
     def add_event_branch(self, preset: str | None = "default") -> None:
         """Give each block a new, untrained branch in this preset's usual design, in the place of any that it has.
@@ -173,6 +160,9 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         for block in self.blocks:
             block.set_event_branch(0 if preset is None else rank)
         self.register_to_config(event_preset=preset, event_rank=rank, captions_in_text=captions_in_text)
+        design = {"event_preset": preset, "branch_rank": rank, "captions_in_text": captions_in_text}
+        alone = design | {"lora_rank": 0, "given_frames": False}
+        self.event_adapter = None if preset is None else new_adapter(checked(AdapterDesign, alone))
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Callable[..., Tensor] | None = None) -> None:
         """By default the backward pass recomputes each block, all but its self-attention."""
@@ -207,21 +197,22 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         attention_kwargs: dict[str, Any] | None = None,
         events: EventCondition | None = None,
         frame_times: Tensor | None = None,
+        self_attention: SelfAttention | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
-        """Stock's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
+        """Wan's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
         `timestep` is [B], or [B,F] for each latent frame, or [B,N] for each token.
-        A `TimeWindow` under "window" in `attention_kwargs` limits self-attention.
+        `self_attention` replaces dense self-attention, as does a `TimeWindow` under "window" in `attention_kwargs`.
         """
-        self.style_offsets.follow(self)
+        self = self.style_offsets.for_one_pass(self)
         prompt = encoder_hidden_states
         if not isinstance(prompt, Prompt):
-            prompt = Prompt(prompt, events, frame_times, memo=None)
+            prompt = Prompt(prompt, events, frame_times)
         elif events is not None:
             raise InputError("give the events to prepare(), along with the text")
         patches = self.patch_embedding(hidden_states)
         batch, _, frames, rows, _ = patches.shape
-        if len(prompt.text) == 1:  # stock's attention broadcasts it
+        if len(prompt.text) == 1:  # as diffusers' attention broadcasts it
             prompt = prompt._replace(text=prompt.text.expand(batch, -1, -1))
         if prompt.events is not None and (prompt.frame_times is None or prompt.frame_times.shape != (batch, frames)):
             raise InputError(f"events need frame_times of shape {[batch, frames]}: each latent frame's time in seconds")
@@ -237,12 +228,14 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             if isinstance(self._cache_config, FirstBlockCacheConfig):
                 raise InputError("under context parallelism, FirstBlockCache's ranks would skip different steps")
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
-        window = (attention_kwargs or {}).get("window")
-        plan = None if window is None else window.plan(self.rope, patches)
-        if plan is not None and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
-            raise InputError('this attention processor takes no window: pass self_attention="dense"')
+        self_attention = (attention_kwargs or {}).get("window") or self_attention
+        plan = None if self_attention is None else self_attention.plan(self, patches)
+        if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
+            raise InputError(
+                'this attention processor takes no window, and no context parallelism: pass `self_attention="dense"`'
+            )
         for block, context in zip(self.blocks, self._contexts(prompt, image), strict=True):
-            x = block(x, context._replace(shard=shard, window=plan), modulation, rotary_emb)
+            x = block(x, context._replace(shard=shard, self_attention=plan), modulation, rotary_emb)
 
         shape = x.shape
         x, temb = by_timestep(x, temb)
@@ -261,17 +254,18 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
         memo = prompt.memo if eager and plain and not torch.is_grad_enabled() else None
         if memo is not None and id(self) in memo:
             return [context._replace(image=image) for context in memo[id(self)]]
-        contexts = [self._context(prompt, image, plain)] * len(self.blocks)
+        shared = self._context(prompt, image, plain)
+        contexts = [shared._replace(linears=own) for own in prompt.linears or [{}] * len(self.blocks)]
         if memo is not None:
             weights = [block.attn2.norm_k.weight for block in self.blocks]
             # An offloaded or sharded block has its weights only during its own pass.
             here = all(type(weight) is nn.Parameter and weight.device == prompt.text.device for weight in weights)
             if here and not is_offloaded(self):
-                contexts = [block.project(contexts[0]) for block in self.blocks]
+                contexts = [block.project(context) for block, context in zip(self.blocks, contexts, strict=True)]
             memo[id(self)] = contexts
         if eager:
             for context in contexts if memo is not None else contexts[:1]:
-                mark_varying_sizes(context)
+                context.mark_varying_sizes()
         return contexts
 
     def _context(self, prompt: Prompt, image: Tensor | None, plain: bool) -> BlockContext:
@@ -288,8 +282,8 @@ class MEVWanTransformer3DModel(WanTransformer3DModel):
             elif config.event_rank is None:
                 events = events._replace(tokens=embed(events.tokens))
         if plain and (image is not None or config.added_kv_proj_dim is None):
-            groups = collapse_padding(text) if captions is None else with_captions(collapse_padding(text), captions)
-            return BlockContext(groups._replace(tokens=embed(groups.tokens)), events, image=image)
+            timed = TimedText.of(text, captions)
+            return BlockContext(timed._replace(tokens=embed(timed.tokens)), events, image=image)
         if captions is not None:
             raise InputError("events need Wan's own processor in its text attention, and an image model its image")
         return BlockContext(embed(text) if image is None else torch.cat([image, embed(text)], 1), events)

@@ -4,27 +4,18 @@ import json
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from functools import reduce
-from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from mev_wan.errors import InputError, describe, located
-from mev_wan.files.documents import RepeatedKey, load_yaml
+from mev_wan.errors import InputError, describe
+from mev_wan.files.layers import expanded, find_file, merged, read_layers
 
 _PACKAGE = Path(__file__).parents[2]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, or clone
-MAX_BYTES = 1 << 20
-MAX_BASES = 8
-MAX_VALUES = 10_000
 
 Schema = TypeVar("Schema", bound=BaseModel)
-
-
-def _expanded(path: Path) -> Path:
-    """No shell reads a recipe, or the `~` in `--out=~/run`."""
-    return Path(expanduser(path))  # noqa: PTH111 (pathlib's own raises for an unknown user)
 
 
 def _typed(value: Any) -> Any:
@@ -44,7 +35,7 @@ def listed(value: Any) -> Any:
     return [item.strip() for item in value.strip("[]").split(",")] if isinstance(value, str) else value
 
 
-Folder = Annotated[Path, AfterValidator(_expanded)]
+Folder = Annotated[Path, AfterValidator(expanded)]
 
 
 class Section(BaseModel):
@@ -79,15 +70,15 @@ class RunRecipe(Section):
 
 def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, overrides: Sequence[str]) -> Schema:
     """A YAML file or the name of one in `shipped`, then overrides: `--trainer.max_steps 5` or `trainer.max_steps=5`."""
-    path = _find(Path(name), shipped)
+    path = find_file(Path(name), shipped)
     changes: dict[str, Any] = {}
     # A class goes first, or it would replace the arguments given before it.
     for key, value in sorted(_pairs(overrides), key=lambda pair: not pair[0].endswith(".class_path")):
-        changes = _merged(changes, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
+        changes = merged(changes, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
     base = changes.pop("base", None)
     sections = {"trainer", *(key for key, field in schema.model_fields.items() if isinstance(field.default, BaseModel))}
-    tree = _merged(
-        _with_bases(path, shipped, sections, None if base is None else _find(Path(str(base)), shipped)), changes
+    tree = merged(
+        read_layers(path, shipped, sections, None if base is None else find_file(Path(str(base)), shipped)), changes
     )
     try:
         return schema.model_validate(tree)
@@ -109,53 +100,6 @@ def _keys(section: Any) -> list[Any]:
 
 def _holds(tree: Any, keys: Sequence[str | int]) -> bool:
     return not keys or (isinstance(tree, dict) and keys[0] in tree and _holds(tree[keys[0]], keys[1:]))
-
-
-def _with_bases(
-    path: Path, shipped: Path, sections: set[str], base: Path | None = None, depth: int = 0
-) -> dict[str, Any]:
-    """The file's settings over those of the recipe that it names as its `base`."""
-    with located(path):
-        tree = load_yaml(path, MAX_BYTES)
-        _check(tree)
-        # A section whose lines are all commented out changes nothing.
-        tree = {key: value for key, value in tree.items() if value is not None or key not in sections}
-        if (name := tree.pop("base", None)) is not None and base is None:
-            base = _find(Path(str(name)), shipped, path.parent)
-        if base is not None and depth == MAX_BASES:
-            raise InputError(f"more than {MAX_BASES} recipes are each the base of the last; do they form a loop?")
-    return tree if base is None else _merged(_with_bases(base, shipped, sections, depth=depth + 1), tree)
-
-
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key. Naming a class replaces the earlier one, with its arguments."""
-    result = dict(under)
-    for key, value in over.items():
-        merges = isinstance(value, dict) and isinstance(under.get(key), dict) and "class_path" not in value
-        result[key] = _merged(under[key], value) if merges else value
-    return result
-
-
-def _find(path: Path, folder: Path, beside: Path = Path()) -> Path:
-    if (file := beside / _expanded(path)).is_file():
-        return file
-    shipped = {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
-    if str(path) not in shipped:
-        raise InputError(f"{path}: no such file; the shipped recipes are {', '.join(shipped)}")
-    return shipped[str(path)]
-
-
-def _check(tree: Any) -> None:
-    if not isinstance(tree, dict):
-        raise InputError("a recipe is a mapping of settings")
-    values = [tree]
-    for value in values:  # grows as it goes
-        if isinstance(value, RepeatedKey):
-            raise InputError(f"{value.key} is given twice")
-        if isinstance(value, dict | list):
-            values.extend(value.values() if isinstance(value, dict) else value)
-        if len(values) > MAX_VALUES:
-            raise InputError(f"more than {MAX_VALUES:,} values, once its aliases are expanded")
 
 
 def _pairs(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:

@@ -82,7 +82,7 @@ def test_a_style_lora_loaded_afterwards_leaves_it_on(trained, pipe, tmp_path):
 def test_the_shift_reaches_another_kind_of_scheduler(trained, pipe, tmp_path):
     pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipe.scheduler.config)
     pipe.load_event_adapter(tmp_path / "adapter")
-    assert pipe.scheduler.shift == 7
+    assert torch.equal(sample(pipe), sample(trained, sampler="euler", shift=7))
 
 
 def test_the_lora_keys_are_those_of_stock_diffusers(trained, stock_folder, tmp_path):
@@ -90,7 +90,7 @@ def test_the_lora_keys_are_those_of_stock_diffusers(trained, stock_folder, tmp_p
     stock = WanPipeline.from_pretrained(stock_folder, scheduler=trained.scheduler)
     stock.load_lora_weights({f"transformer.{k}": w for k, w in weights.items() if "lora_" in k}, "lora")
     stock.set_adapters("lora", 12 / 4)
-    expected = sample(stock, "a hill", **SAMPLING.stock_options)
+    expected = sample(stock, "a hill", **SAMPLING.model_dump(exclude={"fps"}))
     assert relative_error(sample(trained, "a hill"), expected) < 1e-5
 
 

@@ -14,9 +14,9 @@ from mev_wan import (
     save_event_adapter,
 )
 from mev_wan.models.adapters.settings import find_adapter
-from mev_wan.models.folder import NANO
 from tests.fixtures import disturb_adapter, relative_error
 from tests.models.hosts.tiny import denoise, stock_model, stock_pipeline
+from tests.stored.test_v1 import V1
 
 few_kinds = pytest.mark.parametrize("kind", ["wan", "ltx", "cogvideox"])
 
@@ -76,7 +76,7 @@ def test_the_adapter_alone_trains_and_every_part_of_it_has_a_gradient(trained, t
     denoise(trained, **timing).square().sum().backward()
     for name, weight in trained.named_parameters():
         assert weight.requires_grad == (weight.grad is not None) == (".event_" in name), name
-    assert not trained.event_design.given_frames
+    assert not trained.event_adapter.design.given_frames
 
 
 def test_a_whole_branch_starts_as_a_copy_of_the_attention_that_reads_the_text():
@@ -151,7 +151,7 @@ def test_each_of_a_pipelines_two_experts_gets_its_own_half(timing, tmp_path):
 def test_an_adapter_loads_by_its_hub_id(ltx_adapter, monkeypatch):
     asked = []
     monkeypatch.setattr("mev_wan.models.adapters.settings.download", lambda *given: asked.append(given) or ltx_adapter)
-    assert load_event_adapter(stock_model("ltx"), "lab/events", revision="v2").event_design.branch_rank == 8
+    assert load_event_adapter(stock_model("ltx"), "lab/events", revision="v2").event_adapter.design.branch_rank == 8
     assert [(given[1], given[3]) for given in asked] == [("lab/events", {"revision": "v2"})]
 
 
@@ -181,8 +181,8 @@ def test_another_host_is_refused_by_name(ltx_adapter, stock_folder, cli, tmp_pat
 
 
 def test_an_adapter_that_names_no_host_is_wans():
-    assert "host" not in json.loads((NANO / "adapter-v1" / "adapter.json").read_text())
-    assert find_adapter("nano-v1")[1].host == "WanTransformer3DModel"
+    assert "host" not in json.loads((V1 / "adapter" / "adapter.json").read_text())
+    assert find_adapter(V1 / "adapter")[1].host == "WanTransformer3DModel"
 
 
 def test_another_base_is_refused_and_left_as_it_was(ltx_adapter):

@@ -125,7 +125,6 @@ def test_nanos_weights_in_stock_classes_give_the_fast_paths_video(adapter):
     for pipe in (fast, wan, skyreels):
         if adapter:
             load_event_adapter(pipe, adapter)
-        pipe.scheduler = fast.scheduler  # which has taken on the adapter's shift
         given = options(num_frames=49, guidance_scale=4.5, negative_prompt="", max_sequence_length=512)
         results.append(run_timeline(pipe, timeline, **given).frames)
     assert max(relative_error(result, results[0]) for result in results[1:]) < 1e-3
@@ -275,3 +274,16 @@ def test_the_steps_where_faster_cache_drops_the_unconditional_half_keep_their_ev
     run_timeline(pipe, [FIRST, SECOND], **options(0, 1, num_inference_steps=3))
     assert [len(lengths) for lengths in seen] == [4, 2, 2]
     assert seen[0][2:].any() and torch.equal(seen[1], seen[0][2:])
+
+
+def test_a_length_that_needs_the_window_is_refused_and_the_pipelines_shift_stays():
+    pipe, timeline = diffusers.WanPipeline.from_pretrained(NANO), world.held_out_timelines(1, 0)[0]
+    for seconds, attention, message in ((4, "auto", "MEVWanPipeline"), (300, "dense", "positions for at most 4,093")):
+        with pytest.raises(InputError, match=message):
+            run_timeline(pipe, timeline.scaled_to(seconds), self_attention=attention)
+    load_event_adapter(pipe, "nano")
+    own, other = (
+        run_timeline(pipe, timeline, self_attention="dense", **options(num_frames=65, shift=s)) for s in (None, 5)
+    )
+    assert relative_error(own.frames, other.frames) > 1e-3
+    assert pipe.scheduler.config.flow_shift == 5

@@ -9,11 +9,10 @@ from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionMode
 
 from mev_wan import Event, InputError, MEVWanPipeline, Timeline, generate
 from mev_wan.data import read_video, write_video
-from mev_wan.generation.generate import Options
+from mev_wan.generation.options import setup_from
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import add_adapter
-from mev_wan.models.given import Given
 from mev_wan.models.vae import encode_frames
 from tests.fixtures import disturb_adapter, relative_error, stock_transformer
 from tests.models.wan.test_few_steps import write_lora
@@ -132,10 +131,8 @@ def test_a_model_that_has_not_learned_them_is_refused(pipe, stock_folder, tmp_pa
 
 
 def test_a_record_keeps_the_picture_and_the_lora_that_are_not_named():
-    assert Options(image="new").request(Given("old", "last"))["given"] == Given("new", "last")
-    assert Options(image="new").request(Given(video="old", redo=2))["given"] == Given("new")
-    recorded = Options(model="m", lora="high", lora_2="low").setup()
-    assert [lora.path for lora in Options(lora_2="new").setup(recorded).loras] == ["high", "new"]
+    recorded = setup_from({"model": "m", "lora": ["high"], "lora_2": ["low"]})
+    assert [lora.path for lora in setup_from({"lora_2": ["new"]}, recorded).loras] == ["high", "new"]
 
 
 def test_pictures_go_to_where_an_offloaded_vae_will_run(pipe, monkeypatch):
@@ -153,19 +150,18 @@ def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tm
     assert cli("generate", *retake, "--out", tmp_path / "b.mp4")[0] == 0
     record = read_record(tmp_path / "b.json")
     assert [event["caption"] for event in record.timeline["events"]] == ["one", "other", "three"]
-    assert (record.given.video, record.given.redo) == (str(take), 2)
+    assert record.given == {"video": str(take), "redo": 2}
     assert generate(tmp_path / "b.json", tmp_path / "c.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
     assert cli("generate", tmp_path / "a.json", "--redo", "0.3-0.5", "--out", tmp_path / "d.mp4")[0] == 0
     assert "already made" in cli("generate", tmp_path / "d.json", "--out", tmp_path / "d.mp4", "--resume")[1].err
     assert (
         generate(tmp_path / "b.json", tmp_path / "f.mp4", video=take).read_bytes() == (tmp_path / "b.mp4").read_bytes()
     )
-    for event in (1, 3):  # one retake after another, in place
-        generate(tmp_path / "d.json", tmp_path / "d.mp4", redo=event, overwrite=True)
+    generate(tmp_path / "d.json", tmp_path / "g.mp4", redo=1)  # a retake of a retake
 
     monkeypatch.setattr("mev_wan.generation.run.load_setup", None)  # each of these fails before any weights load
     for words, message in (
-        ((*retake, "--out", take), "pass --overwrite"),
+        ((*retake, "--out", take, "--overwrite"), "the new video is made from it"),
         ((tmp_path / "a.json", "--image", take), "a.mp4: not a readable picture"),
         ((tmp_path / "a.json", "--video", take, "--num-frames", 9), "longer than the timeline"),
         ((tmp_path / "a.json", "--redo", "3-4"), "not a span inside the take"),

@@ -124,10 +124,10 @@ def test_prepare_train_and_generate(folder, toy_release, cli, tmp_path):
     ):
         status, printed = cli(*words)
         assert status == 0, printed.err
-    assert read_video(run / "a.mp4", fps=ModelFolder.find(folder).sampling.fps).shape == (9, 32, 64, 3)
+    assert read_video(run / "a.mp4", fps=ModelFolder.find(folder).info.sampling.fps).shape == (9, 32, 64, 3)
 
 
 def test_the_default_size_and_rate_are_the_models_own(size, folder):
-    settings = ModelFolder.find(folder).sampling
+    settings = ModelFolder.find(folder).info.sampling
     expected = {"14B": (480, 832, 81, 16), "5B": (704, 1280, 121, 24)}[size]
     assert (settings.height, settings.width, settings.num_frames, settings.fps) == expected

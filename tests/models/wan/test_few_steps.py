@@ -6,20 +6,21 @@ from diffusers import WanPipeline
 from safetensors.torch import save_file
 
 from mev_wan import InputError, MEVWanPipeline, generate
-from mev_wan.generation.generate import Options, plan_jobs
+from mev_wan.generation.generate import plan_jobs
 from mev_wan.generation.record import read_record
 from mev_wan.models.few_steps import recognise
-from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
-from tests.fixtures import edit_json, relative_error
+from tests.fixtures import edit_json, relative_error, stock_transformer
 from tests.models.wan.test_pipeline import TIMELINE
 
+CAUSVID = "Wan21_CausVid_14B_T2V_lora_rank32.safetensors"
 SIZE = {"height": 16, "width": 32, "num_frames": 5}
 PUBLISHED = {
     "fastwan": ([1000, 757, 522], True),
     "causvid": ([1000, 757, 522], True),
     "rcm": ([987.7, 933.8, 852.9, 609.0], True),
     "self-forcing": ([1000, 937.5, 833.333, 625], True),
+    "5b-turbo": ([1000, 937.5, 833.333, 625], True),
     "lightx2v": ([1000, 937.5, 833.333, 625], False),
 }
 
@@ -41,9 +42,9 @@ def passes(pipe, prompt, **options):
     return torch.cat(seen).flatten().tolist()
 
 
-def write_lora(path):
+def write_lora(path, header=None):
     name = "transformer.blocks.0.attn1.to_q.lora_{}.weight"
-    save_file({name.format("A"): torch.randn(2, 32), name.format("B"): torch.randn(32, 2)}, path)
+    save_file({name.format("A"): torch.randn(2, 32), name.format("B"): torch.randn(32, 2)}, path, header)
     return path
 
 
@@ -105,18 +106,36 @@ def test_other_choices_bend_a_schedule():
         ("Wan21_T2V_14B_lightx2v_cfg_step_distill_lora_rank32.safetensors", "lightx2v"),
         ("Wan2_1_self_forcing_dmd_1_3B_lora_rank_32_fp16.safetensors", "self-forcing"),
         ("Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1/high_noise_model.safetensors", "lightx2v"),
-        ("fastwan/arcmage.safetensors", None),
+        ("wan2.2_i2v_A14b_low_noise_lora_rank64_lightx2v_4step_1022 (1).safetensors", "lightx2v"),
+        ("Wan2.1-T2V-14B-StepDistill-CfgDistill-Lightx2v/distill_models/distill_model.safetensors", "lightx2v"),
+        ("hub/models--FastVideo--FastWan2.2-TI2V-5B-FullAttn-Diffusers/snapshots/" + "0f" * 20, "fastwan"),
+        ("yetter-ai/Wan2.2-TI2V-5B-Turbo-Diffusers", "5b-turbo"),
+        ("loayrashid/TurboWan2.1-T2V-1.3B-Diffusers", "rcm"),
     ],
 )
 def test_published_names_are_known(name, schedule):
-    assert recognise(name).get("timesteps") == (pytest.approx(PUBLISHED[schedule][0]) if schedule else None)
+    assert recognise(name)[1:] == (schedule, True)
+
+
+@pytest.mark.parametrize("name", ["RCM-logo", "my_style_for_lightx2v", "wan_t2v_causvid_anime", "rcm", "fastwan/mage"])
+def test_a_name_that_only_resembles_one_gets_a_hint_and_no_schedule(pipe, tmp_path, caplog, name):
+    (tmp_path / "fastwan").mkdir()
+    pipe.load_lora_weights(write_lora(tmp_path / f"{name}.safetensors"))
+    assert len(passes(pipe, TIMELINE, num_inference_steps=2)) == 4
+    assert ("does not choose the steps" in caplog.text) == (name != "fastwan/mage")
+
+
+def test_a_renamed_file_is_known_by_its_title_and_one_line_says_so(pipe, tmp_path, caplog):
+    pipe.load_lora_weights(write_lora(tmp_path / "quick.safetensors", {"modelspec.title": CAUSVID}))
+    assert passes(pipe, TIMELINE) == pytest.approx([1000, 757, 522])
+    assert caplog.messages[0] == f"{CAUSVID} is distilled, so the default is causvid's 3 unguided steps"
 
 
 def test_a_distilled_lora_sets_a_timelines_steps_while_it_is_active(pipe, tmp_path):
     pipe.sampling = pipe.sampling.replace(num_inference_steps=1)
-    pipe.load_lora_weights(write_lora(tmp_path / "my_causvid.safetensors"))
+    pipe.load_lora_weights(write_lora(tmp_path / CAUSVID))
     assert passes(pipe, TIMELINE) == pytest.approx([1000, 757, 522])
-    assert len(passes(pipe, "a hill")) == 2
+    assert passes(pipe, "a hill") == pytest.approx([1000, 757, 522])
     pipe.set_adapters("default_0", 0.2)
     assert len(passes(pipe, TIMELINE)) == 2
     pipe.set_adapters("default_0", 1.0)
@@ -125,7 +144,7 @@ def test_a_distilled_lora_sets_a_timelines_steps_while_it_is_active(pipe, tmp_pa
 
 
 def test_a_fused_lora_keeps_its_steps_when_unloaded_and_saved(pipe, tmp_path):
-    pipe.load_lora_weights(write_lora(tmp_path / "my_causvid.safetensors"))
+    pipe.load_lora_weights(write_lora(tmp_path / CAUSVID))
     pipe.fuse_lora()
     pipe.unload_lora_weights()
     pipe.save_pretrained(tmp_path / "saved")
@@ -140,22 +159,23 @@ def test_a_setting_that_would_do_nothing_is_refused(pipe, stock_folder, tmp_path
             latents(pipe, TIMELINE, **options)
         with pytest.raises(InputError, match=message):
             generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, **options)
-    assert len(passes(pipe, TIMELINE, sampling=Sampling(num_inference_steps=1, guidance_scale_2=3))) == 2
+    pipe.sampling = Sampling(num_inference_steps=1, guidance_scale_2=3)  # as an adapter or a record may bring it
+    assert len(passes(pipe, TIMELINE)) == 2
 
 
 def test_a_record_takes_the_steps_of_a_lora_that_is_added_or_removed(stock_folder, tmp_path):
     generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, steps=1, **SIZE)
-    generate(tmp_path / "a.json", tmp_path / "b.mp4", lora=write_lora(tmp_path / "causvid.safetensors"))
+    generate(tmp_path / "a.json", tmp_path / "b.mp4", lora=write_lora(tmp_path / CAUSVID))
     assert read_record(tmp_path / "b.json").settings.timesteps == (1000, 757, 522)
-    (job,) = plan_jobs([tmp_path / "b.json"], tmp_path / "c.mp4", Options(lora=[]))
-    settings = job.request.settings
+    (job,) = plan_jobs([tmp_path / "b.json"], tmp_path / "c.mp4", {"lora": []})
+    settings = job.request.settings.sampling
     assert (settings.timesteps, settings.num_inference_steps, settings.guidance_scale) == (None, 50, 6)
 
 
 def test_generate_needs_no_flags_and_its_record_remakes_the_video(stock_folder, tmp_path):
     model = shutil.copytree(stock_folder, tmp_path / "renamed")
     edit_json(model / "model_index.json", _class_name="WanDMDPipeline")
-    lora = write_lora(tmp_path / "rCM.safetensors")
+    lora = write_lora(tmp_path / "Wan_2_1_T2V_rCM_lora.safetensors")
     for name, options, first in (("a", {}, 757), ("b", {"lora": lora}, 933.8), ("c", {"lora": f"{lora}:0.2"}, 757)):
         generate(TIMELINE, tmp_path / f"{name}.mp4", model=model, **SIZE, **options)
         settings = read_record(tmp_path / f"{name}.json").settings
@@ -165,6 +185,24 @@ def test_generate_needs_no_flags_and_its_record_remakes_the_video(stock_folder, 
 
 def test_one_distilled_expert_of_two_is_refused(stock_folder, tmp_path):
     model = shutil.copytree(stock_folder, tmp_path / "two")
-    edit_json(model / "model_index.json", boundary_ratio=0.9)
-    with pytest.raises(InputError, match="only one of two experts"):
-        assert ModelFolder("two", model, transformer_file=tmp_path / "high_lightx2v.gguf").sampling
+    shutil.copytree(model / "transformer", model / "transformer_2")
+    edit_json(model / "model_index.json", boundary_ratio=0.9, transformer_2=["diffusers", "WanTransformer3DModel"])
+    weights, lora = model / "transformer/diffusion_pytorch_model.safetensors", write_lora(tmp_path / CAUSVID)
+    high = shutil.copy(weights, tmp_path / "wan2.2_t2v_high_noise_lightx2v_4step.safetensors")
+    low = tmp_path / "wan2.2_t2v_low_noise_lightx2v_4step.safetensors"
+    save_file(stock_transformer(1).state_dict(), low)
+    for options in ({"transformer": high}, {"transformer_2": low}, {"lora": lora}, {"lora_2": lora}):
+        with pytest.raises(InputError, match="only one of two experts"):
+            generate(TIMELINE, tmp_path / "a.mp4", model=model, **options)
+    pair = generate(TIMELINE, tmp_path / "a.mp4", model=model, transformer=high, transformer_2=low, **SIZE)
+    same = generate(TIMELINE, tmp_path / "b.mp4", model=model, sampler="lightx2v", **SIZE)
+    assert generate(tmp_path / "a.json", tmp_path / "c.mp4").read_bytes() == pair.read_bytes() != same.read_bytes()
+
+
+def test_a_causal_checkpoint_is_refused(stock_folder, tmp_path):
+    model = shutil.copytree(stock_folder, tmp_path / "renamed")
+    file = shutil.copy(next(model.glob("transformer/*.safetensors")), tmp_path / "Wan2.1-Self-Forcing-DMD.safetensors")
+    edit_json(model / "transformer/config.json", _class_name="CausalWanTransformer3DModel")
+    for options in ({"model": model}, {"model": stock_folder, "transformer": file}):
+        with pytest.raises(InputError, match="causal"):
+            generate(TIMELINE, tmp_path / "a.mp4", **options)

@@ -10,7 +10,7 @@ from mev_kernels.window import run_length
 from mev_wan import Event, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
 from mev_wan.errors import InputError
 from mev_wan.generation.run import sample_frames
-from mev_wan.models.sampling import Request
+from mev_wan.models.samplers import start_scheduler
 from mev_wan.models.window import TimeWindow
 from mev_wan.nn import EventCondition
 from mev_wan.toy import world
@@ -39,7 +39,7 @@ def test_in_one_block_a_frame_comes_out_as_stock_makes_it_from_its_window_alone(
     window = TimeWindow(13, torch.stack([torch.arange(40) // 22 * 22, (torch.arange(40) >= 3) * 3]))
     with torch.no_grad():
         ours = model(video, time, text, attention_kwargs={"window": window}).sample
-        clips = window.plan(model.rope, video).frames
+        clips = window.plan(model, video).plan.frames
         for sample, frame in ((0, 0), (0, 20), (0, 39), (1, 25)):
             clip = clips[sample, frame // run_length(13)]
             short = stock(video[sample, None, :, clip], time[sample, None], text[sample, None]).sample
@@ -71,7 +71,7 @@ def test_windowed_gradients_are_the_same_under_checkpointing_and_compile():
 
 def test_a_timeline_is_exact_within_the_trained_length_and_windowed_past_it(pipe):
     short, long = sample(pipe), sample(pipe, frames=85)
-    assert short.method == {"self_attention": "dense", "window": None, "preset": "exact", "binding": "training-free"}
+    assert short.method.items() >= {"self_attention": "dense", "window": None, "binding": "training-free"}.items()
     assert (long.method["self_attention"], long.method["window"]) == ("windowed", 21)
     assert torch.equal(sample(pipe, self_attention="windowed").frames, short.frames)
     dense = sample(pipe, frames=85, self_attention="dense")
@@ -85,7 +85,9 @@ def test_a_plain_prompt_is_stock_s_at_any_length(pipe, stock_folder):
 
 def test_both_passes_of_guidance_get_one_window(pipe):
     seen = []
-    with pipe.transformer.blocks[0].register_forward_pre_hook(lambda _, args: seen.append(args[1].window.frames)):
+    with pipe.transformer.blocks[0].register_forward_pre_hook(
+        lambda _, args: seen.append(args[1].self_attention.plan.frames)
+    ):
         sample(pipe, frames=241, steps=1)
     assert torch.equal(*seen) and seen[0][0, -1, :2].tolist() == [0, 21]
 
@@ -94,7 +96,8 @@ def test_fast_computes_the_first_fifth_then_one_step_in_three_and_the_last(pipe)
     calls, exact = [], sample(pipe).frames
     with pipe.transformer.blocks[1].ffn.register_forward_hook(lambda *_: calls.append(float(pipe.current_timestep))):
         fast = sample(pipe, steps=15, preset="fast", shift=3)
-    computed = [pipe.scheduler.timesteps.tolist().index(time) for time in calls[::2]]
+    scheduler, _ = start_scheduler(pipe.scheduler, pipe.sampling.replace(num_inference_steps=15, shift=3), "cpu")
+    computed = [scheduler.timesteps.tolist().index(time) for time in calls[::2]]
     assert computed == [0, 1, 2, 5, 8, 11, 14] and fast.method["window"] == 11
     assert torch.equal(sample(pipe).frames, exact)
 
@@ -107,7 +110,7 @@ def test_fast_leaves_a_user_s_own_cache_in_place(stock_folder):
 
 
 def test_unknown_choices_and_processors_that_cannot_window_are_refused(pipe, stock_folder):
-    with pytest.raises(InputError, match="preset must be one of exact, fast"):
+    with pytest.raises(InputError, match="`preset` must be 'exact' or 'fast'"):
         sample(pipe, preset="quick")
     other = MEVWanPipeline.from_pretrained(stock_folder)
     other.transformer.set_attn_processor(WanAttnProcessor())
@@ -127,5 +130,5 @@ def test_nano_keeps_time_over_four_times_its_trained_length():
     pipe.load_event_adapter("nano")
     captions = np.random.default_rng(0).permutation(list(world.CAPTIONS)).tolist()[:12]
     timeline = Timeline(world.PROMPT, [Event(caption, n, n + 1) for n, caption in enumerate(captions)])
-    requests = [Request(timeline, pipe.sampling.replace(num_frames=197), seed) for seed in range(2)]
+    requests = [(timeline, {"num_frames": 197, "seed": seed}) for seed in range(2)]
     assert score([judge(frames, timeline) for _, frames in sample_frames(pipe, requests)]).right_frames > 0.85

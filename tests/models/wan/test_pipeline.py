@@ -1,5 +1,8 @@
 import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -7,9 +10,10 @@ from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteSchedul
 from diffusers import UniPCMultistepScheduler as UniPC
 from safetensors.torch import load_file
 
-from mev_wan import Event, InputError, MEVWanPipeline, Timeline
+from mev_wan import Event, InputError, MEVWanPipeline, Timeline, add_event_branch, run_timeline
 from mev_wan.models import folder
-from mev_wan.models.sampling import NEGATIVE_PROMPT, Sampling, makers_advice
+from mev_wan.models.sampling import NEGATIVE_PROMPT, Sampling, recommended_settings
+from mev_wan.models.wan.videos import one_ahead
 from tests.fixtures import disturb_adapter, edit_json, relative_error, stock_transformer
 
 TIMELINE = Timeline("a hill", [Event("it crawls out", 0, 0.3), Event("it stretches", 0.3, 0.8)])
@@ -114,10 +118,9 @@ def test_a_text_that_is_cut_short_is_reported(pipe, caplog):
 
 
 def test_a_timeline_samples_as_wans_makers_advise(pipe, stock):
-    pipe.flat = True
     advised = WanPipeline(**stock.components | {"scheduler": UniPC.from_config(stock.scheduler.config, flow_shift=8)})
     options = {"negative_prompt": NEGATIVE_PROMPT, "guidance_scale": 6, "num_frames": 13}
-    assert relative_error(sample(pipe, TIMELINE), sample(advised, TIMELINE.flat_prompt(), **options)) < 1e-5
+    assert relative_error(sample(pipe, TIMELINE, flat=True), sample(advised, TIMELINE.flat_prompt(), **options)) < 1e-5
     assert pipe.scheduler.config.flow_shift == 3
 
 
@@ -149,7 +152,9 @@ def test_the_sampler_and_the_shift_can_be_named(pipe, stock, sampler, scheduler)
     ],
 )
 def test_each_published_model_gets_its_own_advice(index, heads, shift, advice):
-    assert makers_advice(index, {"num_attention_heads": heads}, shift) == advice | {"negative_prompt": NEGATIVE_PROMPT}
+    assert recommended_settings("", index, {"num_attention_heads": heads}, shift) == advice | {
+        "negative_prompt": NEGATIVE_PROMPT
+    }
 
 
 @pytest.mark.parametrize(
@@ -172,10 +177,10 @@ def test_what_a_video_cannot_show_is_said_before_denoising(pipe, caplog, events,
     ("prompt", "options", "message"),
     [
         (TIMELINE, {"height": 40}, "height must be a multiple of 16, such as 32 or 48, not 40"),
-        (TIMELINE, {"width": 0}, "width: Input should be greater than 0"),
+        (TIMELINE, {"width": 0}, "`width` must be greater than 0, not 0"),
         (TIMELINE, {"num_frames": 16}, r"num_frames must be 4n\+1, such as 13 or 17, not 16"),
         (TIMELINE, {"num_frames": 1}, "one frame cannot show several events"),
-        (TIMELINE, {"guidance_scale": float("nan")}, "guidance_scale"),
+        (TIMELINE, {"guidance_scale": float("nan")}, "`guidance` must be a finite number"),
         (TIMELINE.scaled_to(600), {}, "positions for at most 4,093"),
         ([TIMELINE, TIMELINE.scaled_to(2)], {}, r"take \[13, 33\] frames"),
         ([TIMELINE, "a hill"], {}, "not both"),
@@ -189,9 +194,8 @@ def test_bad_requests_are_refused_before_any_work(pipe, prompt, options, message
 
 @pytest.mark.parametrize("flat", [False, True])
 def test_a_saved_pipeline_loads_again_with_its_settings(pipe, tmp_path, flat):
-    pipe.transformer.add_event_branch()
-    disturb_adapter(pipe.transformer)
-    pipe.sampling, pipe.flat = pipe.sampling.replace(guidance_scale=2), flat
+    disturb_adapter(add_event_branch(pipe.transformer, "flat" if flat else "default", lora_rank=2))
+    pipe.sampling = pipe.sampling.replace(guidance_scale=2)
     pipe.save_pretrained(tmp_path)
     assert relative_error(sample(MEVWanPipeline.from_pretrained(tmp_path), TIMELINE), sample(pipe, TIMELINE)) < 1e-5
 
@@ -215,14 +219,14 @@ def test_a_hub_repo_is_fetched_by_component_and_without_pickles(stock_folder, tm
 
 
 def test_stocks_ways_of_handling_a_pipeline_work(pipe, stock_folder):
-    pipe.sampling, pipe.flat = pipe.sampling.replace(guidance_scale=2), True
+    pipe.sampling = pipe.sampling.replace(guidance_scale=2)
     expected = sample(pipe, TIMELINE, output_type="latent")
     twin = MEVWanPipeline.from_pipe(pipe, vae=None)
     twin.transformer = torch.compile(twin.transformer, backend="eager", fullgraph=True)
     assert relative_error(sample(twin, TIMELINE, output_type="latent"), expected) < 1e-5
     mapped = MEVWanPipeline.from_pretrained(stock_folder, device_map="cpu")
     options = {"num_frames": 13, "guidance_scale": 2, "shift": 8, "negative_prompt": NEGATIVE_PROMPT}
-    assert relative_error(sample(mapped, TIMELINE.flat_prompt(), **options), sample(pipe, TIMELINE)) < 1e-5
+    assert relative_error(sample(mapped, TIMELINE.flat_prompt(), **options), sample(pipe, TIMELINE, flat=True)) < 1e-5
 
 
 def test_a_transformer_whose_hooks_would_be_lost_is_refused(stock_folder):
@@ -235,7 +239,7 @@ def test_a_transformer_whose_hooks_would_be_lost_is_refused(stock_folder):
 def test_a_missing_vocabulary_is_refused_and_an_unknown_config_key_is_not(stock_folder, tmp_path):
     copy = shutil.copytree(stock_folder, tmp_path / "copy")
     edit_json(copy / "transformer" / "config.json", model_type="t2v", drop=["rope_max_seq_len"])
-    assert folder.ModelFolder.find(copy).grid.max_positions == 1024
+    assert folder.ModelFolder.find(copy).info.grid.max_positions == 1024
     assert sample(MEVWanPipeline.from_pretrained(copy), TIMELINE).shape == (1, 13, 16, 32, 3)
     (copy / "tokenizer" / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
@@ -247,3 +251,48 @@ def test_an_event_of_weight_two_counts_as_two_of_it(pipe):
     doubled = sample(pipe, Timeline("a hill", [first, second, second]))
     weighted = sample(pipe, Timeline("a hill", [first, Event("it stretches", 0.3, 0.8, weight=2)]))
     assert relative_error(weighted, doubled) < 1e-5 < relative_error(weighted, sample(pipe, TIMELINE))
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "stored", "expected"),
+    [
+        ("Wan2.1-I2V-14B-480P", {}, 3, (480, 832, 40, 3)),
+        ("Wan2.1-I2V-14B-720P", {}, 3, (720, 1280, 40, 5)),
+        ("renamed", {}, 5, (720, 1280, 40, None)),
+        ("Wan2.1-FLF2V-14B-720P", {"pos_embed_seq_len": 514}, 3, (720, 1280, 50, 16)),
+    ],
+)
+def test_the_image_models_get_the_size_steps_and_shift_of_wans_own_script(name, config, stored, expected):
+    found = Sampling(**recommended_settings(name, {}, config | {"image_dim": 1280}, stored))
+    assert (*found.size, found.num_inference_steps, found.shift) == expected
+
+
+def test_threads_that_share_a_pipeline_each_get_their_own_video(pipe, stock):
+    disturb_adapter(add_event_branch(pipe.transformer, lora_rank=2))
+    options = [{}, {"shift": 2}, {"sampler": "fastwan"}, {"preset": "fast", "num_inference_steps": 10}]
+    calls = [partial(sample, pipe, TIMELINE, **own) for own in options]
+    calls += [partial(sample, partial(run_timeline, stock), TIMELINE.scaled_to(n), guidance_scale=2) for n in (0.5, 1)]
+    expected, before = [call() for call in calls], (pipe.scheduler, list(pipe.transformer.modules()))
+    with ThreadPoolExecutor(4) as threads:
+        for video, alone in zip(threads.map(lambda call: call(), calls * 2), expected * 2, strict=True):
+            assert (video == alone).all()
+    assert (pipe.scheduler, list(pipe.transformer.modules())) == before
+
+
+def test_a_callback_sees_the_calls_scheduler_and_can_stop_the_loop(pipe):
+    seen, before = [], pipe.scheduler.timesteps.clone()
+
+    def callback(pipeline, step, timestep, tensors):
+        seen.append(float(pipeline.scheduler.sigmas[step]))
+        assert torch.equal(pipe.scheduler.timesteps, before)
+        pipeline._interrupt = step == 1
+        return tensors
+
+    sample(pipe, TIMELINE, sampler="fastwan", callback_on_step_end=callback)
+    assert seen == pytest.approx([1, 0.757])
+
+
+def test_the_next_piece_is_made_while_this_one_is_used():
+    made = [threading.Event() for _ in range(3)]
+    pieces = one_ahead(event.set() or n for n, event in enumerate(made))
+    assert (next(pieces), made[1].wait(5), made[2].is_set(), list(pieces)) == (0, True, False, [1, 2])

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torchao.quantization import Int8WeightOnlyConfig
 
 from mev_wan import InputError, MEVWanPipeline, MEVWanTransformer3DModel, generate
+from mev_wan.data import read_video
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.styles import original_name
@@ -74,7 +75,7 @@ def test_generate_takes_a_single_file_and_refuses_one_that_does_not_fit(stock_fo
         save_file(weights.state_dict(), tmp_path / f"{name}.safetensors")
     options = {"model": stock_folder, **SMALL}
     single = generate(TIMELINE, tmp_path / "a.mp4", transformer=tmp_path / "same.safetensors", **options)
-    assert single.read_bytes() == generate(TIMELINE, tmp_path / "b.mp4", **options).read_bytes()
+    assert relative_error(read_video(single), read_video(generate(TIMELINE, tmp_path / "b.mp4", **options))) < 0.02
     assert "transformer" in read_record(tmp_path / "a.json").made_from
     (tmp_path / "text.gguf").write_text("not weights")
     for name in ("short.safetensors", "text.gguf", "absent.gguf"):

@@ -10,9 +10,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mev_wan import Event, MEVWanPipeline, MEVWanTransformer3DModel, Timeline
-from mev_wan.models.adapters.lora import LoraLinear, MergedLinear, merged_lora
+from mev_wan.models.adapters.lora import LoraLinear, merged_linears
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import add_adapter
+from mev_wan.models.wan.context import Prompt
 from mev_wan.nn import EventCondition
 from tests.fixtures import TEXT_DIM, disturb_adapter, random_events, relative_error, stock_transformer
 
@@ -32,6 +33,12 @@ class OpCounter(TorchDispatchMode):
 def adapted(model):
     add_adapter(model, AdapterDesign(lora_rank=4, lora_alpha=6))
     return disturb_adapter(model)
+
+
+def merged_pass(model, call, timing, device):
+    linears = [merged_linears(block, device) for block in model.blocks]
+    prompt = Prompt(call[2], timing["events"], timing["frame_times"], linears=linears)
+    return model(*call[:2], prompt, attention_kwargs=timing.get("attention_kwargs")).sample
 
 
 def inputs(prompt_length=9, events=3, caption_length=5):
@@ -87,7 +94,7 @@ def test_a_generation_projects_its_keys_once_and_runs_no_lora(pipe):
     block = pipe.transformer.blocks[1]
     watched = block.attn2.to_k, block.event_attn.key, block.event_attn.query
     merged = []
-    block.attn1.register_forward_hook(lambda attn, *_: merged.append(isinstance(attn.to_q, MergedLinear)))
+    block.register_forward_pre_hook(lambda _, given: merged.append("attn1.to_q" in given[1].linears))
     calls = [count_calls(module) for module in watched]
     fast = sample(pipe)
     assert [len(each) for each in calls] == [2, 1, 3]
@@ -127,10 +134,8 @@ def test_merging_leaves_the_weights_as_they_were_even_after_an_error(model, dtyp
     model.add_adapter(LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), "style")
     layer, x = model.to(dtype).blocks[0].attn1.to_v, torch.randn(5, 32, dtype=dtype)
     before, expected = {name: weight.clone() for name, weight in model.state_dict().items()}, layer(x)
-    with pytest.raises(KeyboardInterrupt), merged_lora(model, torch.device(device)):
-        assert isinstance(merged := model.blocks[0].attn1.to_v, MergedLinear)
-        assert relative_error(merged(x), expected) < (1e-6 if dtype == torch.float32 else 1e-2)
-        raise KeyboardInterrupt
+    merged = merged_linears(model.blocks[0], torch.device(device))["attn1.to_v"]
+    assert relative_error(merged(x), expected) < (1e-6 if dtype == torch.float32 else 1e-2)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(layer(x), expected)
 
@@ -138,8 +143,7 @@ def test_merging_leaves_the_weights_as_they_were_even_after_an_error(model, dtyp
 def test_an_update_that_bfloat16_would_round_away_is_not_merged(model):
     attn = model.bfloat16().blocks[0].attn1
     attn.to_v.event_up.data *= 0.02
-    with merged_lora(model, torch.device("cpu")):
-        assert (type(attn.to_q), type(attn.to_v)) == (MergedLinear, LoraLinear)
+    assert merged_linears(model.blocks[0], torch.device("cpu")).keys() & {"attn1.to_q", "attn1.to_v"} == {"attn1.to_q"}
 
 
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 2e-2)])
@@ -244,8 +248,8 @@ def test_a_gpu_gives_the_cpu_s_samples_and_gradients(dtype, tolerance):
         call = video.to(device, dtype), time.to(device), text.to(device, dtype)
         timing["attention_kwargs"] = {"window": TimeWindow(5)}
         grads = torch.cat([grad.flatten() for grad in gradients(model, call, timing)])
-        with torch.no_grad(), merged_lora(model, call[0].device):
-            return model(*call, **timing).sample.float().cpu(), grads.float().cpu()
+        with torch.no_grad():
+            return merged_pass(model, call, timing, call[0].device).float().cpu(), grads.float().cpu()
 
     for found, expected in zip(results("cuda", dtype), results("cpu", torch.float32), strict=True):
         assert relative_error(found, expected) < tolerance
@@ -272,6 +276,5 @@ def test_merged_loras_compile_once_for_all_calls(model, device):
         expected = model(*call, **timing).sample
         model.compile_repeated_blocks(fullgraph=True, backend=(counter := CompileCounterWithBackend("eager")))
         for _ in range(2):
-            with merged_lora(model, torch.device(device)):
-                assert relative_error(model(*call, **timing).sample, expected) < 1e-5
+            assert relative_error(merged_pass(model, call, timing, torch.device(device)), expected) < 1e-5
     assert counter.frame_count == 1

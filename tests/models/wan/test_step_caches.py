@@ -7,7 +7,7 @@ import pytest
 import torch
 from diffusers import hooks
 
-from mev_wan import Event, InputError, MEVWanPipeline, Timeline
+from mev_wan import Event, InputError, MEVWanPipeline, Timeline, add_event_branch
 from mev_wan.models.offload import place_pipeline
 from tests.fixtures import TEXT_DIM, relative_error, stock_transformer
 
@@ -60,7 +60,7 @@ def test_fast_covers_both_of_wan22_s_transformers(stock_folder):
     for model in (pipe.transformer, pipe.transformer_2):
         model.blocks[1].ffn.register_forward_hook(lambda *_: times.append(float(pipe.current_timestep)))
     sample(pipe, steps=15, preset="fast", shift=3)
-    # The second transformer takes over at step 5.
+    pipe.scheduler.set_timesteps(15)  # the second transformer takes over at step 5
     assert [pipe.scheduler.timesteps.tolist().index(time) for time in times[::2]] == [0, 1, 2, 5, 8, 11, 14]
 
 
@@ -75,6 +75,7 @@ def test_compiled_blocks_go_with_fast_and_group_offload(pipe):
 
 @pytest.mark.parametrize("window", [None, 7])
 def test_a_saved_pipeline_keeps_the_window_that_its_adapter_gave_it(pipe, tmp_path, window):
-    pipe.sampling, pipe.adapter_window = pipe.sampling.replace(num_frames=49), window
+    pipe.sampling = pipe.sampling.replace(num_frames=49)
+    add_event_branch(pipe, window=window)
     pipe.save_pretrained(tmp_path)
     assert sample(MEVWanPipeline.from_pretrained(tmp_path), frames=81, steps=1).method["window"] == window

@@ -1,0 +1,162 @@
+"""Where a call's settings get their values. `settle` decides them all, for the commands and for the pipeline.
+
+From weakest to strongest: Wan's defaults, its authors' recommendations, the model's `sampling.json`, the adapter, a
+distilled checkpoint's schedule, what was set on a pipeline, a distilled LoRA's schedule, a record, and the call itself.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from mev_wan.errors import InputError
+from mev_wan.models.few_steps import SCHEDULES, Distilled
+from mev_wan.models.sampling import MAX_WINDOW, MIN_WINDOW, Sampling, SamplingFile, VideoGrid, frames_for
+from mev_wan.options import option, pick
+from mev_wan.timeline import Timeline
+
+if TYPE_CHECKING:
+    from mev_wan.models.adapters.settings import AdapterConfig, StyleLora
+
+
+class Method(BaseModel):
+    """How a video is computed, apart from its sampler."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    flat: bool = option(False, "the baseline: all events in one prompt, with no adapter")
+    self_attention: Literal["auto", "dense", "windowed"] = option("auto", "auto: windowed past the trained length")
+    preset: Literal["exact", "fast"] = option("exact", "fast: a narrower window, and a step cache")
+    vae_tiling: bool = option(False, "decode in tiles, in less memory")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """All that a model, its adapter and its LoRAs say about sampling. It holds no weights."""
+
+    name: str
+    index: Mapping[str, Any]  # the pipeline's config
+    transformer: Mapping[str, Any]  # the transformer's
+    grid: VideoGrid
+    stored: SamplingFile
+    recommended: Mapping[str, Any]  # for timelines alone, so that a plain prompt gives diffusers' result
+    scheduler_shift: float
+    checkpoints: Sequence[Distilled | None] = ()  # for each expert
+    loras: Sequence["StyleLora"] = ()
+    adapter: "AdapterConfig | None" = None
+    chosen: Mapping[str, Any] = field(default_factory=dict)  # set on a pipeline's `sampling`, or on its scheduler
+
+    @property
+    def two_experts(self) -> bool:
+        return self.index.get("boundary_ratio") is not None
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(self.stored.sampling.timesteps) or any(each and each.published for each in self.checkpoints)
+
+    @property
+    def sampling(self) -> Sampling:
+        """The defaults for a timeline, before any LoRA."""
+        stored = self.stored.sampling
+        sampling = (self.adapter and self.adapter.sampling) or stored.replace(**self.recommended)
+        if stored.timesteps:
+            sampling = sampling.replace(**stored.model_dump(include={"sampler", "timesteps", "guidance_scale"}))
+        return _with_schedule(sampling, self.checkpoints).model_copy(update=self.chosen)
+
+    @property
+    def defaults(self) -> Sampling:
+        """The defaults for a timeline."""
+        return _with_schedule(self.sampling, [lora.schedule for lora in self.loras])
+
+    @property
+    def shift(self) -> float:
+        """For settings that name none."""
+        return (self.adapter and self.adapter.flow_shift) or self.scheduler_shift
+
+    @property
+    def flat(self) -> bool:
+        """Whether a timeline becomes one prompt that lists its events, as in the baseline."""
+        return self.adapter.design.event_preset == "flat" if self.adapter else self.stored.flat
+
+    @property
+    def trained_window(self) -> int | None:
+        return self.adapter.design.window if self.adapter else self.stored.window
+
+    @property
+    def trained_frames(self) -> int:
+        """How many latent frames self-attention has learned to read at once."""
+        base = self.stored.base_frames or self.stored.sampling.num_frames
+        return self.trained_window or self.grid.latent_frames(max(base, self.sampling.num_frames))
+
+    @property
+    def learned_conditioning(self) -> bool:
+        """Whether an adapter, perhaps a merged one, has learned to go on from clean frames and to lead into them."""
+        return self.adapter.design.given_frames if self.adapter else self.stored.given_frames
+
+
+class Settings(NamedTuple):
+    sampling: Sampling  # with its shift and its length
+    method: Method
+    dense_frames: int | None  # the most latent frames that get dense self-attention; None for any number
+    window: int  # the latent frames that each query reads, past that
+    remarks: tuple[str, ...]  # what was chosen for the user, who should hear of it
+
+    def window_for(self, latent_frames: int) -> int | None:
+        return None if self.dense_frames is None or latent_frames <= self.dense_frames else self.window
+
+
+def settle(
+    model: ModelInfo, timelines: Sequence[Timeline], asked: Mapping[str, Any], defaults: Sampling | None = None
+) -> Settings:
+    """The settings for these timelines, or for plain prompts if there are none.
+
+    `asked` holds what the caller gave for fields of `Sampling` and `Method`. `defaults`, such as a record's,
+    take the place of the model's.
+    """
+    remarks: tuple[str, ...] = ()
+    if defaults is None:
+        defaults = (model if timelines else replace(model, recommended={})).defaults
+        remarks = () if asked.keys() & {"sampler", "timesteps"} else _check_schedule(model)
+    sampling = defaults.replace(shift=defaults.shift or model.shift).replace(**pick(Sampling, asked))
+    if timelines:
+        sampling = sampling.replace(num_frames=frames_for(timelines, sampling.fps, model.grid, asked.get("num_frames")))
+    if "guidance_scale_2" in asked and not model.two_experts:
+        raise InputError("a second guidance scale is for Wan2.2's second expert, and this model has one transformer")
+    if "shift" in asked and sampling.timesteps:
+        fixed = ", ".join(f"{timestep:.4g}" for timestep in sampling.timesteps)
+        raise InputError(f"a shift does not move fixed timesteps ({fixed}): leave it out, or give other timesteps")
+    model.grid.check(sampling, any_length=True)
+
+    method = Method.model_validate(pick(Method, asked) | {"flat": asked.get("flat") or model.flat})
+    window = min(model.trained_frames, MAX_WINDOW)
+    window = max(MIN_WINDOW, (window + 1) // 2 if method.preset == "fast" else window)
+    dense_frames: int | None = None if method.self_attention == "dense" else window
+    if (method.self_attention, method.preset) == ("auto", "exact"):
+        dense_frames = max(model.trained_frames, window) if timelines or model.trained_window else None
+    return Settings(sampling, method, dense_frames, window, remarks)
+
+
+def _with_schedule(sampling: Sampling, distilled: Sequence[Distilled | None]) -> Sampling:
+    return sampling.replace(sampler=next((each.schedule for each in distilled if each and each.published), None))
+
+
+def _check_schedule(model: ModelInfo) -> tuple[str, ...]:
+    """A line for each name that has chosen the steps, or that seems as if it should have."""
+    named = [each for each in (*(lora.schedule for lora in model.loras), *model.checkpoints) if each]
+    hints = tuple(
+        f"{name} is named like a distilled checkpoint, but not like a published one, so it does not choose the steps. "
+        f'If it is one, pass `sampler="{schedule}"`'
+        for name, schedule, published in named
+        if not published
+    )
+    if (chosen := next((each for each in named if each.published), None)) is None:
+        return hints
+    by_expert = [*enumerate(model.checkpoints), *((lora.low_noise, lora.schedule) for lora in model.loras)]
+    if model.two_experts and len({expert for expert, each in by_expert if each and each.published}) == 1:
+        raise InputError(
+            f"{chosen.name} distils only one of two experts, and the other cannot take its few steps: "
+            "give the other expert its own, with `lora_2` or `transformer_2` for low noise, or choose a `sampler`"
+        )
+    steps = len(SCHEDULES[chosen.schedule].timesteps)
+    return (f"{chosen.name} is distilled, so the default is {chosen.schedule}'s {steps} unguided steps",)

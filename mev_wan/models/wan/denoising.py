@@ -1,0 +1,134 @@
+"""The denoising loop, with classifier-free guidance. All that varies from call to call is an argument."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from inspect import signature
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mev_wan.errors import InputError
+from mev_wan.models.adapters.lora import merged_linears
+from mev_wan.models.offload import is_offloaded
+from mev_wan.models.samplers import start_scheduler
+from mev_wan.models.sampling import Sampling
+from mev_wan.models.settings import Method
+from mev_wan.models.sharing import StandIn
+from mev_wan.models.wan.conditioning import FrameConditioning
+from mev_wan.models.wan.context import Prompt
+from mev_wan.models.wan.self_attention import SelfAttention
+from mev_wan.models.wan.step_cache import reusing_steps
+
+
+class LoopOptions(NamedTuple):
+    """The arguments of `WanPipeline`'s call that concern its loop."""
+
+    generator: Any = None
+    latents: Tensor | None = None
+    attention_kwargs: dict[str, Any] | None = None
+    callback_on_step_end: Callable[..., dict[str, Any]] | None = None
+    callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",)
+
+
+@torch.no_grad()
+def denoise(
+    pipe: Any,
+    prompts: list[Prompt],
+    sampling: Sampling,
+    method: Method,
+    conditioning: FrameConditioning,
+    self_attention: SelfAttention | None,
+    options: LoopOptions,
+    step_done: Callable[[], object],
+) -> Tensor:
+    """The latents [B,C,F,h,w] for a batch of prompts. A second `Prompt` is guidance's unconditional one."""
+    device = pipe._execution_device
+    scheduler, noise_scale = start_scheduler(pipe.scheduler, sampling, device)
+    scheduler.set_begin_index(0)  # or it would wait for the device, to find its place
+    noise = {"generator": options.generator} if "generator" in signature(scheduler.step).parameters else {}
+    size = (
+        len(prompts[0].text),
+        pipe.experts[0].config.out_channels,
+        sampling.height,
+        sampling.width,
+        sampling.num_frames,
+    )
+    latents = noise_scale * pipe.prepare_latents(*size, torch.float32, device, options.generator, options.latents)
+
+    # diffusers' callbacks and step caches read and set these.
+    pipe._num_timesteps, pipe._interrupt = len(scheduler.timesteps), False
+    pipe._guidance_scale, pipe._attention_kwargs = sampling.guidance_scale, options.attention_kwargs
+    with ExitStack() as stack:
+        for model, steps, guidance in _stages(pipe, scheduler, sampling):
+            if method.preset == "fast":
+                stack.enter_context(reusing_steps(model, steps, pipe.num_timesteps))
+            dtype, prompts = model.dtype, _prepared(model, prompts, options, device)
+            for step in steps:
+                if pipe.interrupt:
+                    break
+                timestep = pipe._current_timestep = scheduler.timesteps[step]
+                inputs = conditioning.inputs(latents.to(dtype), timestep)
+                inputs |= {"self_attention": self_attention, "attention_kwargs": options.attention_kwargs}
+                place = {"step_index": step, "timestep": timestep, "num_inference_steps": pipe.num_timesteps}
+                predictions = []
+                for name, prompt in zip(
+                    ("cond", "uncond"), prompts[: 1 + pipe.do_classifier_free_guidance], strict=False
+                ):
+                    with model.cache_context(name, sigma=float(scheduler.sigmas[step]), **place):
+                        predictions.append(model(encoder_hidden_states=prompt, return_dict=False, **inputs)[0])
+                velocity, unconditional = predictions[0], predictions[-1]
+                if len(predictions) > 1:
+                    velocity = unconditional + guidance * (velocity - unconditional)
+                velocity = velocity.float() if sampling.timesteps or sampling.sampler == "renoise" else velocity
+                latents = scheduler.step(velocity, timestep, latents, return_dict=False, **noise)[0]
+                if options.callback_on_step_end is not None:
+                    latents, prompts = _call_back(pipe, scheduler, options, step, latents, prompts)
+                step_done()
+    pipe._current_timestep = None
+    return conditioning.hold(latents)
+
+
+def _stages(pipe: Any, scheduler: Any, sampling: Sampling) -> list[tuple[Any, range, float]]:
+    """Each transformer with its steps and its guidance. Wan2.2's second takes the timesteps below the boundary."""
+    first, second = sampling.guidance_scale, sampling.guidance_scale_2
+    switch = count = len(scheduler.timesteps)
+    if (ratio := pipe.config.boundary_ratio) is not None:
+        switch = int((scheduler.timesteps >= ratio * scheduler.config.num_train_timesteps).sum())
+    low_noise = pipe.transformer_2, range(switch, count), first if second is None else second
+    return [stage for stage in ((pipe.transformer, range(switch), first), low_noise) if stage[1]]
+
+
+def _prepared(model: Any, prompts: list[Prompt], options: LoopOptions, device: torch.device) -> list[Prompt]:
+    """With LoRAs merged and the text's keys kept for all steps, unless a callback or a scale may change those."""
+    steady = options.callback_on_step_end is None and "scale" not in (options.attention_kwargs or {})
+    linears = [merged_linears(block, device) for block in model.blocks] if steady and not is_offloaded(model) else None
+    return [
+        p._replace(text=p.text.to(device, model.dtype), memo={} if steady else None, linears=linears) for p in prompts
+    ]
+
+
+class _CallsPipeline(StandIn):
+    """The pipeline with this call's scheduler. What a callback sets, such as `_interrupt`, reaches the pipeline."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("stands_for", "scheduler"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.stands_for, name, value)
+
+
+def _call_back(
+    pipe: Any, scheduler: Any, options: LoopOptions, step: int, latents: Tensor, prompts: list[Prompt]
+) -> tuple[Tensor, list[Prompt]]:
+    """As in diffusers, a callback reads and replaces the latents and the texts as tensors. The events stay."""
+    callback, names = options.callback_on_step_end, ("prompt_embeds", "negative_prompt_embeds")
+    assert callback is not None
+    tensors: dict[str, Any] = dict.fromkeys(names) | {"latents": latents}
+    tensors |= {name: prompt.text for name, prompt in zip(names, prompts, strict=False)}
+    wanted = getattr(callback, "tensor_inputs", options.callback_on_step_end_tensor_inputs)
+    if unknown := set(wanted) - tensors.keys():
+        raise InputError(f"a callback can read {', '.join(tensors)}, and not {min(unknown)}")
+    view = _CallsPipeline(pipe, {"scheduler": scheduler})
+    tensors |= callback(view, step, pipe.current_timestep, {name: tensors[name] for name in wanted})
+    return tensors["latents"], [prompt._replace(text=tensors[n]) for n, prompt in zip(names, prompts, strict=False)]
