@@ -161,7 +161,7 @@ def read_durations(path: Path, time_unit: str | None = None) -> tuple[list[Take]
     if path.suffix.lower() != ".json":
         return read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True), skipped
     with located(path):
-        results = list(build_takes(map(_end_to_end, json_entries(path)), uncaptioned=True))
+        results = list(build_takes(map(_end_to_end, json_entries(path, time_unit)), uncaptioned=True))
     takes = [result for result in results if isinstance(result, Take)]
     skipped += [result for result in results if isinstance(result, Skipped)]
     return takes, [*skipped, *add_metadata(takes, path)]

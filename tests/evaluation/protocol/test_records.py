@@ -165,3 +165,8 @@ def test_a_sidecar_wins_over_the_name_unless_it_is_another_tools(tmp_path):
 def test_a_training_video_is_known_by_any_name_that_no_other_video_has(recorded, uuids, hashes, seen):
     records = [Record(uuid=uuid, prompt_variant_id=5, event_captions=["a"], source_hashes=hashes) for uuid in uuids]
     assert [not recorded.isdisjoint(prompt.sources) for prompt in place_events(records, None)] == seen
+
+
+def test_the_time_unit_applies_to_json_too(tmp_path):
+    path = write_json(tmp_path / "a.json", [{"video": "v", "start_frame": 0, "end_frame": 48, "text": "a"}])
+    assert read_durations(path, "24fps")[0][0].timeline.duration == 2
