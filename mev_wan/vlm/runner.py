@@ -15,7 +15,8 @@ import tenacity
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.frames import check_positive
-from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel, open_model
+from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel
+from mev_wan.vlm.specs import open_model
 from mev_wan.vlm.store import AnswerStore
 
 MAX_CONCURRENCY = 100  # the size of httpx's pool of connections
