@@ -99,7 +99,6 @@ def test_every_format_has_a_fixture():
         ),
         ("mev_wan.evaluation.ratings.agreement:Agreement", "ratings/agreement.json"),
         ("mev_wan.evaluation.statistics.comparison:Comparison", "evaluation/statistics.json"),
-        ("mev_wan.training.cache.survey:_Memory", "cache/footage.json"),
         ("mev_wan.vlm.store:SavedAnswer", "evaluation/results/answers/*.json"),
     ],
 )

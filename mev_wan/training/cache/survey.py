@@ -28,24 +28,25 @@ class Survey(NamedTuple):
     corrections: list[tuple[int, str]]
 
 
-class _Memory(BaseModel):
+class _SavedSurveys(BaseModel):
+    """`footage.json`. Whatever it lacks is worked out again."""
+
     format_version: Literal[1] = 1
     footage: dict[str, Survey] = {}  # by a hash of the files' paths, sizes and dates
-    surveys: dict[str, tuple[str, Any, Any]] = {}  # in older caches; no longer used
 
 
 def survey_takes(
     takes: Sequence[Take], footage: Footage, sized: bool, cache: Path, ranks: Ranks
 ) -> tuple[dict[str, Survey], dict[str, str]]:
     """By take id: the surveys, and why the other takes cannot be read."""
-    memory = _Memory()
+    saved = _SavedSurveys()
     with suppress(InputError):  # a damaged file only means hashing again
-        memory = read_stored(cache / SURVEYS, _Memory)
+        saved = read_stored(cache / SURVEYS, _SavedSurveys)
 
     def examine(take: Take) -> tuple[str, str, Survey | str]:
         try:
             stamp = content_key([media.stamp() for media in footage.media(take)], footage.is_whole(take))
-            if not (survey := memory.footage.get(stamp)):
+            if not (survey := saved.footage.get(stamp)):
                 survey = Survey(footage.fingerprint(take), footage.seconds(take), None, footage.corrections(take))
             return take.id, stamp, survey._replace(size=footage.size(take)) if sized and not survey.size else survey
         except InputError as error:
@@ -64,7 +65,7 @@ def survey_takes(
                         faults[take_id] = result
                     else:
                         surveys[take_id] = fresh[stamp] = result
-            if not fresh.items() <= memory.footage.items():
-                memory.footage |= fresh
-                ranks.first(write_record, cache / SURVEYS, memory)
+            if not fresh.items() <= saved.footage.items():
+                saved.footage |= fresh
+                ranks.first(write_record, cache / SURVEYS, saved)
     return surveys, faults
