@@ -1,7 +1,7 @@
 """What the stages share: reading their input, resuming, splitting work over ranks, and writing their output safely."""
 
 import base64
-import sys
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -25,9 +25,11 @@ from mev_wan.runtime import Ranks
 
 Item = TypeVar("Item")
 
+logger = logging.getLogger(__name__)
+
 
 def read_input(path: Path, time_unit: str | None = None) -> list[Take]:
-    """A stage's input, with the events that have no caption yet. What is left out is listed on standard error."""
+    """A stage's input, with the events that have no caption yet. What is left out is logged."""
     skipped: list[Skipped] = []
     takes = read_annotations(path, skipped.append, time_unit=time_unit, uncaptioned=True)
     list_failures(skipped, len(takes))
@@ -43,11 +45,11 @@ def read_earlier(out: Path) -> list[Take]:
 
 
 def list_failures(failed: list[Skipped], done: int) -> None:
-    """Print them all on standard error, or fail with the first if nothing else is left."""
+    """Log them all, or fail with the first if nothing else is left."""
     if failed and not done:
         raise InputError(f"nothing is usable. The first of {len(failed):,} faults: {failed[0]}")
     if failed:
-        print(f"Left out {len(failed):,}:", *failed, sep="\n  ", file=sys.stderr)
+        logger.warning("Left out %s:\n  %s", f"{len(failed):,}", "\n  ".join(map(str, failed)))
 
 
 class Outputs:
@@ -149,7 +151,7 @@ class Stage(Outputs):
             else:
                 saved = self._outcome(name, item, key, None)
             if saved is None:
-                print("This rank's share is done. The last rank to finish writes the output.", file=sys.stderr)
+                logger.info("This rank's share is done. The last rank to finish writes the output.")
                 return None
             results.add(saved)
         return results

@@ -1,7 +1,7 @@
 """The videos that a stage works on, and the frames that it samples from them."""
 
+import logging
 import math
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from mev_wan.data.video.media import VIDEO_SUFFIXES, Media, is_hidden
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError, printable
 
+logger = logging.getLogger(__name__)
+
 
 def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
     """The videos, by the ids that `Footage(footage)` finds them under; and those whose name cannot be an id."""
@@ -29,9 +31,9 @@ def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
     if not videos:
         raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
     if folder != footage:
-        print(f"Only {folder} is searched, as later stages will look there", file=sys.stderr)
+        logger.info("Only %s is searched, as later stages will look there", folder)
     if others := sorted({path.suffix.lower() or "no suffix" for name, path in visible.items() if name not in videos}):
-        print(f"Ignored, as they are not videos: {printable(', '.join(others))}", file=sys.stderr)
+        logger.info("Ignored, as they are not videos: %s", printable(", ".join(others)))
     odd = [name for name in videos if printable(name).strip() != name]
     for name in odd:
         del videos[name]

@@ -1,6 +1,6 @@
 """What the evaluation commands share: their options, reading what those name, and listing what was left out."""
 
-import sys
+import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -101,4 +101,4 @@ def show_list(title: str, lines: Sequence[str], rest_in: Path | str | None = Non
     else:
         shown = list(lines)
     if lines:
-        print(f"{title} ({len(lines):,}):", *shown, sep="\n  ", file=sys.stderr)
+        logging.getLogger(__name__).warning("\n  ".join([f"{title} ({len(lines):,}):", *shown]))

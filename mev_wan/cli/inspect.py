@@ -1,6 +1,7 @@
 """Print a dataset's statistics, and draw them."""
 
 import json
+import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -41,7 +42,8 @@ def read_takes(
         raise InputError(f"no event is usable. The first fault: {skipped[0]}")
     if skipped:
         hint = "; `mev-wan inspect --json` lists all" if len(skipped) > SKIPS_SHOWN else ""
-        print(f"Left out {len(skipped):,}{hint}:", *skipped[:SKIPS_SHOWN], sep="\n  ", file=sys.stderr)
+        lines = f"Left out {len(skipped):,}{hint}:", *map(str, skipped[:SKIPS_SHOWN])
+        logging.getLogger(__name__).warning("\n  ".join(lines))
     return takes, skipped
 
 

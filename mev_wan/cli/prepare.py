@@ -1,5 +1,6 @@
 """Encode annotated footage into a cache of latents and text, for training."""
 
+import logging
 import re
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -157,6 +158,5 @@ def _report(manifest: "Manifest", out: Path) -> None:
             print(f"{title}: {', '.join(f'{count} in {name}' for name, count in counts.most_common())}")
     for title, entries in (("Left out", manifest.skipped), ("Clipped", manifest.clipped)):
         if entries:
-            print(f"{title} {len(entries)}, all listed in {out / MANIFEST}:", file=sys.stderr)
-            for entry in entries[:SKIPS_SHOWN]:
-                print(f"  {entry}", file=sys.stderr)
+            heading = f"{title} {len(entries)}, all listed in {out / MANIFEST}:"
+            logging.getLogger(__name__).warning("\n  ".join(map(str, [heading, *entries[:SKIPS_SHOWN]])))

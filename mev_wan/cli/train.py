@@ -7,6 +7,7 @@ from mev_wan.cli.options import add_recipe_arguments
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser, "wan-1.3b", "--out runs/b --trainer.max_steps 100")
+    parser.usage = "%(prog)s RECIPE [--out DIR] [--init ADAPTER] [--allow-changes true] [--KEY VALUE ...]"
 
 
 def run(arguments: Namespace) -> None:

@@ -91,5 +91,5 @@ def check_comparable(methods: Sequence[Method]) -> None:
             raise InputError(
                 f"the quality scores of {first.name} and {second.name} were measured with another {what} "
                 f"({first.quality_settings.get(what)} against {second.quality_settings.get(what)}); "
-                f"run `mev-wan quality` on both with one --{what}"
+                f"run `mev-wan quality` on both with the same {what}"
             )

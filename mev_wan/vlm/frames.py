@@ -73,4 +73,4 @@ class Frames:
 
 @cache
 def _warn_once(max_frames: int) -> None:
-    logger.warning("The model sees only %d frames a call, fewer than asked for. --max-frames raises that.", max_frames)
+    logger.warning("The model sees only %d frames a call, fewer than asked for. `max_frames` raises that.", max_frames)

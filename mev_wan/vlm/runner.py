@@ -1,6 +1,6 @@
 """Asking many questions at once, within a rate limit and with retries. A saved answer is never asked for again."""
 
-import sys
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,8 @@ MAX_CONCURRENCY = 100  # the size of httpx's pool of connections
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 60.0  # seconds
 LONGEST_RETRY_AFTER = 600.0  # a longer wait means that the quota is spent, so the call fails
 OUTAGE = 20  # after this many questions in a row fail on the service's errors, the run gives up
+
+logger = logging.getLogger(__name__)
 
 
 def ask_all(
@@ -166,7 +168,7 @@ def _threads(count: int, pacer: Pacer) -> Iterator[Callable[..., Iterator[Any]]]
     try:
         yield pool.imap_unordered
     except KeyboardInterrupt:
-        print("\nSaving the calls in flight. Press Ctrl-C again to abandon them.", file=sys.stderr)
+        logger.warning("Saving the calls in flight. Press Ctrl-C again to abandon them.")
         raise
     finally:
         pacer.stop()

@@ -106,8 +106,9 @@ def test_too_few_frames_for_an_event_are_reported(evaluate, tmp_path):
     pytest.importorskip("openai")
     with FakeServices(lambda call: answer([True] * 3)) as server:
         assert "--max-frames" not in evaluate(server=server)[1].err
-        assert "In 3 of the videos" in evaluate("--max-frames", 6, server=server)[1].err
-    assert "--max-frames" in summary(tmp_path / "out")["cautions"][-1]
+        printed = evaluate("--max-frames", 6, server=server)[1].err
+    assert "In 3 of the videos" in printed and "--max-frames" in printed
+    assert "`max_frames`" in summary(tmp_path / "out")["cautions"][-1]
 
 
 def test_a_dry_run_needs_no_key_and_writes_nothing(evaluate, tmp_path, monkeypatch):

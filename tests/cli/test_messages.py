@@ -1,7 +1,11 @@
+import ast
+import re
 from argparse import ArgumentParser, BooleanOptionalAction
+from pathlib import Path
 
 import pytest
 
+import mev_wan
 from mev_wan.cli.messages import with_flags
 
 
@@ -20,3 +24,15 @@ def test_keywords_become_the_commands_flags(written, shown):
         command.add_argument(flag)
     command.add_argument("--memory-check", action=BooleanOptionalAction)
     assert with_flags(written, command) == shown
+
+
+@pytest.mark.parametrize("package", ["annotation", "data", "evaluation", "timeline", "training", "vlm"])
+def test_the_library_neither_prints_nor_names_a_flag(package):
+    other_programs = r"`mev-wan [^`]*`|--ntasks|^--\w+$"  # whole commands, SLURM's flags and VBench's
+    for path in (Path(mev_wan.__file__).parent / package).rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        assert "print" not in {node.id for node in nodes if isinstance(node, ast.Name)}, path
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+        flagged = [text for text in map(str, texts) if re.search(r"(?<!\S)--\w", re.sub(other_programs, "", text))]
+        assert not flagged or path.name == "recipes.py", path  # it parses a command line's overrides

@@ -7,6 +7,7 @@ from mev_wan.cli.options import add_recipe_arguments
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe_arguments(parser, "qwen3-vl or smolvlm2", "--annotations a.json --videos footage")
+    parser.usage = "%(prog)s RECIPE [--out DIR] [--model NAME] [--allow-changes true] [--KEY VALUE ...]"
 
 
 def run(arguments: Namespace) -> None:

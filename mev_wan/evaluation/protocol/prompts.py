@@ -65,7 +65,7 @@ class Asked(NamedTuple):
         for n, (ours, theirs) in pairs if self.timed and other.timed else ():
             if max(abs(ours.start - theirs.start), abs(ours.end - theirs.end)) > TOLERANCE:
                 spans = " against ".join(f"{100 * event.start:.0f}–{event.end:.0%}" for event in (ours, theirs))
-                return f"event {n} takes {spans} of the video, as with --equal-shares or other annotations"
+                return f"event {n} takes {spans} of the video, as with equal shares or other annotations"
         return None
 
 
@@ -107,7 +107,7 @@ def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> lis
     found = [(record, _annotated(record, by_id[record.uuid]) if record.uuid in by_id else []) for record in records]
     if takes is not None and (lacking := [record.id for record, events in found if not events]):
         if len(lacking) == len(found):
-            raise InputError(f"the annotations hold the events of no record, such as {lacking[0]}; see --equal-shares")
+            raise InputError(f"the annotations hold the events of no record, such as {lacking[0]}; see `equal_shares`")
         message = "The annotations lack the events of %d of the records, which get equal shares: %s"
         logger.warning(message, len(lacking), ", ".join(lacking))
     owners = Counter(key for id in {*by_id, *(record.uuid for record, _ in found)} for key in name_keys(id))

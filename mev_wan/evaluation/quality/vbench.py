@@ -40,7 +40,7 @@ _RESULTS = TypeAdapter(dict[str, tuple[object, list[_ClipResult]]])
 def lay_out(videos: Mapping[Path, Asked], out: Path) -> Measurements:
     """Fill the new folder `out` with each video and each event of `MIN_FRAMES` or more. Returns the layout."""
     if out.exists() and any(out.iterdir()):
-        raise InputError(f"{out}: it is not empty; choose another --out")
+        raise InputError(f"{out}: it is not empty; choose another `out`")
     layout, prompts = Measurements(settings={}), dict[str, str]()
     with atomic_path(out.resolve()) as draft:
         (draft / CLIPS).mkdir(parents=True)

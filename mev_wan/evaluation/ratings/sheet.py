@@ -40,7 +40,7 @@ def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: i
     chosen = _draw(methods, prompts, random.Random(seed))
     for _, result in chosen:
         if not result.has_captions:
-            raise InputError(f"{result.video_path}: its result holds no captions; give the prompts with --records")
+            raise InputError(f"{result.video_path}: its result holds no captions; give the prompts with `records`")
     hashes = {result.video: hash_file(result.video) for _, result in chosen if result.video.is_file()}
     # Names depend on all the videos and questions, so that a sheet read with another sheet's key is refused.
     draw = hash_value([(method, r.prompt_key, r.seed, hashes.get(r.video), r.asked) for method, r in chosen])

@@ -100,4 +100,4 @@ def check_report_folder(out: Path) -> None:
         try:
             read_stored(out / STATISTICS, Comparison)
         except InputError:
-            raise InputError(f"{out / taken[0]}: is not part of an earlier report; choose another --out") from None
+            raise InputError(f"{out / taken[0]}: is not part of an earlier report; choose another `out`") from None

@@ -51,7 +51,7 @@ def cautions(results: Sequence[VideoResult]) -> list[str]:
     if sparse := [result.video_path for result, _ in judged if _frames_of_shortest_event(result) < 2]:
         found.append(
             f"In {len(sparse):,} of the videos, such as {Path(sparse[0]).name}, the shortest event got under two of "
-            "the frames that the judge saw. A higher --max-frames may help"
+            "the frames that the judge saw. A higher `max_frames` may help"
         )
     return found
 

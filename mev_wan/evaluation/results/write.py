@@ -14,7 +14,7 @@ from mev_wan.evaluation.results.schema import FAILURES, RAW, Region, SavedEvent,
 from mev_wan.evaluation.results.summary import SUMMARY, TABLE, write_summary
 from mev_wan.files.atomic import atomic_path, clear_partial, write_text
 
-ADVICE = "choose another --out, or pass --overwrite to replace the results there"
+ADVICE = "choose another `out`, or pass `overwrite=True` to replace the results there"
 
 _RECORD_KEYS = {"uuid", "event_count", "event_range", "global_caption", "prompt_variant_id", "prompt_variant_name"}
 

@@ -54,7 +54,7 @@ class Encoders:
         _, count, height, width, _ = frames.shape
         raise InputError(
             f"out of memory on {self._device}, encoding {count} frames of {height}×{width}. Choose a smaller size, "
-            "fewer frames or another --device; a new run keeps what is finished"
+            "fewer frames or another `device`; a new run keeps what is finished"
         )
 
     def encode_texts(self, keys: Sequence[str]) -> Sequence[Tensor]:

@@ -1,8 +1,8 @@
 """Making the missing tensors. A thread decodes the next clips while the VAE encodes, and stays two batches ahead."""
 
+import logging
 import math
 import shutil
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +32,8 @@ BATCHES_AHEAD = 2
 _HEADER = 128  # bytes of a safetensors file with one tensor
 _BLOCK = 4096
 _RECORD_BYTES = 2048  # for each sample, in the manifest and the ledger
+
+logger = logging.getLogger(__name__)
 
 
 class TakeClips(NamedTuple):
@@ -125,7 +127,7 @@ def missing_keys(cache: Path, samples: Sequence[Sample], encoders: Encoders) -> 
     if needed > free:
         raise InputError(
             f"{cache}: {work}, and only {decimal(free)} is free; "
-            "make room, or cache less with --prompts short, a smaller size or, with --paper, --longest-only"
+            "make room, or cache less with `prompts=short`, a smaller size or, with `paper`, `longest_only`"
         )
-    print(f"{work}, of {decimal(free)} free; {len(wanted - missing):,} are cached already", file=sys.stderr)
+    logger.info("%s, of %s free; %s are cached already", work, decimal(free), f"{len(wanted - missing):,}")
     return missing

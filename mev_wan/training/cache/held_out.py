@@ -1,6 +1,6 @@
 """Keeping held-out and withdrawn videos out of a cache, and out of the runs that train on it.
 
-The split manifest decides. The ledger has its path and a copy, so no later command needs `--split` or `--exclude`.
+The split manifest decides. The ledger has its path and a copy, so later runs need not be told again.
 """
 
 import logging
@@ -23,8 +23,8 @@ from mev_wan.training.cache.store import write_record
 ALL_TRAIN = (1.0, 0.0, 0.0)  # the fractions of a cache with no split
 IN_TEST = "it is in the test split"
 COPY_IN_TEST = "a copy of it is in the test split"
-WITHDRAWN = "it, or a copy of it, has been on an exclusion list; --restore brings it back"
-UNPLACED = "the cache has a split whose manifest is not at hand, and this video is new to it; pass --split"
+WITHDRAWN = "it, or a copy of it, has been on an exclusion list; `restore` brings it back"
+UNPLACED = "the cache has a split whose manifest is not at hand, and this video is new to it; pass `split`"
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class CacheSplit:
     def usable(self, samples: Sequence[Sample]) -> list[Sample]:
         """The samples, less those whose video has been withdrawn or put in another split since they were cached."""
         if self.ledger.split_paths and not self.path:
-            logger.warning("%s is gone, so the split is as `prepare` last saw it", self.ledger.split_paths[-1])
+            logger.warning("%s is gone, so the split is as `mev-wan prepare` last saw it", self.ledger.split_paths[-1])
         self.splits = self.splits.named_as(content := self._content(samples))
         placed = self.splits.for_training(content)
         kept = [s for s in samples if s.take in placed and (placed[s.take] == s.split or not self.is_split)]

@@ -48,7 +48,7 @@ def find_videos(source: str, revision: str | None = None) -> Path:
     if path.is_file() and root.name in ("annotations", "metadata") and (root.parent / "videos").is_dir():
         return root.parent
     if not (root / "videos").is_dir() and not any(file.suffix.lower() in VIDEO_SUFFIXES for file in root.rglob("*")):
-        raise InputError(f"{source}: there are no videos in {root}; name their folder with --videos")
+        raise InputError(f"{source}: there are no videos in {root}; name their folder with `videos`")
     return root
 
 

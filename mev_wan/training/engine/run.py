@@ -25,12 +25,7 @@ from mev_wan.training.engine.signals import StopAndSave
 from mev_wan.training.engine.trainer import make_trainer
 
 RECORD, STEPS = "run.json", "trainer.max_steps"
-FIXED = (
-    "adapter.",
-    "base",
-    "init",
-    "optimizer.name",
-)  # the keys of a run's identity that `allow_changes` does not cover
+FIXED = ("adapter.", "base", "init", "optimizer.name")  # `allow_changes` does not cover keys that start with these
 _NOTES = (  # Lightning's, on what a run does on purpose
     "LeafSpec|does not have many workers|number of training batches|GPU available|dataloader is not resumable|"
     "no `val_dataloader`|before `optimizer.step"
@@ -57,7 +52,7 @@ def earlier_run(folder: Path) -> RunRecord | None:
     """The record of the run in this folder, if it has saved any work."""
     has_work = checkpoints_in(folder) or any((folder / result).exists() for result in ("adapter", "model"))
     if has_work and not (folder / RECORD).is_file():
-        raise InputError(f"{folder}: it holds an earlier run; choose another --out")
+        raise InputError(f"{folder}: it holds an earlier run; choose another `out`")
     return read_stored(folder / RECORD, RunRecord) if has_work else None
 
 
@@ -124,17 +119,17 @@ class Run:
         changeable = set() if finished else {key for key in identity if not key.startswith(FIXED)}
         allowed = changeable if self.recipe.allow_changes else {STEPS} if longer else set()
         if key := first_change(was | {key: identity[key] for key in allowed}, identity):
-            hint = ", or pass --allow_changes true to go on with the new value" if key in changeable else ""
+            hint = ", or pass `allow_changes=true` to go on with the new value" if key in changeable else ""
             raise InputError(
                 f"{self.folder}: it holds an earlier run, whose {key} is {was.get(key)} and not "
-                f"{identity.get(key)}; choose another --out{hint}"
+                f"{identity.get(key)}; choose another `out`{hint}"
             )
         if finished:
             logger.warning("%s: this run has already finished; raise %s to go on", self.folder, STEPS)
         elif self.result.exists() and (self.start.format_version == 1 or not self.start.step):
             raise InputError(
                 f"{self.folder}: this run finished without a checkpoint of its last step, so it cannot go on; "
-                f"start a new one from {self.result}, with --{'init' if self.result.name == 'adapter' else 'model'}"
+                f"start a new one from {self.result}, with `{'init' if self.result.name == 'adapter' else 'model'}`"
             )
         elif self.start.step > trainer.max_steps:
             raise InputError(f"{self.folder}: the run is at step {self.start.step}, past {STEPS}, {trainer.max_steps}")

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -45,7 +44,7 @@ class StopAndSave(StepCallback):
                 raise
             step = last_position(self.checkpoints.run).step
             unsaved = f"stopped without saving; the same command goes on from step {step}"
-            print(f"mev-wan: {error if isinstance(error, StoppedError) else unsaved}", file=sys.stderr)
+            logger.warning("%s", error if isinstance(error, StoppedError) else unsaved)
             raise KeyboardInterrupt from None
         finally:
             _handle(previous)
@@ -79,7 +78,8 @@ class StopAndSave(StepCallback):
             return
         if self.interrupted_at is None:
             self.interrupted_at = time.monotonic()
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop without saving.\n")
+            message = "Stopping after this step. Press Ctrl-C again to stop without saving."
+            threading.Thread(target=logger.warning, args=[message]).start()  # this may have interrupted a write
         elif time.monotonic() - self.interrupted_at > _SAME_CTRL_C:
             raise KeyboardInterrupt
 

@@ -40,7 +40,7 @@ class LocalModel(VisionLanguageModel):
             return Failure("unreadable", str(error))
         used, context = inputs["input_ids"].shape[1], network.config.get_text_config().max_position_embeddings
         if used >= context:
-            return Failure("truncated", f"the question takes {used:,} of {context:,} tokens; lower --max-frames")
+            return Failure("truncated", f"the question takes {used:,} of {context:,} tokens; lower `max_frames`")
         draft, room = Draft(question.schema, vocabulary), min(MAX_ANSWER_TOKENS, context - used)
         write(network, inputs, draft, room)
         if not draft.finished:

@@ -163,7 +163,8 @@ def test_a_full_disk_at_any_write_damages_nothing(run, cache, tmp_path, monkeypa
     assert manifest.samples[0].keys <= files(tmp_path).keys()
 
 
-def test_the_room_needed_is_said_and_a_small_disk_is_refused_first(run, cache, tmp_path, monkeypatch, capsys):
+def test_the_room_needed_is_said_and_a_small_disk_is_refused_first(run, cache, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "mev_wan")
     used = sum(-(-path.stat().st_size // 4096) * 4096 for path in cache.rglob("*.safetensors"))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=used))
     with pytest.raises(InputError, match=r"texts to encode need .* kB, and only .* is free"):
@@ -171,7 +172,7 @@ def test_the_room_needed_is_said_and_a_small_disk_is_refused_first(run, cache, t
     assert not files(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=int(1.5 * used)))
     clips = len(run().samples)
-    assert f"{clips} clips and {len(files(cache)) - clips} texts to encode need" in capsys.readouterr().err
+    assert f"{clips} clips and {len(files(cache)) - clips} texts to encode need" in caplog.text
 
 
 def test_a_corrupt_video_costs_its_take_alone(toy_release, stock_folder, make_cache, cache, tmp_path):

@@ -10,7 +10,7 @@ from mev_wan.data.annotations.formats.columns import Column
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError
 
-UNIT_HELP = "name the columns like `Start (s)` or `Start (25 fps)`, or give a --time-unit such as 25fps or s"
+UNIT_HELP = "name the columns like `Start (s)` or `Start (25 fps)`, or give a `time_unit` such as 25fps or s"
 
 _RATE = re.compile(r"(\d+(?:[.,]\d+)?)\s*fps")
 _UNITS = {
