@@ -4,12 +4,12 @@ A video's entry and each event's hold `labelled_by`, which maps a field's name t
 count as one field, `times`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Take, global_captions
+from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Take, shortest_caption
 from mev_wan.timeline import Event, Timeline
 
 LABELLED_BY = "labelled_by"
@@ -24,11 +24,6 @@ def spans_of(take: Take) -> list[Span]:
     return [(event.start, event.end) for event in take.timeline.events]
 
 
-def records_of(take: Take) -> list[EventRecord]:
-    """One for each event, even of a take that was made by hand."""
-    return list(take.records or [EventRecord()] * len(take.timeline.events))
-
-
 def by_model(name: str) -> str:
     return f"{MODEL}: {name}"
 
@@ -41,12 +36,14 @@ def makers(fields: Mapping[str, Any]) -> dict[str, str]:
 
 def with_event_labels(take: Take, index: int, labels: Mapping[str, Any], by: str) -> Take:
     """`labels` go under MEV's names, such as caption, focus_object, has_animal or vbench_scores."""
-    events, records = list(take.timeline.events), records_of(take)
-    records[index] = replace(records[index], fields=_marked(records[index].fields, labels, list(labels), by))
-    if "caption" in labels:
-        events[index] = replace(events[index], caption=labels["caption"].strip() or UNCAPTIONED)
-    changed = Take.from_events(take.id, take.timeline.prompt, zip(events, records, strict=True), take.fields)
-    return replace(changed, metadata=take.metadata)
+    pairs = take.events_with_records
+    pairs[index] = labelled_event(*pairs[index], labels, by)
+    return take.with_events(pairs)
+
+
+def labelled_event(event: Event, record: EventRecord, labels: Mapping[str, Any], by: str) -> tuple[Event, EventRecord]:
+    caption = labels.get("caption", event.caption).strip() or UNCAPTIONED
+    return replace(event, caption=caption), replace(record, fields=_marked(record.fields, labels, labels, by))
 
 
 def with_global_labels(take: Take, labels: Mapping[str, str], by: str) -> Take:
@@ -55,8 +52,8 @@ def with_global_labels(take: Take, labels: Mapping[str, str], by: str) -> Take:
     if not isinstance(given, dict):
         given = {"short_caption": take.timeline.prompt} if take.timeline.prompt else {}
     merged = given | dict(labels)
-    timeline = Timeline(next(iter(global_captions(merged).values()), ""), take.timeline.events)
-    return replace(take, timeline=timeline, fields=_marked(take.fields, {"global_prompt": merged}, list(labels), by))
+    timeline = Timeline(shortest_caption(merged), take.timeline.events)
+    return replace(take, timeline=timeline, fields=_marked(take.fields, {"global_prompt": merged}, labels, by))
 
 
 def cut_take(id: str, edges: Sequence[float], by: str, fields: Mapping[str, Any]) -> Take:
@@ -65,11 +62,10 @@ def cut_take(id: str, edges: Sequence[float], by: str, fields: Mapping[str, Any]
         (Event(UNCAPTIONED, *span), EventRecord(str(number), None, {"event_id": number, LABELLED_BY: {TIMES: by}}))
         for number, span in enumerate(pairwise(edges), 1)
     ]
-    prompt = next(iter(global_captions(fields.get("global_prompt")).values()), "")
-    return Take.from_events(id, prompt, events, {"uuid": id, **fields})
+    return Take.from_events(id, shortest_caption(fields.get("global_prompt")), events, {"uuid": id, **fields})
 
 
-def _marked(fields: Mapping[str, Any], changes: Mapping[str, Any], names: list[str], by: str) -> dict[str, Any]:
+def _marked(fields: Mapping[str, Any], changes: Mapping[str, Any], names: Iterable[str], by: str) -> dict[str, Any]:
     return {**fields, **changes, LABELLED_BY: makers(fields) | dict.fromkeys(names, by)}
 
 
@@ -80,7 +76,5 @@ def with_metadata_merged(take: Take) -> Take:
 
 
 def _completed(fields: Mapping[str, Any], row: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {
-        **fields,
-        **{key: value for key, value in (row or {}).items() if value is not None and fields.get(key) is None},
-    }
+    added = {key: value for key, value in (row or {}).items() if value is not None and fields.get(key) is None}
+    return {**fields, **added}

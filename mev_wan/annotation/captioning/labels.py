@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mev_wan.annotation.answer_sheets import plain_text, short_digest
 from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
-from mev_wan.annotation.marks import MODEL, PERSON, Span, makers, records_of, with_event_labels, with_global_labels
+from mev_wan.annotation.marks import MODEL, PERSON, Span, labelled_event, makers, spans_of, with_global_labels
 from mev_wan.annotation.stage import read_earlier
 from mev_wan.data import Take
 from mev_wan.data.annotations.labels import CAMERA, camera_name
@@ -49,7 +50,7 @@ def video_labels(take: Take) -> list[Label]:
 
 def event_labels(take: Take) -> Iterator[list[Label]]:
     """A list for each event."""
-    for event, record, (span, twin) in zip(take.timeline.events, records_of(take), _places(take), strict=True):
+    for (event, record), (span, twin) in zip(take.events_with_records, _places(take), strict=True):
         values = {**record.fields, "caption": event.caption}
         yield [Label(span, *label, twin) for label in _marked_values(EventLabels.model_fields, values, record.fields)]
 
@@ -63,19 +64,15 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
     groups: dict[tuple[Span | None, int, str], dict[str, Any]] = {}
     for label in labels:
         groups.setdefault((label.span, label.twin, label.maker), {})[label.field] = label.value
-    places = {place: index for index, place in enumerate(_places(take))}
-    events, records = list(take.timeline.events), records_of(take)
+    events = dict(zip(_places(take), take.events_with_records, strict=True))
     for (span, twin, maker), values in groups.items():
         if span is None:
             take = with_global_labels(replace(take, fields=_with_hashes(take.fields, values, maker)), values, maker)
-            continue
-        index = places[span, twin]  # one event at a time, as a new caption may reorder events that share a span
-        record = replace(records[index], fields=_with_hashes(records[index].fields, values, maker))
-        alone = Take.from_events(take.id, "", [(events[index], record)], {})
-        alone = with_event_labels(alone, 0, values, maker)
-        events[index], records[index] = alone.timeline.events[0], alone.records[0]
-    changed = Take.from_events(take.id, take.timeline.prompt, zip(events, records, strict=True), take.fields)
-    return replace(changed, metadata=take.metadata)
+        else:
+            event, record = events[span, twin]
+            record = replace(record, fields=_with_hashes(record.fields, values, maker))
+            events[span, twin] = labelled_event(event, record, values, maker)
+    return take.with_events(events.values())
 
 
 def answered(labels: list[Label], answer: Mapping[str, Any], maker: str) -> list[Label]:
@@ -96,7 +93,8 @@ def _marked_values(
     """Each name, value and maker. A value that is no longer the model's is a person's, whatever its mark says."""
     marks, hashes = makers(fields), _hashes(fields)
     for name in names:
-        value, maker = _value(values.get(name)), marks.get(name, "")
+        value, maker = values.get(name), marks.get(name, "")
+        value = None if isinstance(value, str) and value.strip() in ("", UNCAPTIONED) else value
         by_model = value is not None and name in hashes and maker.startswith(MODEL)
         yield name, value, PERSON if by_model and hashes[name] != short_digest(cell_text(name, value)) else maker
 
@@ -113,15 +111,8 @@ def _hashes(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _places(take: Take) -> Iterator[tuple[Span, int]]:
-    seen: dict[Span, int] = {}
-    for event in take.timeline.events:
-        span = float(event.start), float(event.end)
-        seen[span] = seen.get(span, -1) + 1
-        yield span, seen[span]
-
-
-def _value(value: Any) -> Any:
-    return None if isinstance(value, str) and value.strip() in ("", UNCAPTIONED) else value
+    """Each event's span, and how many earlier events have the same span."""
+    return ((span, twin) for span, twins in groupby(spans_of(take)) for twin, _ in enumerate(twins))
 
 
 def with_reviews(takes: Iterable[Take], out: Path) -> dict[str, Take]:

@@ -12,7 +12,6 @@ from mev_wan.annotation.marks import (
     MODEL,
     by_model,
     makers,
-    records_of,
     spans_of,
     with_event_labels,
     with_metadata_merged,
@@ -118,7 +117,7 @@ def _unscored(take: Take) -> list[int]:
     """Scores that came with the file, such as MEV's own from VBench, are neither replaced nor mixed with ours."""
     return [
         index
-        for index, record in enumerate(records_of(take))
+        for index, (_, record) in enumerate(take.events_with_records)
         if not labels_of(record).scores or makers(record.fields).get(SCORES, "").startswith(MODEL)
     ]
 

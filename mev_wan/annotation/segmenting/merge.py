@@ -39,10 +39,8 @@ def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE)
     takes = sorted(takes, key=lambda take: (spans_of(take), repr(take)))  # so that input order changes nothing
     spans, needed = [spans_of(take) for take in takes], len(takes) // 2 + 1
     firsts, lasts = [own[0][0] for own in spans], [take.timeline.duration for take in takes]
-    start, end = (
-        _around(firsts, sorted(firsts)[needed - 1], tolerance),
-        _around(lasts, sorted(lasts)[-needed], tolerance),
-    )
+    start = _around(firsts, sorted(firsts)[needed - 1], tolerance)
+    end = _around(lasts, sorted(lasts)[-needed], tolerance)
     # An annotator who starts late or stops early has marked a boundary there.
     marks = [
         sorted({*boundaries(own), *(edge for edge in outer if start + tolerance < edge < end - tolerance)})
@@ -120,18 +118,13 @@ def _caption(takes: Sequence[Take], span: Span) -> tuple[str, dict[str, str]]:
     """The commonest wording, or else the best-fitting. An annotator's events inside `span` are told in order."""
     offers = []
     for take in takes:
-        events, overlaps = take.timeline.events, temporal_iou(spans_of(take), [span])[:, 0]
-        inside = [index for index, event in enumerate(events) if span[0] <= (event.start + event.end) / 2 < span[1]]
-        chosen = [
-            index
-            for index in inside or [int(overlaps.argmax())]
-            if overlaps[index] and events[index].caption != UNCAPTIONED
-        ]
-        if distinct := list({events[index].caption: events[index] for index in chosen}.values()):
-            by = [
-                makers(record.fields).get("caption") for index in chosen for record in take.records[index : index + 1]
-            ]
-            maker = min(filter(None, by), key=lambda maker: not maker.startswith(MODEL), default=None)
+        pairs, overlaps = take.events_with_records, temporal_iou(spans_of(take), [span])[:, 0]
+        inside = [n for n, (start, end) in enumerate(spans_of(take)) if span[0] <= (start + end) / 2 < span[1]]
+        inside = inside or [int(overlaps.argmax())]
+        chosen = [pairs[n] for n in inside if overlaps[n] and pairs[n][0].caption != UNCAPTIONED]
+        if distinct := {event.caption: event for event, _ in chosen}.values():
+            by = filter(None, (makers(record.fields).get("caption") for _, record in chosen))
+            maker = min(by, key=lambda maker: not maker.startswith(MODEL), default=None)
             offers.append((Timeline("", distinct).flat_prompt(), overlaps.max(), maker))
     votes = Counter(text for text, _, _ in offers)
     text, _, maker = max(offers, key=lambda offer: (votes[offer[0]], offer[1]), default=(UNCAPTIONED, 0, None))
@@ -159,11 +152,8 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
     """Each path is one annotator's file or folder, of any number of videos. A video needs two annotators."""
     if not 0 <= tolerance < float("inf"):
         raise InputError(f"the tolerance must be 0 seconds or more, not {tolerance}")
-    seen = set()
-    for path in paths:
-        if path.resolve() in seen:
-            raise InputError(f"{path}: is given twice, but an annotator has one vote")
-        seen.add(path.resolve())
+    if twice := [path for path, count in Counter(map(Path.resolve, paths)).items() if count > 1]:
+        raise InputError(f"{twice[0]}: is given twice, but an annotator has one vote")
     files: Files = []
     unseen = []
     for path in track(sorted(paths), "Reading", delay=2):

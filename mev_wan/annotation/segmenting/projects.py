@@ -83,7 +83,7 @@ def _project(take: Take, name: str) -> str:
     segments = [
         {"start": event.start, "end": event.end, "name": ""}
         | ({"tags": {EXPLANATION: record.fields[EXPLANATION]}} if EXPLANATION in record.fields else {})
-        for event, record in zip(take.timeline.events, take.records, strict=True)
+        for event, record in take.events_with_records
     ]
     return json.dumps({"version": 1, "mediaFileName": name, "cutSegments": segments}, indent=2) + "\n"
 
@@ -103,7 +103,7 @@ def _corrected(take: Take, proposal: Take, project: Path, name: str) -> tuple[Ta
         raise InputError(f"{project}: is a project for {saved.id}")
     proposed = {span: record.fields for span, record in zip(spans_of(proposal), proposal.records, strict=True)}
     events, has_notes = [], bool(skipped)
-    for number, (event, record) in enumerate(zip(saved.timeline.events, saved.records, strict=True), 1):
+    for number, (event, record) in enumerate(saved.events_with_records, 1):
         if event.start >= (end := min(event.end, take.timeline.duration)):  # LosslessCut's length counts the sound
             raise InputError(f"{project}: segment {number} starts at {event.start:g} s, after the video's end")
         before = proposed.get((event.start, end), {})
@@ -114,4 +114,4 @@ def _corrected(take: Take, proposal: Take, project: Path, name: str) -> tuple[Ta
         has_notes |= record.fields.get("tags") not in (None, {}, kept)
         fields = {"event_id": number, LABELLED_BY: marks, **kept}
         events.append((replace(event, end=end), EventRecord(str(number), None, fields)))
-    return Take.from_events(take.id, take.timeline.prompt, events, take.fields), has_notes
+    return take.with_events(events), has_notes

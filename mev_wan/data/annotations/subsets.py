@@ -36,8 +36,7 @@ class Subset:
         """Why `group`, one of `take`'s, is outside the subset; None if it is inside."""
         if not self:
             return None
-        records = [take.records[index] for index in group.indices] if take.records else [EventRecord()]
-        events = [labels_of(record) for record in records]
+        events = [labels_of(take.records[index] if take.records else EventRecord()) for index in group.indices]
         present = {attribute_name(flag) for event in events for flag, value in event.flags.items() if value}
         for name in self.attributes:
             if attribute_name(name) not in present:
@@ -57,16 +56,9 @@ class Subset:
 
     def check(self, takes: Iterable[Take]) -> None:
         """Refuse a name that appears nowhere, which would quietly select nothing or everything."""
-        if not self:
-            return
-        flags: set[str] = set()
-        cameras: set[str] = set()
-        scores: set[str] = set()
-        for take in takes:
-            for event in map(labels_of, take.records):
-                flags.update(event.flags)
-                cameras.update([event.camera] if event.camera else [])
-                scores.update(event.scores)
+        events = [labels_of(record) for take in takes for record in take.records] if self else []
+        flags, scores = {name for e in events for name in e.flags}, {name for e in events for name in e.scores}
+        cameras = {event.camera for event in events if event.camera}
         for kind, asked, known, spell in (
             ("attribute", [*self.attributes, *self.without_attributes], flags, attribute_name),
             ("camera label", self.camera, cameras, camera_name),

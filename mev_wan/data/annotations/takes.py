@@ -1,7 +1,8 @@
 """What every annotation format is read into."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from mev_wan.timeline import Event, Timeline
@@ -49,6 +50,14 @@ class Take:
         pairs = sorted(events, key=lambda pair: event_order(pair[0]))
         return cls(id, Timeline(prompt, [pair[0] for pair in pairs]), tuple([pair[1] for pair in pairs]), fields)
 
+    def with_events(self, events: Iterable[tuple[Event, EventRecord]]) -> "Take":
+        return replace(Take.from_events(self.id, self.timeline.prompt, events, self.fields), metadata=self.metadata)
+
+    @property
+    def events_with_records(self) -> list[tuple[Event, EventRecord]]:
+        """A take that was built without records gets empty ones."""
+        return list(zip(self.timeline.events, self.records or repeat(EventRecord()), strict=False))
+
     @property
     def prompts(self) -> dict[str, str]:
         """Those of the "short", "middle" and "long" global captions that the take has. Never an empty dict."""
@@ -71,3 +80,7 @@ def global_captions(global_prompt: object) -> dict[str, str]:
         return {"short": text} if (text := (global_prompt or "").strip()) else {}
     fields = as_mapping(global_prompt, "short_caption")
     return {length: text for length, key in PROMPT_KEYS.items() if (text := text_field(fields, key))}
+
+
+def shortest_caption(global_prompt: object) -> str:
+    return next(iter(global_captions(global_prompt).values()), "")

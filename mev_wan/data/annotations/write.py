@@ -3,14 +3,13 @@
 import csv
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from mev_wan.data.annotations.formats.columns import EXTRA, Kind, Owner, column_named, name_of
 from mev_wan.data.annotations.formats.entries import Fields, id_field
 from mev_wan.data.annotations.labels import SCORES
-from mev_wan.data.annotations.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, global_captions
+from mev_wan.data.annotations.takes import NEEDS_CAPTION, PROMPT_KEYS, UNCAPTIONED, EventRecord, Take, shortest_caption
 from mev_wan.errors import InputError, located, printable
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.spreadsheet import as_text
@@ -32,11 +31,10 @@ def write_annotations(path: str | Path, takes: Iterable[Take]) -> None:
 def _video(take: Take) -> Fields:
     """The entry as it was read, except where the take now says otherwise."""
     video = dict(take.fields) if id_field(dict(take.fields), "uuid") == take.id else {**take.fields, "uuid": take.id}
-    if next(iter(global_captions(given := video.get("global_prompt")).values()), "") != take.timeline.prompt:
+    if shortest_caption(given := video.get("global_prompt")) != take.timeline.prompt:
         others = given if isinstance(given, dict) else {}
         video["global_prompt"] = others | {PROMPT_KEYS["short"]: take.timeline.prompt}
-    pairs = zip_longest(take.timeline.events, take.records)
-    video["events"] = [_event(event, record or EventRecord()) for event, record in pairs]
+    video["events"] = [_event(event, record) for event, record in take.events_with_records]
     if "total_events" in video:
         video["total_events"] = len(video["events"])
     return video

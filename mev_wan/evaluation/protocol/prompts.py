@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -137,7 +137,7 @@ def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:
 
 def _annotated(record: Record, take: Take) -> Annotated:
     """The official README treats `event_ids` as ids, and its code as positions. Use whichever fits the captions."""
-    events = list(zip(take.timeline.events, take.records or repeat(EventRecord()), strict=False))
+    events = take.events_with_records
 
     def pick(known: dict[str | None, tuple[Event, EventRecord]]) -> Annotated:
         wanted = [str(event_id) for event_id in record.event_ids]

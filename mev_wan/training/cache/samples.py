@@ -83,7 +83,7 @@ class Selection:
     def _clip(self, take: Take, seconds: float) -> Take | None:
         """The take, cut off where its video really ends."""
         kept = []
-        for event, record in zip(take.timeline.events, take.records, strict=True):
+        for event, record in take.events_with_records:
             place = f"take {take.id}, the event from {event.start:g} to {event.end:g} s"
             if event.start >= seconds - _ROUNDING:
                 self.skipped.append(Skipped(place, f"its video has ended by then, at {seconds:.2f} s"))
@@ -91,10 +91,7 @@ class Selection:
             if event.end > seconds + _ROUNDING:
                 self.clipped.append(Skipped(place, f"it is clipped to its video's end, at {seconds:.2f} s"))
             kept.append((replace(event, end=min(event.end, seconds)), record))
-        if not kept:
-            return None
-        shorter = Take.from_events(take.id, take.timeline.prompt, kept, take.fields)
-        return replace(take, timeline=shorter.timeline, records=shorter.records)
+        return take.with_events(kept) if kept else None
 
     def _sample(
         self, take: Take, group: EventGroup, source: str, size: tuple[int, int], split: Literal["train", "validation"]

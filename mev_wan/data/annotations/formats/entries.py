@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, EventRecord, Skipped, Take, global_captions
-from mev_wan.errors import InputError, printable
+from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, EventRecord, Skipped, Take, shortest_caption
+from mev_wan.errors import InputError, located, printable
 from mev_wan.timeline import Event
 from mev_wan.timeline.fields import seconds_field, span_end, text_field
 
@@ -70,10 +70,8 @@ def id_field(fields: Fields, key: str) -> str | None:
 
 
 def _take(uuid: str, entry: Entry, place: str, uncaptioned: bool) -> Iterator[Take | Skipped]:
-    try:
-        prompt = next(iter(global_captions(entry.fields.get("global_prompt")).values()), "")
-    except InputError as error:
-        raise InputError(f"global_prompt: {error}") from None
+    with located("global_prompt"):
+        prompt = shortest_caption(entry.fields.get("global_prompt"))
     length = stated_length(entry.fields) or math.inf
     events = []
     for index, fields in enumerate(entry.events):
