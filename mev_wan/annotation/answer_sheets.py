@@ -7,8 +7,8 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from mev_wan.data.annotations.formats.columns import Column, check_distinct, read_header
-from mev_wan.data.annotations.formats.sheets import HEADER_LINES, csv_rows, find_header
+from mev_wan.data.annotations.formats.columns import read_header
+from mev_wan.data.annotations.formats.sheets import HEADER_LINES, checked_header, csv_rows, find_header, needing
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import hash_value
@@ -68,15 +68,10 @@ def column_names(header: Sequence[str]) -> list[str]:
 
 def read_sheet(path: Path, needed: Sequence[str]) -> AnswerSheet:
     """A row with an answer and no key is an error. Any other row or cell may hold a remark."""
-
-    def lacks(columns: Sequence[Column | None]) -> list[str]:
-        return [name for name in (*needed, KEY) if all(not column or column.key != name for column in columns)]
-
+    lacks = needing(*needed, KEY)
     with located(path), open_text(path) as file:
         start, delimiter, header = find_header(head := list(islice(file, HEADER_LINES)), lacks)
-        if missing := lacks(read_header(header)):
-            raise InputError(f"the header lacks {', '.join(missing)}")
-        check_distinct(header, read_header(header))
+        checked_header(header, lacks)
         title = [next(csv.reader([line], delimiter=delimiter), []) for line in head[: start - 1]]
         sheet, names = AnswerSheet(title, header, [], []), column_names(header)
         key_is_last = names.index(KEY) > max(map(names.index, needed))  # then a spilled cell breaks the key

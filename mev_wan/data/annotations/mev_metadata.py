@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mev_wan.data.annotations.formats.columns import UUID, Column, column_named
 from mev_wan.data.annotations.formats.entries import Fields, id_field
-from mev_wan.data.annotations.formats.sheets import open_sheet
+from mev_wan.data.annotations.formats.sheets import needing, open_sheet
 from mev_wan.data.annotations.formats.tables import event_fields, read_columns
 from mev_wan.data.annotations.labels import CAMERA, SCORE_PREFIX, SCORES
 from mev_wan.data.annotations.takes import RELEASE_HASH, EventRecord, Skipped, Take
@@ -88,14 +88,9 @@ def _flat(column: Column) -> Column:
 
 def _rows(path: Path, needed: Sequence[str], wants: Callable[[Column], bool]) -> Iterator[tuple[int, Key, Fields]]:
     """The needed and the wanted columns of each row; nothing at all if those are only its key."""
-
-    def lacks(columns: Sequence[Column | None]) -> list[str]:
-        return [name for name in needed if column_named(name) not in columns]
-
-    with open_sheet(path, lacks) as sheet:
-        columns = [
-            column for column in sheet.columns if column and (column in map(column_named, needed) or wants(column))
-        ]
+    required = list(map(column_named, needed))
+    with open_sheet(path, needing(*needed)) as sheet:
+        columns = [column for column in sheet.columns if column and (column in required or wants(column))]
         if all(column.key in _EVENT_KEY for column in columns):
             return
         for lines, table, skipped in read_columns(sheet, columns):

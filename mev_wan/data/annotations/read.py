@@ -4,18 +4,18 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from mev_wan.data.annotations.formats import charades, losslesscut
 from mev_wan.data.annotations.formats.clip_folders import clip_entries, pair_clips
-from mev_wan.data.annotations.formats.entries import Entry, build_takes
+from mev_wan.data.annotations.formats.entries import Entry, Uncaptioned, build_takes
 from mev_wan.data.annotations.formats.json_files import json_entries, timed_records
 from mev_wan.data.annotations.formats.sheets import is_parquet
 from mev_wan.data.annotations.formats.tables import table_entries
 from mev_wan.data.annotations.formats.time_units import is_unit
 from mev_wan.data.annotations.mev_metadata import add_metadata
-from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, Skipped, Take
+from mev_wan.data.annotations.takes import Skipped, Take
 from mev_wan.data.video.media import is_hidden
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, open_text
@@ -27,7 +27,6 @@ RELEASE_FILES = (
     "metadata/events.csv",
 )
 CLIP_LISTS = ("metadata.jsonl", "metadata.json", "metadata.parquet")  # and any .csv
-WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 _JSON = re.compile(r"\s*(\{|\[\s*[{\]])")
 
@@ -39,7 +38,7 @@ def read_annotations(
     on_skip: Callable[[Skipped], object] | None = None,
     *,
     time_unit: str | None = None,
-    uncaptioned: bool | Literal["marked"] = "marked",
+    uncaptioned: Uncaptioned = "marked",
 ) -> list[Take]:
     """The takes of a file in any known format, of a MEV release, or of a folder of clips with their annotations.
 
@@ -55,31 +54,26 @@ def read_annotations(
     path = next((file for name in RELEASE_FILES if (file := path / name).is_file()), path)
     with located(path):
         entries = (_folder if path.is_dir() else _file)(path, time_unit, uncaptioned is True)
-        entries = map(_with_placeholder_captions, entries) if uncaptioned == "marked" else entries
-        results = list(build_takes(entries, uncaptioned is True))
+        results = list(build_takes(entries, uncaptioned))
         if not results:
             raise InputError("holds no events")
     takes = [result for result in results if isinstance(result, Take)]
     skips = [Skipped(f"{path}: {skip.place}", skip.reason) for skip in results if isinstance(skip, Skipped)]
     skips += add_metadata(takes, path)
     for skip in skips:
-        (on_skip or _warn)(skip)
+        (on_skip or partial(logger.warning, "skipped %s"))(skip)
     return takes
 
 
 def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entry | Skipped]:
     suffix = path.suffix.lower()
-    if suffix in WORKBOOKS:
-        raise InputError("is a workbook; save its sheet as CSV (UTF-8)")
     if is_parquet(path):
         return table_entries(path, time_unit, uncaptioned)
     with open_text(path, newline=None) as file:
         head = file.read(1 << 16)
-    if not head.strip():
-        raise InputError("the file is empty")
     if suffix == ".llc" or (_JSON.match(head) and re.search(rf"{losslesscut.SIGNATURE}\W?\s*:", head, re.IGNORECASE)):
         return [losslesscut.project_entry(path)]
-    if suffix in (".json", *JSON_LINES) or _JSON.match(head):
+    if (suffix in (".json", *JSON_LINES) and head.strip()) or _JSON.match(head):
         return timed_records(json_entries(path, time_unit, uncaptioned), path)
     if suffix not in (".csv", ".tsv") and charades.SIGNATURE.search(head):
         return charades.charades_entries(path, time_unit)
@@ -125,14 +119,3 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
         if counts[uuid := str(entry.fields["uuid"])] > 1 or entry.whole_clip:  # cameras reuse names
             entry.fields["uuid"] = (name.parent / uuid).as_posix()
         yield entry
-
-
-def _with_placeholder_captions(entry: Entry | Skipped) -> Entry | Skipped:
-    for event in entry.events if isinstance(entry, Entry) else ():
-        if isinstance(event, dict) and event.get(NEEDS_CAPTION) and not event.get("caption"):
-            event["caption"] = UNCAPTIONED
-    return entry
-
-
-def _warn(skipped: Skipped) -> None:
-    logger.warning("skipped %s", skipped)

@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mev_wan.data.annotations.formats.cells import read_number
-from mev_wan.data.annotations.formats.columns import Column
-from mev_wan.data.annotations.formats.sheets import open_sheet
+from mev_wan.data.annotations.formats.sheets import needing, open_sheet
 from mev_wan.data.annotations.labels import TRUTH
-from mev_wan.data.annotations.read import WORKBOOKS
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, check_comparable
 from mev_wan.evaluation.playback import Playback
@@ -108,11 +106,7 @@ def read_filled(path: Path, key: Key) -> dict[Item, float]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
-    if path.suffix.lower() in WORKBOOKS:
-        raise InputError("save the sheet as CSV, in UTF-8")
-    if path.is_file() and not path.stat().st_size:
-        raise InputError("the file is empty")
-    with open_sheet(path, _lacks) as sheet:
+    with open_sheet(path, needing(*_NEEDED)) as sheet:
         keys = [column and column.key for column in sheet.columns]
         for batch in sheet.batches([keys.index(name) for name in _NEEDED]):
             if batch.skipped:
@@ -120,10 +114,6 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
             for line, *cells in zip(batch.lines, *batch.cells, strict=True):
                 name, text = ("" if cell is None else str(cell).strip() for cell in cells)
                 yield line, name, text
-
-
-def _lacks(columns: Sequence[Column | None]) -> list[str]:
-    return [name for name in _NEEDED if not any(column and column.key == name for column in columns)]
 
 
 def _answer(text: str, item: Item) -> float | None:

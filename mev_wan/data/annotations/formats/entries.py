@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mev_wan.data.annotations.takes import NEEDS_CAPTION, UNCAPTIONED, EventRecord, Skipped, Take, shortest_caption
 from mev_wan.errors import InputError, located, printable
@@ -10,6 +10,7 @@ from mev_wan.timeline import Event
 from mev_wan.timeline.fields import seconds_field, span_end, text_field
 
 Fields = dict[str, Any]
+Uncaptioned = bool | Literal["marked"]  # which events with no caption to keep; see `read_annotations`
 
 
 class Entry(NamedTuple):
@@ -23,23 +24,17 @@ class Entry(NamedTuple):
     whole_clip: bool = False  # from a table that lists clips and their captions, with no times
 
 
-class EntryCollector:
+def add_event(entries: dict[object, Entry], uuid: object, event: Fields, line: int, line_name: str = "line") -> Entry:
     """Gathers events that come one a line, in any order, into their videos."""
-
-    def __init__(self, line_name: str = "line") -> None:
-        self.entries: dict[object, Entry] = {}
-        self._line_name = line_name
-
-    def add(self, uuid: object, event: Fields, line: int) -> Entry:
-        if (entry := self.entries.get(uuid)) is None:
-            entry = self.entries[uuid] = Entry(f"{self._line_name} {line}", {"uuid": uuid}, [], [], self._line_name)
-        assert entry.lines is not None
-        entry.events.append(event)
-        entry.lines.append(line)
-        return entry
+    if (entry := entries.get(uuid)) is None:
+        entry = entries[uuid] = Entry(f"{line_name} {line}", {"uuid": uuid}, [], [], line_name)
+    assert entry.lines is not None
+    entry.events.append(event)
+    entry.lines.append(line)
+    return entry
 
 
-def build_takes(entries: Iterable[Entry | Skipped], uncaptioned: bool = False) -> Iterator[Take | Skipped]:
+def build_takes(entries: Iterable[Entry | Skipped], uncaptioned: Uncaptioned = False) -> Iterator[Take | Skipped]:
     places: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry, Skipped):
@@ -69,7 +64,7 @@ def id_field(fields: Fields, key: str) -> str | None:
     return text or None
 
 
-def _take(uuid: str, entry: Entry, place: str, uncaptioned: bool) -> Iterator[Take | Skipped]:
+def _take(uuid: str, entry: Entry, place: str, uncaptioned: Uncaptioned) -> Iterator[Take | Skipped]:
     with located("global_prompt"):
         prompt = shortest_caption(entry.fields.get("global_prompt"))
     length = stated_length(entry.fields) or math.inf
@@ -96,7 +91,7 @@ def stated_length(fields: Mapping[str, Any]) -> float | None:
     return length if length is not None and 0 < length < math.inf else None
 
 
-def _event(fields: Fields, length: float, uncaptioned: bool) -> tuple[Event, EventRecord]:
+def _event(fields: Fields, length: float, uncaptioned: Uncaptioned) -> tuple[Event, EventRecord]:
     if (start := seconds_field(fields, "start_time")) is None:
         raise InputError("has no start_time")
     end = span_end(start, seconds_field(fields, "end_time"), seconds_field(fields, "duration"))
@@ -105,7 +100,7 @@ def _event(fields: Fields, length: float, uncaptioned: bool) -> tuple[Event, Eve
             raise InputError(f"starts at {start:g} s, but the video ends at {length:g} s")
         end = end if end <= start else length
     if not (caption := text_field(fields, "caption")):
-        if uncaptioned:
+        if uncaptioned is True or (uncaptioned and fields.get(NEEDS_CAPTION)):
             caption = UNCAPTIONED
         elif fields.get(NEEDS_CAPTION):
             raise InputError("has no caption yet; run `mev-wan dataset caption` first, or write one")

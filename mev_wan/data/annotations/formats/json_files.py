@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -266,18 +266,17 @@ NEIGHBOURS = ("annotations.json", "mev.json")
 
 def timed_records(entries: Iterable[Entry | Skipped], path: Path) -> Iterator[Entry | Skipped]:
     """Records get the spans in the annotations beside `path`, or are left out. Other entries pass."""
-    annotated = None
+    annotated = cache(partial(_annotated, path))
     for entry in entries:
         if isinstance(entry, Entry) and RECORD_IDS in entry.fields:
             events = [event for event in entry.events if isinstance(event, dict)]
-            if not any("start_time" in event for event in events):
-                annotated = _annotated(path) if annotated is None else annotated
-                for event in events:
-                    if not (known := annotated.get((entry.fields.get(SOURCE_VIDEO), _event_id(event)))):
-                        cause = f"a record holds no times, and no {' or '.join(NEIGHBOURS)} beside it has them"
-                        entry = Skipped(f"{entry.place} ({entry.fields['uuid']})", cause)
-                        break
-                    event["start_time"], event["end_time"] = known.start, known.end
+            for event in () if any("start_time" in event for event in events) else events:
+                event_id = str(event.get("event_id")).strip().removesuffix(".0")
+                if not (known := annotated().get((entry.fields.get(SOURCE_VIDEO), event_id))):
+                    cause = f"a record holds no times, and no {' or '.join(NEIGHBOURS)} beside it has them"
+                    entry = Skipped(f"{entry.place} ({entry.fields['uuid']})", cause)
+                    break
+                event["start_time"], event["end_time"] = known.start, known.end
         yield entry
 
 
@@ -290,12 +289,5 @@ def _annotated(path: Path) -> dict[tuple[object, str | None], Event]:
             (take.id, record.event_id): event
             for take in build_takes(json_entries(source))
             if isinstance(take, Take)
-            for event, record in zip(take.timeline.events, take.records, strict=True)
+            for event, record in take.events_with_records
         }
-
-
-def _event_id(event: Fields) -> str | None:
-    try:
-        return id_field(event, "event_id")
-    except InputError:  # listed when the take is built
-        return None

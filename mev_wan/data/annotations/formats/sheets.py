@@ -3,13 +3,13 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mev_wan.data.annotations.formats.cells import per_second
-from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_distinct, read_header
+from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_distinct, column_named, read_header
 from mev_wan.data.annotations.takes import Skipped
 from mev_wan.data.names import is_video_file
 from mev_wan.errors import InputError
@@ -120,14 +120,19 @@ class Sheet(NamedTuple):
 
 
 def is_parquet(path: Path) -> bool:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError("is a workbook; save its sheet as CSV (UTF-8)")
     with open_text(path) as file:
         return path.suffix.lower() == ".parquet" or file.buffer.read(4) == b"PAR1"
 
 
-@contextmanager
-def open_sheet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
-    with (_parquet if is_parquet(path) else _delimited)(path, lacks) as sheet:
-        yield sheet
+def open_sheet(path: Path, lacks: Lacks) -> AbstractContextManager[Sheet]:
+    return (_parquet if is_parquet(path) else _delimited)(path, lacks)
+
+
+def needing(*names: str) -> Lacks:
+    """For a table that must have these columns, and may have others."""
+    return lambda columns: [name for name in names if column_named(name) not in columns]
 
 
 def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> Sheet:
@@ -139,10 +144,10 @@ def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> S
         while lines := list(islice(numbers, BATCH_ROWS)):
             yield Rows(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
 
-    return Sheet(names, _checked(names, lacks), batches, None, line_name)
+    return Sheet(names, checked_header(names, lacks), batches, None, line_name)
 
 
-def _checked(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
+def checked_header(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
     if len(names) > MAX_COLUMNS:
         raise InputError(f"has more than {MAX_COLUMNS:,} columns")
     columns = read_header(names)
@@ -176,7 +181,7 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
             if file.metadata.num_rows > MAX_ROWS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
                 raise InputError(f"is past the limit of {MAX_ROWS:,} rows and {MAX_BYTES >> 20:,} MiB unpacked")
             names = file.schema_arrow.names
-            columns = _checked([name.replace("__index_level_0__", "") for name in names], lacks)
+            columns = checked_header([name.replace("__index_level_0__", "") for name in names], lacks)
             yield Sheet(names, columns, batches, None, "row")
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"not a readable Parquet file: {error}") from None
@@ -228,9 +233,11 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
 
     with open_text(path) as file:
         head = list(islice(file, HEADER_LINES))
+        if not "".join(head).strip():
+            raise InputError("the file is empty")
         start, delimiter, names = find_header(head, lacks)
         raw = [""]  # the latest line, before parsing
-        header = _checked(names, lacks)
+        header = checked_header(names, lacks)
         before_text = [column for column, after in pairwise(header) if after and after.kind == "text"]
         caption = header.index(CAPTION) if CAPTION in before_text and delimiter in ",;" else None
         yield Sheet(names, header, batches, delimiter)

@@ -24,7 +24,7 @@ from mev_wan.data.annotations.formats.columns import (
     column_named,
     lacking,
 )
-from mev_wan.data.annotations.formats.entries import Entry, EntryCollector, Fields
+from mev_wan.data.annotations.formats.entries import Entry, Fields, add_event
 from mev_wan.data.annotations.formats.sheets import Rows, Sheet, open_sheet
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import SCORES, snake_case
@@ -71,9 +71,7 @@ def corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
     if named is not None and not all(str(cell).strip().isdigit() for cell in cells[named]):
         return columns
     texts = [index for index, column in enumerate(columns) if column and column.kind == "text"]
-    texts = [
-        index for index in texts if names[index] != "original_filename" and not (index and columns[index] == CAPTION)
-    ]
+    texts = [n for n in texts if names[n] != "original_filename" and not (n and columns[n] == CAPTION)]
     found = next((index for index in texts if 2 * sum(map(is_video_file, cells[index])) > len(cells[index])), None)
     if found is None and named is None and 0 in texts and columns[0] != CAPTION and not is_video_file(path.stem):
         starts = next(cells[index] for index, column in enumerate(columns) if column and column.key in _STARTS)
@@ -91,7 +89,7 @@ def corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
 
 def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
     """A table with no column for the video describes the one that the file is named after."""
-    videos = EntryCollector(sheet.line_name)
+    videos: dict[object, Entry] = {}
     columns = [column for column in sheet.columns if column]
     shared = [column for column in columns if column.owner in ("video", "prompt") and column != UUID]
     spans = any(column[:3] == SPANS[:3] for column in columns)
@@ -113,23 +111,23 @@ def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: 
                 continue
             event.update(units)
             for each in _each_span(event) if spans else (event,):
-                entry = videos.add(uuid, each, line)
+                entry = add_event(videos, uuid, each, line, sheet.line_name)
             if firsts.get(uuid) != values:
                 firsts.setdefault(uuid, values)
                 if fault := _describe_video(entry.fields, event, shared, values):
                     faults.setdefault(uuid, Skipped(f"{entry.place} ({uuid})", f"{sheet.line_name} {line} {fault}"))
-    entries = list(videos.entries.values())
+    entries = list(videos.values())
     for entry in entries:
         entry.fields.update(_extra(entry.fields))
     stated = units or any(column.key in RATE_KEYS + UNIT_KEYS for column in columns)
     if sheet.delimiter and UUID not in columns and not time_unit and not stated:
         _refuse_likely_frames(entries)
     to_seconds(entries, time_unit, is_mev="event_caption" in sheet.names)
-    names = Counter(_shortened_path(uuid, 1) for uuid in videos.entries)
+    names = Counter(_shortened_path(uuid, 1) for uuid in videos)
     for entry in entries:
         shared_name = names[_shortened_path(entry.fields["uuid"], 1)] > 1  # cameras reuse names from card to card
         entry.fields["uuid"] = _shortened_path(entry.fields["uuid"], 2 if shared_name else 1)
-    results = [faults.get(uuid) or entry for uuid, entry in videos.entries.items()]
+    results = [faults.get(uuid) or entry for uuid, entry in videos.items()]
     yield from results if any(column.key in _STARTS for column in columns) else _whole_clips(results, path.parent)
 
 
@@ -172,15 +170,12 @@ def event_fields(table: Table, count: int) -> list[Fields]:
 
 
 def _rows(columns: dict[str, Sequence[Any]], count: int) -> list[Fields]:
-    if not columns:
-        return [{} for _ in range(count)]
-    keys = tuple(columns)
-    rows = [dict(zip(keys, values, strict=False)) for values in zip(*columns.values(), strict=True)]
+    """Each row's cells by key, without the empty ones."""
+    rows: list[Fields] = [{} for _ in range(count)]
     for key, values in columns.items():
-        if None in values:
-            for row in rows:
-                if row[key] is None:
-                    del row[key]
+        for row, value in zip(rows, values, strict=True):
+            if value is not None:
+                row[key] = value
     return rows
 
 
