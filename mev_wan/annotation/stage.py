@@ -2,7 +2,7 @@
 
 import base64
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,6 +90,10 @@ class Outputs:
             receipt.touch()
             self.check(path)
 
+    def write(self, path: Path, writer: Callable[[Path, Item], object], content: Item) -> None:
+        with self.writing(path) as draft:
+            writer(draft, content)
+
     def _receipt(self, path: Path) -> Path:
         return self.folder / "written" / self._kind / hash_file(path)
 
@@ -107,11 +111,10 @@ class Results(NamedTuple):
     done: dict[str, Any]  # by name, in the items' order, as JSON gives them back
     failed: list[Skipped]
 
-    def add(self, saved: SavedResult) -> None:
-        if saved.fault is None:
-            self.done[saved.name] = saved.result
-        else:
-            self.failed.append(Skipped(saved.name, saved.fault))
+    @classmethod
+    def of(cls, saved: Sequence[SavedResult]) -> "Results":
+        failed = [Skipped(one.name, one.fault) for one in saved if one.fault is not None]
+        return cls({one.name: one.result for one in saved if one.fault is None}, failed)
 
 
 class Stage(Outputs):
@@ -119,7 +122,7 @@ class Stage(Outputs):
 
     def __init__(self, out: Path, name: str, settings: Mapping[str, Any] | None = None, kind: str = "labels") -> None:
         super().__init__(out, kind)
-        self._name, self._settings = name, settings
+        self._name, self._settings, self.answers = name, settings, self.folder / "answers"
         self.stopping = Event()  # Ctrl-C reaches only the main thread, so long work in others must watch this
 
     def run(
@@ -130,47 +133,38 @@ class Stage(Outputs):
         An InputError fails only its own item, so load models beforehand. Ranks share only the folder, and none waits:
         the last to finish gets all results, and the others get None.
         """
-        return self._with_others(items, self.run_alone(share(items), work, key, threads), key)
+        return self.gather(items, self.run_alone(share(items), work, key, threads), key)
 
-    def gather(self, items: Mapping[str, Item], own: Mapping[str, Any], key: Callable[[Item], Any]) -> Results | None:
-        """Like `run`, given the results for this rank's `share`. An InputError among them marks a failed item."""
-        results = Results({}, [])
-        for name, result in own.items():
-            fault = printable(result) if isinstance(result, InputError) else None
-            results.add(saved := SavedResult(name=name, result=None if fault else result, fault=fault))
-            if len(own) < len(items):
-                with suppress(InputError):  # the other ranks meet the same fault in `key`
-                    write_stored(self._path(self._name, self._settings, name, key(items[name])), saved)
-        return self._with_others(items, results, key)
-
-    def _with_others(self, items: Mapping[str, Item], own: Results, key: Callable[[Item], Any]) -> Results | None:
-        faults, results = dict(own.failed), Results({}, [])
+    def gather(self, items: Mapping[str, Item], own: Results, key: Callable[[Item], Any]) -> Results | None:
+        """Like `run`, given the results for this rank's `share`."""
+        found = {name: SavedResult(name=name, result=result) for name, result in own.done.items()}
+        found |= {name: SavedResult(name=name, fault=printable(fault)) for name, fault in own.failed}
+        for name in found if len(found) < len(items) else ():
+            with suppress(InputError):  # the other ranks meet the same fault in `key`
+                write_stored(self._path(self._name, self._settings, name, key(items[name])), found[name])
+        every = []
         for name, item in items.items():
-            if name in own.done or name in faults:
-                saved: SavedResult | None = SavedResult(name=name, result=own.done.get(name), fault=faults.get(name))
-            else:
-                saved = self._outcome(name, item, key, None)
-            if saved is None:
+            if (saved := found.get(name) or self._outcome(name, item, key, None)) is None:
                 logger.info("This rank's share is done. The last rank to finish writes the output.")
                 return None
-            results.add(saved)
-        return results
+            every.append(saved)
+        return Results.of(every)
 
     def run_alone(
         self, items: Mapping[str, Item], work: Callable[[Item], Any], key: Callable[[Item], Any], threads: int = 1
     ) -> Results:
         """Like `run`, but on all of `items`, without looking at other ranks."""
-        results, pool = Results({}, []), ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(threads)
         try:
             each = (pool.map if threads > 1 else map)(lambda name: self._outcome(name, items[name], key, work), items)
-            for saved in track(each, self._name.capitalize(), total=len(items)):
-                assert saved is not None
-                results.add(saved)
+            return Results.of(list(filter(None, track(each, self._name.capitalize(), total=len(items)))))
         finally:
             self.stopping.set()
             pool.shutdown(cancel_futures=True)
             self.stopping.clear()
-        return results
+
+    def file_key(self, media: Media) -> list[str]:
+        return self.content_keys([media])
 
     def content_keys(self, files: Iterable[Media]) -> list[str]:
         """Each file's `content_key`. A file is read again only once its size or dates have changed."""

@@ -20,7 +20,7 @@ from mev_wan.annotation.captioning.labels import (
 from mev_wan.annotation.captioning.questions import EVENT_PROMPT, VIDEO_PROMPT, EventLabels, VideoLabels
 from mev_wan.annotation.captioning.review import sheet_rows, write_sheet
 from mev_wan.annotation.marks import by_model, spans_of, with_metadata_merged
-from mev_wan.annotation.stage import Stage, list_failures, share
+from mev_wan.annotation.stage import Results, Stage, list_failures, share
 from mev_wan.annotation.videos import annotated_span, even_times, event_clips, fitted_size
 from mev_wan.data import Footage, Skipped, Take, write_annotations, write_video
 from mev_wan.data.annotations.labels import CAMERA
@@ -80,14 +80,13 @@ class Captioner:
         self._footage, self._model, self._out = footage, model, out
         self._stage = Stage(out, "caption", {"model": model.name, "settings": model.settings()})
         self._stage.check(out)
-        self._store = self._stage.folder / "answers"
         self._given = [with_metadata_merged(take) for take in takes]
         self._takes = with_reviews(self._given, out)
 
     def count_calls(self) -> int:
         requests, faults = self._requests(self._takes)
         list_failures(faults, len(self._takes) - len(faults))
-        return count_unanswered(self._model, [request.question for request in requests], self._store)
+        return count_unanswered(self._model, [request.question for request in requests], self._stage.answers)
 
     def run(self, sheet: Path, **limits: Any) -> Captioned | None:
         """`limits` are those of `ask_all`. None on a rank that finished before the others."""
@@ -104,20 +103,18 @@ class Captioner:
         }
         labelled = (with_labels(take, labels.get(take.id, [])) for take in self._given)
         takes = list(with_reviews(labelled, self._out).values())  # afresh: a review may have come in meanwhile
-        with self._stage.writing(self._out) as draft:
-            write_annotations(draft, takes)
+        self._stage.write(self._out, write_annotations, takes)
         rows = sheet_rows(takes, {id: found["moves"] for id, found in results.done.items()})
         if free := self._stage.is_free(sheet):
-            with self._stage.writing(sheet) as draft:
-                write_sheet(draft, rows)
+            self._stage.write(sheet, write_sheet, rows)
         checks = Counter(str(row.check) for row in rows if row.check and row.label.field == CAMERA)
         return Captioned(takes, answers, checks, free)
 
-    def _work(self, takes: dict[str, Take], limits: dict[str, Any]) -> dict[str, Any]:
+    def _work(self, takes: dict[str, Take], limits: dict[str, Any]) -> Results:
         """The flow comes first, so that nothing is paid for a video that cannot be decoded."""
         flows = Stage(self._out, "flow").run_alone(takes, self._measure, self._flow_key)
         requests, faults = self._requests(flows.done)
-        outcomes = ask_all(self._model, [request.question for request in requests], self._store, **limits)
+        outcomes = ask_all(self._model, [request.question for request in requests], self._stage.answers, **limits)
         found = {id: {"moves": moves, "labels": [], "answers": 0, "failures": []} for id, moves in flows.done.items()}
         for request, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, Answer):
@@ -126,7 +123,7 @@ class Captioner:
                 found[request.take]["answers"] += 1
             else:
                 found[request.take]["failures"].append((request.place, printable(outcome)))
-        return found | {id: InputError(reason) for id, reason in (*flows.failed, *faults)}
+        return Results(found, flows.failed + faults)
 
     def _requests(self, ids: Iterable[str]) -> tuple[list[Request], list[Skipped]]:
         requests, faults = [], []

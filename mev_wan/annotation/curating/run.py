@@ -11,13 +11,13 @@ from mev_wan.annotation.curating import measures, triage
 from mev_wan.annotation.curating.limits import Limits
 from mev_wan.annotation.curating.report import PASSED, Decision, Report, count_funnel, draw_funnel, write_sheet
 from mev_wan.annotation.marks import LABELLED_BY, by_model, cut_take
-from mev_wan.annotation.stage import Stage, share
+from mev_wan.annotation.stage import Results, Stage, share
 from mev_wan.annotation.videos import find_videos, media_seconds
 from mev_wan.data import Take, write_annotations
 from mev_wan.data.video.media import Media
 from mev_wan.extras import require
 from mev_wan.files.stored import write_stored
-from mev_wan.vlm import Answer, VisionLanguageModel, ask_all, count_unanswered
+from mev_wan.vlm import Answer, Failure, Question, VisionLanguageModel, ask_all, count_unanswered
 
 WHOLE = "the whole video"
 
@@ -38,45 +38,39 @@ class Curation:
         self._keep_single, self._threads = keep_single, threads
         self._videos, self._misnamed = find_videos(footage)
         self._measuring = Stage(out, "measuring", {"version": measures.VERSION}, kind="curate")
-        self._measuring.check(out)
         self.reports = [out.with_suffix(suffix) for suffix in (".report.json", ".report.csv", ".funnel.png")]
-        self._measuring.check(*self.reports)
+        self._measuring.check(out, *self.reports)
         require("scenedetect", "annotate")
-        self._answers = self._measuring.folder / "answers"
 
     def count_calls(self) -> int:
         """Runs the statistical filter, which decides what the model is asked."""
-        passed = [decision.video for decision in self._filter(self._videos).values() if not decision.rejected_by]
-        questions = [triage.triage_question(self._videos[name]) for name in passed]
-        return count_unanswered(self._model, questions, self._answers) if self._model else 0
+        questions = list(self._questions(self._filter(self._videos)).values())
+        return count_unanswered(self._model, questions, self._measuring.answers) if self._model else 0
 
     def run(self, **ask_options: Any) -> Report | None:
         """None on a rank that finished before the others."""
         decisions = self._filter(share(self._videos))
         if self._model:
-            passed = [decision for decision in decisions.values() if not decision.rejected_by]
-            questions = [triage.triage_question(self._videos[decision.video]) for decision in passed]
-            outcomes = ask_all(self._model, questions, self._answers, title="Triage", **ask_options)
-            for decision, outcome in zip(passed, outcomes, strict=True):
-                if isinstance(outcome, Answer):
-                    self._judge(decision, outcome.value)
-                else:
-                    decision.rejected_by, decision.reasons = "answer", {"no answer": str(outcome)}
+            asked = self._questions(decisions)
+            outcomes = ask_all(self._model, [*asked.values()], self._measuring.answers, title="Triage", **ask_options)
+            for name, outcome in zip(asked, outcomes, strict=True):
+                self._judge(decisions[name], outcome)
 
         model = self._model and [self._model.name, self._model.settings(), triage.PROMPT, self._keep_single]
         stage = Stage(self._out, "verdicts", {"version": measures.VERSION, "limits": self._limits, "model": model})
-        results = stage.gather(self._videos, {name: found.model_dump() for name, found in decisions.items()}, self._key)
-        if results is None:
+        own = Results({name: found.model_dump() for name, found in decisions.items()}, [])
+        if not (results := stage.gather(self._videos, own, stage.file_key)):
             return None
         every = [Decision(**decision) for decision in results.done.values()]
         return self._write(every + [_unreadable(*skipped) for skipped in results.failed + self._misnamed])
 
-    def _key(self, media: Media) -> list[str]:
-        return self._measuring.content_keys([media])
+    def _questions(self, decisions: Mapping[str, Decision]) -> dict[str, Question]:
+        passed = (name for name, decision in decisions.items() if not decision.rejected_by)
+        return {name: Question(triage.PROMPT, triage.Triage, self._videos[name], triage.FPS) for name in passed}
 
     def _filter(self, videos: Mapping[str, Media]) -> dict[str, Decision]:
         # Raw footage runs to hours, and its length costs no decoding.
-        lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._key, self._threads)
+        lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._measuring.file_key, self._threads)
         decisions = {
             name: Decision(video=name, rejected_by="statistics", reasons=self._limits.length_faults(seconds))
             for name, seconds in lengths.done.items()
@@ -84,7 +78,7 @@ class Curation:
         }
         rest = {name: videos[name] for name in lengths.done if name not in decisions}
         measure = partial(measures.measure, stopping=self._measuring.stopping)
-        results = self._measuring.run_alone(rest, measure, self._key, self._threads)
+        results = self._measuring.run_alone(rest, measure, self._measuring.file_key, self._threads)
         decisions |= {name: _unreadable(name, reason) for name, reason in lengths.failed + results.failed}
         for name, result in results.done.items():
             faults = self._limits.faults(found := measures.Measures(**result))
@@ -93,8 +87,11 @@ class Curation:
             )
         return decisions
 
-    def _judge(self, decision: Decision, answer: triage.Triage) -> None:
-        decision.triage = answer
+    def _judge(self, decision: Decision, outcome: Answer | Failure) -> None:
+        if isinstance(outcome, Failure):
+            decision.rejected_by, decision.reasons = "answer", {"no answer": str(outcome)}
+            return
+        decision.triage = answer = outcome.value
         if answer.sensitive or answer.status == "unusable":
             decision.rejected_by = "purification"
             decision.reasons = {"sensitive" if answer.sensitive else "unusable": answer.seen}
@@ -108,14 +105,10 @@ class Curation:
         name = self._model.name if self._model else None
         report = Report(limits=limits, model=name, funnel=count_funnel(decisions, gates), videos=decisions)
         stage, (stored, sheet, picture) = self._measuring, self.reports
-        with stage.writing(self._out) as draft:
-            write_annotations(draft, [_take(decision, name) for decision in decisions if not decision.rejected_by])
-        with stage.writing(stored) as draft:
-            write_stored(draft, report)
-        with stage.writing(sheet) as draft:
-            write_sheet(draft, report)
-        with stage.writing(picture) as draft:
-            draw_funnel(draft, report.funnel)
+        stage.write(self._out, write_annotations, [_take(one, name) for one in decisions if not one.rejected_by])
+        stage.write(stored, write_stored, report)
+        stage.write(sheet, write_sheet, report)
+        stage.write(picture, draw_funnel, report.funnel)
         return report
 
 

@@ -5,8 +5,6 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from mev_wan.annotation.segmenting.prompts import RULE
-from mev_wan.data.video.media import Media
-from mev_wan.vlm import Question
 
 FPS = 2
 PROMPT = (
@@ -22,7 +20,3 @@ class Triage(BaseModel):
     seen: str = Field(max_length=300)
     sensitive: bool
     status: Literal["single", "multiple", "unusable"]
-
-
-def triage_question(media: Media) -> Question:
-    return Question(PROMPT, Triage, media, FPS)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.evaluation.features import FrameEncoder
 
 DEFAULT_JOINT = "google/siglip2-base-patch16-224"
@@ -71,9 +71,7 @@ class JointEncoder(FrameEncoder):
         try:
             return AutoTokenizer.from_pretrained(self.model, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
-            raise InputError(
-                f"{self.model}: its tokenizer cannot be loaded: {str(error).strip().splitlines()[0]}"
-            ) from None
+            raise InputError(f"{self.model}: its tokenizer cannot be loaded: {first_line(error)}") from None
 
 
 def _unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -8,14 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from mev_wan.annotation.captioning.labels import with_reviews
-from mev_wan.annotation.marks import (
-    MODEL,
-    by_model,
-    makers,
-    spans_of,
-    with_event_labels,
-    with_metadata_merged,
-)
+from mev_wan.annotation.marks import MODEL, by_model, makers, spans_of, with_event_labels, with_metadata_merged
 from mev_wan.annotation.scoring.retrieval import JointEncoder, recall_at
 from mev_wan.annotation.stage import Stage, list_failures, pack, unpack
 from mev_wan.annotation.videos import Clip, annotated_span, even_times, event_clips, fitted_size
@@ -104,12 +97,10 @@ def score(
                 by_id[id] = with_event_labels(by_id[id], index, {SCORES: scores}, maker)
     list_failures(faults, len(results.done))
 
-    with stage.writing(out) as draft:
-        write_annotations(draft, by_id.values())
+    stage.write(out, write_annotations, by_id.values())
     retrieval = Retrieval(model=joint.model, captions=_recalls(list(results.done.values()))) if joint else None
     if retrieval:
-        with stage.writing(retrieval_path(out)) as draft:
-            write_stored(draft, retrieval)
+        stage.write(retrieval_path(out), write_stored, retrieval)
     return Scored(given, kept, retrieval)
 
 

@@ -37,15 +37,11 @@ def line_up(reference: Sequence[Take], segmenters: Mapping[str, Sequence[Take]])
         if not found:
             raise InputError(f"{name}: has none of the reference's videos, such as {reference[0].id}")
         comparison.segmenters[name] = {id: found.get(id, []) for id in comparison.reference}
-        comparison.notes.extend(skipped)
         if missing := len(reference) - len(found):
-            comparison.notes.append(
-                Skipped(name, f"lacks {missing:,} of the reference's videos, which count as missed")
-            )
+            skipped.append(Skipped(name, f"lacks {missing:,} of the reference's videos, which count as missed"))
         if extra := len(takes) - len(found):
-            comparison.notes.append(
-                Skipped(name, f"has {extra:,} videos that the reference lacks, which are not scored")
-            )
+            skipped.append(Skipped(name, f"has {extra:,} videos that the reference lacks, which are not scored"))
+        comparison.notes.extend(skipped)
     length = fmean(end - start for spans in comparison.reference.values() for start, end in spans)
     videos = comparison.reference.items()
     comparison.segmenters["uniform, mean length"] = {id: _uniform(spans, length) for id, spans in videos}

@@ -31,11 +31,8 @@ class EmbeddedSegmenter:
     def __init__(self, encoder: str = DEFAULT_ENCODER, device: str | None = None, penalty: float = 1.0) -> None:
         if not 0 < penalty < float("inf"):
             raise InputError(f"the penalty must be above 0, not {penalty}")
-        self.name, self.encoder, self._penalty = (
-            f"change points in {encoder}",
-            FrameEncoder(encoder, device, SIDE),
-            penalty,
-        )
+        self.name, self._penalty = f"change points in {encoder}", penalty
+        self.encoder = FrameEncoder(encoder, device, SIDE)
 
     def settings(self) -> dict[str, Any]:
         files = {} if self.encoder.version in self.name else {"encoder": self.encoder.version}  # of a local folder

@@ -21,14 +21,16 @@ Spans = Sequence[Span] | Tensor
 
 
 class _Summed(Metric):
+    """Sums the number of videos, and the three counts that a subclass takes of each."""
+
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
     totals: Tensor
 
-    def __init__(self, size: int, **options: Any) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.add_state("totals", torch.zeros(size + 1, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(4, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, predicted: Spans, reference: Spans) -> None:
         self.totals += self.totals.new_tensor([1, *self._count(_checked(predicted), _checked(reference))])
@@ -51,7 +53,7 @@ class BoundaryScores(_Summed):
     def __init__(self, tolerance: float = 0.5, **options: Any) -> None:
         if not tolerance >= 0:
             raise InputError(f"the tolerance must be 0 seconds or more, not {tolerance}")
-        super().__init__(3, **options)
+        super().__init__(**options)
         self.tolerance = tolerance
 
     def _count(self, predicted: list[Span], reference: list[Span]) -> Sequence[float]:
@@ -68,7 +70,7 @@ class SegmentF1(_Summed):
     def __init__(self, threshold: float = 0.7, **options: Any) -> None:
         if not 0 < threshold <= 1:
             raise InputError(f"the tIoU threshold must be above 0 and at most 1, not {threshold}")
-        super().__init__(3, **options)
+        super().__init__(**options)
         self.threshold = threshold
 
     def _count(self, predicted: list[Span], reference: list[Span]) -> Sequence[float]:
@@ -80,9 +82,6 @@ class SegmentF1(_Summed):
 
 class MatchedTIoU(_Summed):
     """Σ length·tIoU / Σ length over the reference's events, under the one-to-one matching that makes it largest."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(3, **options)
 
     def _count(self, predicted: list[Span], reference: list[Span]) -> Sequence[float]:
         lengths = np.array([end - start for start, end in reference])
@@ -99,12 +98,9 @@ class CountError(_Summed):
 
     higher_is_better = False
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(2, **options)
-
     def _count(self, predicted: list[Span], reference: list[Span]) -> Sequence[float]:
         error = abs(len(predicted) - len(reference))
-        return error, error / max(len(reference), 1)
+        return error, error / max(len(reference), 1), 0
 
     def _scores(self, videos: float, *totals: float) -> dict[str, float]:
         return {"count_error": totals[0] / videos, "relative_count_error": totals[1] / videos}
@@ -112,15 +108,10 @@ class CountError(_Summed):
 
 def segmentation_metrics(**options: Any) -> MetricCollection:
     """The paper's set. `options` are torchmetrics' own."""
-    metrics: dict[str, Any] = {
-        "1": BoundaryScores(0.5, **options),
-        "2": BoundaryScores(1.0, **options),
-        "3": SegmentF1(0.7, **options),
-        "4": MatchedTIoU(**options),
-        "5": CountError(**options),
-    }
+    boundary = [BoundaryScores(tolerance, **options) for tolerance in (0.5, 1.0)]
+    metrics = [*boundary, SegmentF1(0.7, **options), MatchedTIoU(**options), CountError(**options)]
     # Compute groups would tie together for good any metrics whose counts agree on the first video.
-    return MetricCollection(metrics, compute_groups=False)
+    return MetricCollection({str(n): metric for n, metric in enumerate(metrics, 1)}, compute_groups=False)
 
 
 def _detection(matched: float, found: float, wanted: float) -> dict[str, float]:

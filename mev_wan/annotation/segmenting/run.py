@@ -15,7 +15,7 @@ from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.progress import track
-from mev_wan.vlm import Question, ask_all, count_unanswered
+from mev_wan.vlm import ask_all, count_unanswered
 
 
 class Segmented(NamedTuple):
@@ -46,18 +46,15 @@ class Segmentation:
     def count_calls(self) -> int:
         if isinstance(self._segmenter, EmbeddedSegmenter):
             return 0
-        questions = [
-            question for _, asked in self._questions(self._segmenter, self._videos)[0].values() for question in asked
-        ]
-        return count_unanswered(self._segmenter.model, questions, self._stage.folder / "answers")
+        planned = self._plan(self._segmenter, self._videos).done.values()
+        return count_unanswered(self._segmenter.model, [q for _, asked in planned for q in asked], self._stage.answers)
 
     def run(self, **ask_options: Any) -> Segmented | None:
         """None on a rank that finished before the others."""
-        if isinstance(segmenter := self._segmenter, EmbeddedSegmenter):
+        segmenter, stage = self._segmenter, self._stage
+        if isinstance(segmenter, EmbeddedSegmenter):
             segmenter.load()
-            results = self._stage.run(
-                self._videos, lambda media: (media_seconds(media), segmenter.boundaries(media), []), self._key
-            )
+            results = stage.run(self._videos, lambda v: (media_seconds(v), segmenter.boundaries(v), []), stage.file_key)
         else:
             results = self._ask(segmenter, ask_options)
         if results is None:
@@ -80,8 +77,7 @@ class Segmentation:
                 "is; choose another output"
             )
         list_failures(skipped, len(takes := takes | carried))
-        with self._stage.writing(self._out) as draft:
-            write_annotations(draft, takes.values())
+        stage.write(self._out, write_annotations, takes.values())
         return Segmented(list(takes.values()), sum(by_hand(takes[id]) for id in corrected), len(carried))
 
     def _find(self, annotations: Path, folder: Path) -> tuple[dict[str, Media], list[Skipped]]:
@@ -95,28 +91,22 @@ class Segmentation:
                 skipped.append(Skipped(take.id, str(error)))
         return videos, skipped
 
-    def _key(self, media: Media) -> list[str]:
-        return self._stage.content_keys([media])
-
-    def _questions(
-        self, segmenter: PromptedSegmenter, videos: Mapping[str, Media]
-    ) -> tuple[dict[str, tuple[float, list[Question]]], list[Skipped]]:
-        lengths = Stage(self._out, "timing").run_alone(videos, media_seconds, self._key)
-        return {id: (end, segmenter.questions(videos[id], end)) for id, end in lengths.done.items()}, lengths.failed
+    def _plan(self, segmenter: PromptedSegmenter, videos: Mapping[str, Media]) -> Results:
+        """Each video's length and questions."""
+        lengths, failed = Stage(self._out, "timing").run_alone(videos, media_seconds, self._stage.file_key)
+        return Results({id: (end, segmenter.questions(videos[id], end)) for id, end in lengths.items()}, failed)
 
     def _ask(self, segmenter: PromptedSegmenter, options: Mapping[str, Any]) -> Results | None:
-        planned, failed = self._questions(segmenter, share(self._videos))
+        planned, failed = self._plan(segmenter, share(self._videos))
         questions = [question for _, asked in planned.values() for question in asked]
-        outcomes = iter(
-            ask_all(segmenter.model, questions, self._stage.folder / "answers", title="Segmenting", **options)
-        )
-        own: dict[str, Any] = {id: InputError(reason) for id, reason in failed}
+        outcomes = iter(ask_all(segmenter.model, questions, self._stage.answers, title="Segmenting", **options))
+        done = {}
         for id, (seconds, asked) in planned.items():
             try:
-                own[id] = (seconds, *segmenter.conclude(seconds, list(islice(outcomes, len(asked)))))
+                done[id] = seconds, *segmenter.conclude(seconds, list(islice(outcomes, len(asked))))
             except InputError as error:
-                own[id] = error
-        return self._stage.gather(self._videos, own, self._key)
+                failed.append(Skipped(id, str(error)))
+        return self._stage.gather(self._videos, Results(done, failed), self._stage.file_key)
 
     def _take(self, id: str, seconds: float, boundaries: list[float], explanations: list[str | None]) -> Take:
         by = by_model(self._segmenter.name)

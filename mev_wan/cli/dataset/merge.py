@@ -28,8 +28,7 @@ def run(arguments: Namespace) -> None:
         print(f"No video is named in {', '.join(merged.assumed)}: taken to describe {videos[0].take.id}")
     filtering = arguments.disputed == "filter"
     kept = [video.take for video in videos if not (filtering and video.disputed)]
-    with outputs.writing(arguments.out) as draft:
-        write_annotations(draft, kept)
+    outputs.write(arguments.out, write_annotations, kept)
 
     for video in videos if filtering else ():
         if video.disputed:

@@ -24,8 +24,7 @@ def run(arguments: Namespace) -> None:
         Outputs(out).check(out)
     review = apply_sheets(read_input(arguments.annotations), arguments.sheets)
     if not arguments.dry_run:
-        with Outputs(out).writing(out) as draft:
-            write_annotations(draft, with_reviews(review.takes, out).values())
+        Outputs(out).write(out, write_annotations, with_reviews(review.takes, out).values())
     if arguments.json:
         print(json.dumps(review.summary(), indent=1))
         return
