@@ -132,9 +132,6 @@ class Plan:
             return []
         return [Timeline(group.prompt, group.events).flat_prompt(), *cut_captions(group.events)]
 
-    def texts(self) -> set[str]:
-        return {text for take, groups in self.takes for text in self.texts_of(take, groups)}
-
     def texts_of(self, take: Take, groups: list[EventGroup]) -> set[str]:
         texts = set(self.prompt_texts(take).values())
         for group in groups:

@@ -8,7 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 
 from mev_wan.data.annotations.read import RELEASE_FILES
 from mev_wan.data.video.media import VIDEO_SUFFIXES
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import is_image_model
 
@@ -62,5 +62,5 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(str(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=patterns)))
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise InputError(f"dataset {repo}: no such folder, and the Hub did not supply it ({cause})") from None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -52,20 +53,15 @@ def survey_takes(
         except InputError as error:
             return take.id, "", str(error)
 
-    surveys, faults = {}, {}
+    found: list[tuple[str, str, Survey | str]] = []
     step = _TAKES_A_ROUND * ranks.count
     with ThreadPoolExecutor(_THREADS) as pool:
         for first in track(range(0, len(takes), step), "Hashing videos"):
-            fresh = {}
-            mine = pool.map(examine, ranks.share(takes[first : first + step]))
-            by_rank: list[list[Any]] = ranks.each(list, mine)
-            for results in by_rank:
-                for take_id, stamp, result in results:
-                    if isinstance(result, str):
-                        faults[take_id] = result
-                    else:
-                        surveys[take_id] = fresh[stamp] = result
+            by_rank: list[list[Any]] = ranks.each(list, pool.map(examine, ranks.share(takes[first : first + step])))
+            found += (latest := list(chain(*by_rank)))
+            fresh = {stamp: survey for _, stamp, survey in latest if stamp}
             if not fresh.items() <= saved.footage.items():
                 saved.footage |= fresh
                 ranks.first(write_record, cache / SURVEYS, saved)
-    return surveys, faults
+    faults = {id: fault for id, _, fault in found if isinstance(fault, str)}
+    return {id: survey for id, _, survey in found if not isinstance(survey, str)}, faults

@@ -7,14 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import av
+import numpy as np
 
 from mev_wan.data.video.decoding import open_video
 from mev_wan.data.video.media import Media
+from mev_wan.data.video.write import encode_video
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.model import Failure, Outcome, Question, parse_answer
 from mev_wan.vlm.schemas import LIST_BOUNDS, TEXT_BOUNDS, service_schema
@@ -128,15 +130,7 @@ def plain_mp4(media: Media, max_bytes: int) -> bytes | None:
 
 def encode_clip(frames: Frames, max_side: int) -> bytes:
     """Just these frames, upright, with time 0 at the stretch's start. The sound and the file's tags stay behind."""
-    rate = Fraction(frames.fps).limit_denominator(10_000)
-    with av.open(encoded := io.BytesIO(), "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate, options={"crf": "16", "preset": "veryfast", "threads": "1"})
-        stream.codec_context.pix_fmt = "yuv420p"
-        for index, picture in enumerate(frames.pictures(max_side)):
-            if index == 0:
-                stream.codec_context.width, stream.codec_context.height = (side + side % 2 for side in picture.size)
-            frame = av.VideoFrame.from_image(picture)
-            frame.pts, frame.time_base = index, 1 / rate
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-    return encoded.getvalue()
+    even = (one.resize((one.width + one.width % 2, one.height + one.height % 2)) for one in frames.pictures(max_side))
+    with TemporaryDirectory() as folder:
+        encode_video(path := Path(folder, "clip.mp4"), map(np.asarray, even), frames.fps, crf=16)
+        return path.read_bytes()
