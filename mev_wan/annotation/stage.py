@@ -64,13 +64,13 @@ class Outputs:
         self.folder = out.absolute().with_name(f"{out.absolute().name}.work")
 
     def is_free(self, path: Path) -> bool:
-        """Whether `path` is absent, empty, or still as this stage wrote it."""
+        """Whether `path` may be written: it is absent, empty, or unchanged since this stage wrote it."""
         if not path.is_file():
             return not path.exists()
         return path.stat().st_size == 0 or self._receipt(path).exists()
 
     def check(self, *paths: Path) -> None:
-        """Call this before the slow work."""
+        """Refuse outputs that could not be written. Call this before the slow work."""
         for path in paths:
             if path.is_dir():
                 raise InputError(f"{path}: is a folder, but the output is a file")
@@ -82,7 +82,7 @@ class Outputs:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
-        """`atomic_path`, which refuses a file that is not free."""
+        """`atomic_path`, except that it refuses to replace a file that someone else wrote or edited."""
         with atomic_path(path, durable=True) as draft:
             yield draft
             receipt = self._receipt(draft)  # first, so that a crash never leaves our file looking like a user's

@@ -123,7 +123,7 @@ class Splits(BaseModel):
         on_unmatched: Callable[[str], object] = logger.warning,
         others: Content | None = None,
     ) -> "Splits":
-        """With `added` placed, and the two lists applied. `others` count as copies, and are not placed."""
+        """A copy with `added` placed, `excluded` withdrawn and `restored` back. `others` only serve to link copies."""
         content, withdrawn = self._all_content(added, others or {}, names=chain(excluded, restored))
         leaving, returning = (_match(entries, content, on_unmatched) for entries in (excluded, restored))
         for entry, name in leaving.items():
@@ -176,7 +176,7 @@ class Splits(BaseModel):
             write_stored(path, splits)
 
     def _all_content(self, *more: Content, names: Iterable[str] = ()) -> tuple[dict[str, set[str]], dict[str, str]]:
-        """Every video's keys, and each withdrawn video's hashed id. The hash serves as the id where that is unknown."""
+        """Every video's keys, and the hash of each withdrawn id. If `names` lacks that id, its hash stands for it."""
         content: dict[str, set[str]] = {id: set(self.content.get(id, ())) for id in self.videos}
         for id, keys in chain.from_iterable(known.items() for known in more):
             content.setdefault(id, set()).update(keys)

@@ -78,7 +78,7 @@ def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: 
     for expert in module.experts:
         accelerate(expert, recipe.compile, recipe.attention_backend, run.trainer.strategy.root_device)
     assert module.adapter_config is not None
-    for latest in checkpoints_in(recipe.out)[-1:]:  # the data may have changed since, but the weights have seen it
+    for latest in checkpoints_in(recipe.out)[-1:]:  # keep listing videos that have since left the cache
         module.adapter_config.trained_on = read_stored(latest / CONFIG, AdapterConfig).trained_on
     module.use_cache(data)
     data.drawn, data.epoch_length = run.start.batches, run.length
@@ -143,7 +143,7 @@ def _find_init(recipe: Recipe) -> tuple[Path | None, str | None]:
 
 
 def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
-    """The recipe's, unless the run starts from an adapter, or began when the defaults were other."""
+    """The design to train: the initial adapter's if there is one, the paper's for a version 1 run, or the recipe's."""
     asked = recipe.adapter.model_dump(exclude_unset=True)
     if init is not None:
         design = starting_design(recipe.adapter, find_adapter(init)[1])

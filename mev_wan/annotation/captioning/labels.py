@@ -90,7 +90,7 @@ def cell_text(field: str, value: object) -> str:
 def _marked_values(
     names: Iterable[str], values: Mapping[str, Any], fields: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, str]]:
-    """Each name, value and maker. A value that is no longer the model's is a person's, whatever its mark says."""
+    """Each label's name, value and maker. A model's value that has been edited counts as a person's."""
     marks, hashes = makers(fields), _hashes(fields)
     for name in names:
         value, maker = values.get(name), marks.get(name, "")

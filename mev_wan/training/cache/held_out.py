@@ -52,17 +52,17 @@ class CacheSplit:
     def update(self, plan: Plan, hashes: Mapping[str, str]) -> tuple[dict[str, Split], dict[str, str]]:
         """Place and withdraw the plan's videos. Gives each take's split, and the reason for each that is kept out."""
         earlier = self.splits.named_as(added := content_of(plan.annotated, hashes))
-        if not self.is_split:  # with no split, it does not matter what a file of this name held before
+        if not self.is_split:  # without a split, a replaced file does not inherit the old file's hashes
             earlier = earlier.model_copy(update={"content": earlier.content | dict.fromkeys(hashes, ())})
         unmatched: list[str] = []
         others = self._other_content(plan, hashes)
         splits = earlier.extended(added, plan.excluded, plan.restored, unmatched.append, others)
         if self.path:
             splits.save(self.path)
-            whole = self.path.parent.resolve() / self.path.name
-            self.ledger.split_paths = [str(whole)]
+            absolute = self.path.parent.resolve() / self.path.name
+            self.ledger.split_paths = [str(absolute)]
             with suppress(ValueError):  # Windows has no relative path to another drive
-                self.ledger.split_paths.insert(0, os.path.relpath(whole, self.cache.resolve()))
+                self.ledger.split_paths.insert(0, os.path.relpath(absolute, self.cache.resolve()))
         elif self.is_split:  # the manifest is gone, and might place new videos otherwise, so leave them out
             known = earlier.videos.keys() | {id for id in splits.videos if hash_text(id) in earlier.former}
             splits.videos = {id: split for id, split in splits.videos.items() if id in known}

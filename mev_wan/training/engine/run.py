@@ -26,7 +26,7 @@ from mev_wan.training.engine.trainer import make_trainer
 
 RECORD, STEPS = "run.json", "trainer.max_steps"
 FIXED = ("adapter.", "base", "init", "optimizer.name")  # `allow_changes` does not cover keys that start with these
-_NOTES = (  # Lightning's, on what a run does on purpose
+_NOTES = (  # Lightning's warnings about things that a run does on purpose
     "LeafSpec|does not have many workers|number of training batches|GPU available|dataloader is not resumable|"
     "no `val_dataloader`|before `optimizer.step"
 )
@@ -97,7 +97,8 @@ class Run:
     def has_steps_left(self, identity: dict[str, Any], version_1: Mapping[str, Any] | None = None) -> bool:
         """Whether there is work to do. Refuses a folder that holds a different run.
 
-        `identity` is all else that decides the result, and `version_1` what a record of that version leaves unsaid.
+        `identity` holds the caller's settings that decide the result. `version_1` has the values of those that
+        version 1 of `run.json` did not record.
         """
         trainer, settings = self.trainer, self.recipe.model_dump(mode="json")
         identity |= {f"optimizer.{key}": value for key, value in settings["optimizer"].items()} | {

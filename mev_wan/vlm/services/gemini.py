@@ -61,8 +61,8 @@ class GeminiModel(Service):
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
             automatic_continuation=False,  # or the SDK makes more paid calls to extend a long answer
         )
-        whole = plain_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
-        with self._video_part(whole or encode_clip(frames, MAX_SIDE)) as video:
+        original = original_mp4(question.media, INLINE_BYTES) if question.start == 0 and question.end is None else None
+        with self._video_part(original or encode_clip(frames, MAX_SIDE)) as video:
             video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
             video.media_processing = types.MediaProcessing.STATIC  # or the model may choose its own frames
             request = partial(
@@ -78,7 +78,7 @@ class GeminiModel(Service):
             return Failure("truncated", "the answer reached the model's limit of tokens")
         if finish and finish not in ("STOP", *_RETRIABLE_FINISHES):
             return Failure("blocked", finish.value)
-        sampling = frames.sampling() | {"temperature": temperature, "max_side": None if whole else MAX_SIDE}
+        sampling = frames.sampling() | {"temperature": temperature, "max_side": None if original else MAX_SIDE}
         sampling |= {"thinking_budget": budget} if budget else {}
         return parse_answer(question, reply.text or "", reply.model_version or self._model, sampling)
 
@@ -120,12 +120,13 @@ class GeminiModel(Service):
         return self._by_status(401 if "API_KEY_INVALID" in details else error.code, str(error.message), wait)
 
 
-def plain_mp4(media: Media, max_bytes: int) -> bytes | None:
+def original_mp4(media: Media, max_bytes: int) -> bytes | None:
     """The file itself if it is a small, silent H.264 mp4, as generated videos are. Those are judged untouched."""
     with open_video(media) as (container, stream):
-        plain = "mp4" in container.format.name and len(container.streams) == 1 and stream.codec_context.name == "h264"
+        is_h264_mp4 = "mp4" in container.format.name and stream.codec_context.name == "h264"
+        suitable = is_h264_mp4 and len(container.streams) == 1
     with media.open() as file:
-        return file.read(file.size) if plain and file.size <= max_bytes else None
+        return file.read(file.size) if suitable and file.size <= max_bytes else None
 
 
 def encode_clip(frames: Frames, max_side: int) -> bytes:

@@ -88,7 +88,7 @@ class Service(VisionLanguageModel):
         return outcome if isinstance(outcome, Answer) else replace(outcome, detail=self._redacted(outcome.detail))
 
     def _at_zero_temperature(self, request: Callable[..., Any]) -> tuple[Any, float | None]:
-        """The reply and its temperature: 0, or None for a model that allows only its own."""
+        """The reply and its temperature: 0, or None for a model that refuses to have it set."""
         if self._takes_temperature:
             try:
                 return request(temperature=0), 0
@@ -140,10 +140,10 @@ def _check_url(url: str) -> None:
     """The messages leave the URL out, since a wrong one may hold a key."""
     try:
         parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
     except ValueError:
-        whole = False
-    if not whole:
+        valid = False
+    if not valid:
         raise InputError("the base URL must look like http://localhost:8000/v1")
     if "@" in parts.netloc or parts.query:
         raise InputError(f"the base URL may hold no password and no query; put the key in {SERVER_KEY}")

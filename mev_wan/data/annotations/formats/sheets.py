@@ -26,7 +26,7 @@ Lacks = Callable[[Sequence[Column | None]], list[str]]  # the names of the requi
 
 
 def find_header(head: list[str], lacks: Lacks) -> tuple[int, str, list[str]]:
-    """The index of the first line of data, the separator and the names; the nearest miss if nothing fits."""
+    """The index of the first line of data, the separator, and the line that lacks the fewest required columns."""
     lines = [
         (index, delimiter, _split(line, delimiter))
         for index, line in enumerate(head)
@@ -62,7 +62,7 @@ def _with_units(names: list[str], below: list[str]) -> list[str] | None:
 
 
 def _headerless(lines: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]] | None:
-    """`start,end,caption` or `video,start,end,caption`, by where a row's first two times end."""
+    """The columns are `start,end,caption` if a row opens with two times, or `video,start,end,caption`."""
     for _, delimiter, cells in lines:
         timed = [bool(_TIME.fullmatch(cell)) for cell in cells]
         width = 4 if len(cells) > 3 and all(timed[1:3]) else 3 if len(cells) > 2 and all(timed[:2]) else 0
