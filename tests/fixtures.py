@@ -142,3 +142,14 @@ def delay_picture(source, target, seconds):
                 packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, video
                 new.mux(packet)
     return target
+
+
+@pytest.fixture
+def first_use_checks(monkeypatch):
+    """The back end "auto" takes Triton on a CPU too, and no kernel has been checked yet."""
+    pytest.importorskip("triton")
+    from mev_kernels import first_use
+
+    monkeypatch.setattr(first_use, "CHECKED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(first_use, "_faults", {})
+    first_use._warn_once.cache_clear()

@@ -64,6 +64,11 @@ def architecture_of(device: torch.device) -> str:
     return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
+def has_descriptors(architecture: str) -> bool:
+    """Whether tensor descriptors are in hardware. The interpreter runs them too."""
+    return architecture == "interpreter" or (architecture.startswith("sm_") and int(architecture[3:]) >= 90)
+
+
 def packed(x: Tensor) -> Tensor:
     """x, or a copy of it, contiguous and aligned."""
     return x if x.is_contiguous() and aligned(x) else x.clone(memory_format=torch.contiguous_format)
@@ -92,6 +97,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         x = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
     return x.to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """total + a·b in float32, never through tf32."""
+    if INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

@@ -136,7 +136,7 @@ def _set_up(arguments: Namespace) -> "tuple[Trial, Rig]":
 
 def _tune(trial: "Trial", rig: "Rig") -> int:
     from mev_kernels.event.op import triton_obstacle
-    from mev_kernels.event.tiles import Tiles, tiles_file
+    from mev_kernels.tiles import tiles_file
 
     if obstacle := triton_obstacle(rig.randn(1, 1, 1, rig.widths.head_dim)):
         raise InputError(f"tuning is for the Triton back end, on an NVIDIA or AMD GPU; here {obstacle}")
@@ -158,7 +158,7 @@ def _tune(trial: "Trial", rig: "Rig") -> int:
             chosen[choice.kernel] = choice.tile
     except torch.OutOfMemoryError:
         raise InputError("these sizes do not fit on the card; give fewer --frames") from None
-    tune.keep_tiles(path, rig, Tiles(**chosen))
+    tune.keep_tiles(path, rig, chosen)
     print(f"Kept in {path}. Later runs use them for this architecture, dtype, head size and version of Triton.")
     return 0
 

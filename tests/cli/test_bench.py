@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
+from mev_kernels import tiles
 from mev_kernels.check import TOLERANCE, ragged_problem, relative_errors
-from mev_kernels.event import tiles
-from mev_kernels.event.tiles import Tile
+from mev_kernels.tiles import Tile
 from mev_wan.diagnostics.bench import op, rig
 from tests.stored.test_v1 import V1
 
@@ -73,9 +73,9 @@ def test_bad_sizes_get_one_message(words, message, cli):
 def tiles_file(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("MEV_KERNELS_TILES", str(path := tmp_path / "tiles.json"))
-    tiles.tiles_for.cache_clear()
+    tiles.tuned_tiles.cache_clear()
     yield path
-    tiles.tiles_for.cache_clear()
+    tiles.tuned_tiles.cache_clear()
 
 
 def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_file, cli, monkeypatch):
@@ -104,9 +104,11 @@ def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_
     assert status == 0 and "forward: 64×64, 4 warps, 1 stage, at 2.00×" in printed.out
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    built_in, earlier = tiles.built_in_tiles("", torch.float32), tiles.read_tiles(V1 / "tiles.json")
+    built_in, earlier = launch.built_in_tiles("", torch.float32), tiles.read_tiles(V1 / "tiles.json")
     key = tiles.tuning_key(architecture_of(device), torch.float32, 16)
-    assert len(earlier) == 1 and tiles.read_tiles(tiles_file) == earlier | {key: built_in._replace(forward=fast)}
+    assert len(earlier) == 1 and tiles.read_tiles(tiles_file) == earlier | {
+        key: built_in._replace(forward=fast)._asdict()
+    }
     launched.clear()
     problem = ragged_problem(device, torch.float32, batch=1, heads=1, tokens_per_frame=3, max_length=4, head_dim=16)
     assert max(relative_errors(problem, "triton").values()) < TOLERANCE[torch.float32]
@@ -120,12 +122,12 @@ def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_
         (lambda text: text[:40], "not a file of tuned tiles"),
         (lambda text: text.replace('"warps": 4', '"warps": 3'), "not a file of tuned tiles"),
         (lambda text: "[]", "not a file of tuned tiles"),
-        (lambda text: json.dumps({"format_version": 2}), "cannot read format 2"),
+        (lambda text: json.dumps({"format_version": 3}), "cannot read format 3"),
     ],
 )
 def test_a_damaged_file_of_tiles_stops_no_kernel_and_is_not_overwritten(change, message, tiles_file, cli, caplog):
     tiles_file.write_text(text := change((V1 / "tiles.json").read_text()))
-    assert tiles.tiles_for("gfx90a", torch.bfloat16, 128) == tiles.built_in_tiles("gfx90a", torch.bfloat16)
+    assert tiles.tuned_tiles("gfx90a", torch.bfloat16, 128) == {}
     assert message in caplog.text
     status, printed = cli("bench", "tune")
     assert status == 1 and f"{tiles_file}: " in printed.err and message in printed.err

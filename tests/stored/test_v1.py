@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -76,7 +77,7 @@ def test_every_format_has_a_fixture():
     declared = {}
     for path in (*ROOT.glob("mev_wan/**/*.py"), *ROOT.glob("benchmarks/**/*.py")):
         source = path.read_text(encoding="utf-8")
-        if count := source.count(" format_version:") + source.count('"format_version": 1'):
+        if count := source.count(" format_version:") + len(re.findall(r'"format_version": (?:1|tiles)', source)):
             declared[path.relative_to(ROOT).as_posix()] = count
     assert declared == {module: len(files) for module, files in FIXTURES.items()}
     for pattern in (pattern for files in FIXTURES.values() for pattern in files):

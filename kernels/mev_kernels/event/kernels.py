@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from mev_kernels.event.reference import BASE
-from mev_kernels.triton_base import INTERPRETED, narrow, rotate, span
+from mev_kernels.triton_base import dot, narrow, rotate, span
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, as the hardware's exponential is
 _LOG2_BASE = tl.constexpr(math.log2(BASE))
@@ -204,14 +204,6 @@ def store_rows(
 ) -> None:
     pointers, mask = _tile(ptr, row, step, count, x.shape[0], HEAD_DIM, x.shape[1])
     tl.store(pointers, narrow(x, ptr.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """total + a·b in float32, never through tf32."""
-    if INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

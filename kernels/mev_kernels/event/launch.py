@@ -1,19 +1,47 @@
 """The host's side of the kernels: layouts, grids and buffers. Nothing here waits for the device."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mev_kernels.event.kernels import forward_kernel, key_grad_kernel, query_grad_kernel
 from mev_kernels.event.reference import Gradients, Problem
-from mev_kernels.event.tiles import Tile, Tiles, tiles_for
+from mev_kernels.tiles import Tile, tuned_tiles
 from mev_kernels.triton_base import Launch, aligned, architecture_of, cdiv, packed
 
 _MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
 _KEY_GRAD_PROGRAMS = 512  # a few for each of a large GPU's processors
 _MIN_SHARE = 256  # queries in a split: with fewer, writing its partial dk and dv would cost more than it saves
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    query_grad: Tile
+    key_grad: Tile
+
+
+# Blocks of 32 keys waste little on captions of 20 to 80 tokens. Most tiles leave registers for a second
+# program on a processor, so that one's loads overlap the other's products.
+_CDNA = Tiles(Tile(128, 32, 4), Tile(64, 32, 4), Tile(32, 64, 8))
+_HALF = {
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,  # the same registers and LDS
+    "sm_80": Tiles(Tile(64, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4, stages=2)),
+    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4, registers=168), Tile(32, 64, 4, stages=3)),
+}
+_DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
+_FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
+
+
+def built_in_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
+    return _FLOAT32 if dtype == torch.float32 else _HALF.get(architecture, _DEFAULT)
+
+
+def tiles_for(architecture: str, dtype: torch.dtype, head_dim: int) -> Tiles:
+    tuned = tuned_tiles(architecture, dtype, head_dim)
+    return Tiles(*(tuned.get(name) or tile for name, tile in built_in_tiles(architecture, dtype)._asdict().items()))
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

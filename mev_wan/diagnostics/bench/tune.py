@@ -1,7 +1,7 @@
-"""Timing the event kernels' tile sizes on this card, and keeping the fastest for later runs."""
+"""Timing the kernels' tile sizes on this card, and keeping the fastest for later runs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mev_kernels import tiles
 from mev_kernels.check import TOLERANCE, attend, ragged_problem
-from mev_kernels.event import launch, tiles
+from mev_kernels.event import launch
+from mev_kernels.event.launch import Tiles
 from mev_kernels.event.reference import Problem
-from mev_kernels.event.tiles import Tile, Tiles
+from mev_kernels.tiles import Tile
 from mev_kernels.triton_base import architecture_of
 from mev_wan.diagnostics.bench import inputs
 from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload, tensor_workload
@@ -47,55 +49,70 @@ def describe(tile: Tile) -> str:
 
 
 def choose_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
-    """For each of the three kernels, the fastest tile that also gives right results."""
-    built_in = tiles.built_in_tiles(architecture_of(rig.device), rig.dtype)
-    problem = inputs.op_problem(trial, rig)
-    for kernel in Tiles._fields:
-        candidates = list(dict.fromkeys([getattr(built_in, kernel), *CANDIDATES[kernel]]))
-        choices = [built_in._replace(**{kernel: tile}) for tile in candidates]
-        grad = torch.randn_like(problem.q)
-        contenders = [
-            Contender(
-                describe(tile), partial(_workload, problem, grad, choice, kernel), BUILT_IN * (choice == built_in)
-            )
-            for tile, choice in zip(candidates, choices, strict=True)
-        ]
-        contest = Contest(contenders, partial(_expected, problem, grad, kernel))
-        measurement = measure(contest, trial, rig)
-        usual, *_ = timings = measurement.timings
-        allowed = 2 * TOLERANCE[rig.dtype]  # the portable path, which they are compared with, rounds too
-        right = [(t, c) for t, c in zip(timings, choices, strict=True) if t.seconds and (t.error or 0) <= allowed]
-        right.sort(key=lambda pair: _seconds(pair[0]) / (LEAST_GAIN if pair[0] is usual else 1))
-        winner = next((pair for pair in right if _handles_hard_cases(pair[1], kernel, rig)), None)
-        if winner is None:
-            cause = usual.reason or "its results are wrong"
-            raise InputError(f"no tile of the {kernel} kernel works here ({cause}); run `mev-wan doctor`")
-        gain = _seconds(usual) / _seconds(winner[0]) if usual.seconds else float("inf")
-        yield Choice(kernel, getattr(winner[1], kernel), gain, measurement)
+    """For each kernel, the fastest tile that also gives right results."""
+    yield from _event_tiles(trial, rig)
 
 
-def read_tuned(path: Path) -> dict[str, Tiles]:
+def fastest_tile(
+    kernel: str,
+    candidates: Sequence[Tile],
+    workload: Callable[[Tile], Workload],
+    expected: Callable[[], Outputs],
+    handles_hard_cases: Callable[[Tile], bool],
+    trial: Trial,
+    rig: Rig,
+) -> Choice:
+    """Time each candidate, of which the first is the built-in tile. `expected` gives the portable path's results."""
+    candidates = list(dict.fromkeys(candidates))
+    contenders = [
+        Contender(describe(tile), partial(workload, tile), BUILT_IN * (tile == candidates[0])) for tile in candidates
+    ]
+    measurement = measure(Contest(contenders, expected), trial, rig)
+    usual, *_ = timings = measurement.timings
+    allowed = 2 * TOLERANCE[rig.dtype]  # the portable path, which they are compared with, rounds too
+    right = [(t, c) for t, c in zip(timings, candidates, strict=True) if t.seconds and (t.error or 0) <= allowed]
+    right.sort(key=lambda pair: _seconds(pair[0]) / (LEAST_GAIN if pair[0] is usual else 1))
+    winner = next((pair for pair in right if handles_hard_cases(pair[1])), None)
+    if winner is None:
+        cause = usual.reason or "its results are wrong"
+        raise InputError(f"no tile of the {kernel} kernel works here ({cause}); run `mev-wan doctor`")
+    gain = _seconds(usual) / _seconds(winner[0]) if usual.seconds else float("inf")
+    return Choice(kernel, winner[1], gain, measurement)
+
+
+def read_tuned(path: Path) -> dict[str, dict[str, Tile]]:
     try:
         return tiles.read_tiles(path)
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
-def keep_tiles(path: Path, rig: Rig, chosen: Tiles) -> None:
-    """Add to the file, whose entries for other cards, dtypes and head sizes stay."""
-    kept = read_tuned(path) | {tiles.tuning_key(architecture_of(rig.device), rig.dtype, rig.widths.head_dim): chosen}
-    entries = {key: {name: tile._asdict() for name, tile in each._asdict().items()} for key, each in kept.items()}
-    write_text(path, json.dumps({"format_version": 1, "tiles": entries}, indent=1) + "\n")
-    tiles.tiles_for.cache_clear()
+def keep_tiles(path: Path, rig: Rig, chosen: dict[str, Tile]) -> None:
+    """Add to the file, whose entries for other kernels, cards, dtypes and head sizes stay."""
+    kept = read_tuned(path)
+    kept.setdefault(tiles.tuning_key(architecture_of(rig.device), rig.dtype, rig.widths.head_dim), {}).update(chosen)
+    entries = {key: {name: tile._asdict() for name, tile in each.items()} for key, each in kept.items()}
+    write_text(path, json.dumps({"format_version": tiles.FORMAT_VERSION, "tiles": entries}, indent=1) + "\n")
+    tiles.tuned_tiles.cache_clear()
 
 
 def _seconds(timing: Timing) -> float:
     return timing.device_median if timing.device_seconds else timing.median
 
 
-def _workload(problem: Problem, grad: Tensor, choice: Tiles, kernel: str) -> Workload:
+def _event_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
+    problem = inputs.op_problem(trial, rig)
+    grad = torch.randn_like(problem.q)
+    for kernel, built_in in launch.built_in_tiles(architecture_of(rig.device), rig.dtype)._asdict().items():
+        workload, expected = partial(_workload, problem, grad, kernel), partial(_expected, problem, grad, kernel)
+        hard_cases = partial(_handles_hard_cases, kernel, rig)
+        yield fastest_tile(kernel, [built_in, *CANDIDATES[kernel]], workload, expected, hard_cases, trial, rig)
+
+
+def _workload(problem: Problem, grad: Tensor, kernel: str, tile: Tile) -> Workload:
     """One kernel's launch, after those whose results it reads have run once."""
     architecture = architecture_of(problem.q.device)
+    choice = launch.built_in_tiles(architecture, problem.q.dtype)._replace(**{kernel: tile})
     forward, out, lse = launch.plan_forward(problem, architecture, choice)
     backward, (dq, dk_parts, dv_parts) = launch.plan_backward(problem, grad, out, lse, architecture, choice)
     *earlier, timed = [forward, *backward][: Tiles._fields.index(kernel) + 1]
@@ -118,14 +135,14 @@ def _expected(problem: Problem, grad: Tensor, kernel: str, backend: str = "sdpa"
     return {"forward": [out], "query_grad": [dq], "key_grad": [dk, dv]}[kernel]
 
 
-def _handles_hard_cases(choice: Tiles, kernel: str, rig: Rig) -> bool:
+def _handles_hard_cases(kernel: str, rig: Rig, tile: Tile) -> bool:
     """Queries cut in mid-frame, and no rotation: text attention has none, and so compiles the tile a second time."""
     make = partial(ragged_problem, rig.device, rig.dtype, batch=1, head_dim=rig.widths.head_dim, trim=(5, 3))
     for rotation in (True, False):
         problem = make(tokens_per_frame=300 if rig.on_gpu else 9, rotation=rotation)
         grad = torch.randn_like(problem.q)
         try:
-            results = _workload(problem, grad, choice, kernel).run()
+            results = _workload(problem, grad, kernel, tile).run()
         except Exception:  # compilers and drivers raise all sorts, and the next tile may do
             return False
         if relative_error(results, _expected(problem, grad, kernel, "reference")) > 2 * TOLERANCE[rig.dtype]:

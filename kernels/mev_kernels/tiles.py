@@ -1,7 +1,4 @@
-"""Tile sizes: those that `mev-wan bench tune` kept for this machine, or else built-in ones for the architecture.
-
-Of the built-in tiles, sm_90's half-precision ones were timed. The rest were chosen not to spill registers.
-"""
+"""Tile sizes that `mev-wan bench tune` kept for this machine, for any op's kernels."""
 
 import functools
 import json
@@ -12,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+FORMAT_VERSION = 2  # 1 always held the same three kernels, and 2 holds any
+
 logger = logging.getLogger(__name__)
 
 
@@ -21,29 +20,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int = 1
     registers: int = 255  # for each thread, on NVIDIA: without a limit, ptxas may spill to use fewer
-
-
-class Tiles(NamedTuple):
-    forward: Tile
-    query_grad: Tile
-    key_grad: Tile
-
-
-# Blocks of 32 keys waste little on captions of 20 to 80 tokens. Most tiles leave registers for a second
-# program on a processor, so that one's loads overlap the other's products.
-_CDNA = Tiles(Tile(128, 32, 4), Tile(64, 32, 4), Tile(32, 64, 8))
-_HALF = {
-    "gfx90a": _CDNA,
-    "gfx942": _CDNA,  # the same registers and LDS
-    "sm_80": Tiles(Tile(64, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4, stages=2)),
-    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4, registers=168), Tile(32, 64, 4, stages=3)),
-}
-_DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
-_FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
-
-
-def built_in_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
-    return _FLOAT32 if dtype == torch.float32 else _HALF.get(architecture, _DEFAULT)
 
 
 def tiles_file() -> Path | None:
@@ -61,25 +37,28 @@ def tuning_key(architecture: str, dtype: torch.dtype, head_dim: int) -> str:
 
 
 @functools.cache
-def tiles_for(architecture: str, dtype: torch.dtype, head_dim: int) -> Tiles:
-    """The file only saves time, so a damaged one gets a warning and does not stop a run."""
+def tuned_tiles(architecture: str, dtype: torch.dtype, head_dim: int) -> dict[str, Tile]:
+    """By the kernel's name. A rewritten kernel takes a new name, so that it gets no tile tuned for the old one.
+
+    The file only saves time, so a damaged one gets a warning and does not stop a run.
+    """
     try:
         tuned = read_tiles(path) if (path := tiles_file()) else {}
     except (OSError, RuntimeError, ValueError) as error:  # RuntimeError: a container's user may have no home
         logger.warning("Using the built-in tiles. %s", error)
         tuned = {}
-    return tuned.get(tuning_key(architecture, dtype, head_dim)) or built_in_tiles(architecture, dtype)
+    return tuned.get(tuning_key(architecture, dtype, head_dim), {})
 
 
-def read_tiles(path: Path) -> dict[str, Tiles]:
-    """The tuned tiles by `tuning_key`; none if there is no such file."""
+def read_tiles(path: Path) -> dict[str, dict[str, Tile]]:
+    """The tuned tiles by `tuning_key`, then by kernel; none if there is no such file."""
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) == 1:
-            return {key: Tiles(*(_tile(row[name]) for name in Tiles._fields)) for key, row in content["tiles"].items()}
+        if (version := content["format_version"]) in (1, FORMAT_VERSION):
+            return {key: {name: _tile(row[name]) for name in row} for key, row in content["tiles"].items()}
     except FileNotFoundError:
         return {}
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise ValueError(f"{path}: not a file of tuned tiles; delete it, and run `mev-wan bench tune`") from None
     raise ValueError(f"{path}: this mev-wan cannot read format {version!r}; upgrade it")
 
