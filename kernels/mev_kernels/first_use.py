@@ -59,7 +59,6 @@ def _fault(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tupl
     return _faults[key]
 
 
-@torch.autograd.set_multithreading_enabled(False)  # the caller may be autograd's own thread, which waits for us
 def _compare(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
     def results(fused: bool) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -69,6 +68,7 @@ def _compare(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tu
 
         return [result.detach().cpu().double() for result in probe(randn, fused, *variant)]
 
+    torch.autograd.set_multithreading_enabled(False)  # in this thread: autograd's own may be the one that waits for it
     allowed = 2**-5 if dtype == torch.bfloat16 else 2**-8  # both paths round, and the portable one may use tf32
     try:
         for actual, expected in zip(results(True), results(False), strict=True):

@@ -74,7 +74,7 @@ def test_a_backward_pass_may_be_the_first_use(device):
     x, probe, used = torch.ones(1, device=device, requires_grad=True), recording(lambda y: y), []
     x.register_hook(lambda grad: used.append(use_triton("the op", "auto", grad, probe)))
     (2 * x).backward()
-    assert used == [True]
+    assert used == [True] and torch.autograd.is_multithreading_enabled()
 
 
 def test_running_out_of_memory_is_no_verdict(device):
