@@ -1,5 +1,6 @@
-"""Compares event attention and windowed attention with float64 references, on a given device."""
+"""Compares event, windowed and block-sparse attention with float64 references, on a given device."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mev_kernels.backends import FUSED_DTYPES, BackendUnavailableError, accumulation_dtype
 from mev_kernels.event.attention import event_attention
 from mev_kernels.event.reference import Problem
+from mev_kernels.sparse.attention import VSA_TILE, block_sparse_attention, sla_attention, vsa_attention
+from mev_kernels.sparse.reference import block_count
 from mev_kernels.window import WindowPlan, plan_window, run_length, window_attention
 
 # In half precision, twice the gap between 1 and the next number.
@@ -67,6 +70,24 @@ def check_window(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUS
         )
         for dtype in dtypes
     ]
+
+
+def check_sparse(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
+    """The op, with gradients, on ragged tiles. VSA and SLA keep every block, so that rounding changes no choice."""
+    grid, heads = ((5, 2, 3), (1, 16)) if torch.device(device).type == "cpu" else ((7, 10, 13), (2, 128))
+    inputs = torch.randn(3, 2, math.prod(grid), *heads, generator=torch.Generator().manual_seed(0))
+    kept = torch.arange(2 * heads[0] * 3 * (count := block_count(grid, VSA_TILE))).view(2, -1, count, 3) % (count + 1)
+
+    def run(backend: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        with torch.no_grad():
+            methods = vsa_attention(q, k, v, q, grid, 0, backend), sla_attention(q, k, v, torch.neg, 1, backend)
+        return [block_sparse_attention(q, k, v, kept, VSA_TILE, VSA_TILE, grid, backend), *methods]
+
+    def errors(backend: str, dtype: torch.dtype) -> dict[str, float]:
+        q, k, v = inputs.to(device, dtype)
+        return compare(partial(run, backend), partial(run, "reference"), q=q, k=k, v=v)
+
+    return [run_check(name, dtype, partial(errors, name, dtype)) for name in ("triton", "sdpa") for dtype in dtypes]
 
 
 def working_sdpa_backends(device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> list[str]:

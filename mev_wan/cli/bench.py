@@ -23,10 +23,11 @@ class Case(NamedTuple):
 CASES = {
     "op": Case("Time event attention against SDPA, FlexAttention and xformers.", "op:contest"),
     "layer": Case("Time TemporalCrossAttention against the same layer in plain torch.", "layer:contest"),
+    "attention": Case("Time block-sparse self-attention against dense SDPA and FlexAttention.", "attention:contest"),
     "step": Case("Time a guided denoising step against stock diffusers'.", "steps:guided_step", True),
     "video": Case("Time a whole video, from text to mp4, against stock diffusers'.", "video:contest", True),
     "train": Case("Time a training step against diffusers with peft.", "steps:lora_step", True),
-    "tune": Case("Time the event kernels' tile sizes on this card, and keep the fastest for later runs."),
+    "tune": Case("Time the kernels' tile sizes on this card, and keep the fastest for later runs."),
 }
 
 
@@ -54,17 +55,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, case in CASES.items():
         command = commands.add_parser(name, help=case.help, description=case.help)
         for key, size in SIZES.items():
-            if key != "layers" or case.whole_model:
+            if (key != "layers" or case.whole_model) and (key, name) != ("events", "attention"):
                 default = f"{size.default}{f'; {size.on_cpu} on a CPU' if case.whole_model and size.on_cpu else ''}"
                 command.add_argument(_flag(key), type=int, metavar="N", help=f"{size.help} (default: {default})")
-        rounds = 3 if case.whole_model else 10
+        rounds = 3 if case.whole_model or name == "attention" else 10
         command.add_argument("--rounds", type=int, default=rounds, metavar="N", help=f"timed turns (default: {rounds})")
         command.add_argument(
             "--dtype", choices=("float32", "bfloat16", "float16"), help="(default: half on a GPU, else float32)"
         )
         add_device_option(command)
         command.set_defaults(backward=False, compile=False)
-        if name in ("op", "layer"):
+        if name in ("op", "layer", "attention"):
             command.add_argument("--backward", action="store_true", help="time the backward pass too")
         if name != "tune":
             text = "let contenders that need torch.compile take part (default: on a GPU)"
@@ -91,7 +92,7 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"these sizes cannot be set up: {measurement.reason}")
     _print_table(measurement)
     print(measurement.note, LEGEND, sep="\n")
-    return int(measurement.fastest(OURS) is None)
+    return int(any(each.wrong or not each.seconds for each in measurement.timings if each.name == OURS))
 
 
 def _flag(key: str) -> str:
@@ -170,7 +171,7 @@ def _print_setting(trial: "Trial", rig: "Rig") -> None:
     sizes = [
         f"{trial.latent_frames} frames of {trial.tokens_per_frame} tokens",
         f"{rig.widths.heads} heads of {rig.widths.head_dim}",
-        f"{trial.events} events",
+        *[f"{trial.events} events"] * (trial.case != "attention"),
         *[f"{trial.layers} layers", f"a video of {trial.height}×{trial.width}×{trial.frames}"]
         * CASES[trial.case].whole_model,
         *["with backward"] * trial.backward,

@@ -64,7 +64,7 @@ def sla_attention(
     mean_k = mean_k - mean_k.mean(2, keepdim=True)  # changes no ranking, and saves half precision's digits
     kept = _top(mean_q.to(q.dtype) @ mean_k.to(q.dtype).mT, keep, math.floor)
     linear = _linear_attention(*(x.transpose(1, 2) for x in (q, k, v)), project).transpose(1, 2)
-    return op.attend(backend, q, k, v, kept, *shapes, added=linear, factor=torch.ones_like(mean_q))
+    return op.attend(backend, q, k, v, kept, *shapes, added=linear, factor=q.new_ones(mean_q.shape))
 
 
 def _linear_attention(q: Tensor, k: Tensor, v: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:

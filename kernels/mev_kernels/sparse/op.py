@@ -19,7 +19,7 @@ _KERNELS = "mev_kernels.sparse.launch"  # imported on demand, since it imports T
 
 
 def attend(backend: str, *problem: Any, added: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
-    """Attention + added·factor. `added` [B,N,H,d] has a row for each token, and `factor` [B,H,blocks,d] for each block."""
+    """Attention + added·factor: `added` [B,N,H,d] has a row for each token, `factor` [B,H,blocks,d] for each block."""
     if backend == "reference":
         return _add(reference_attention(*problem), problem, added, factor)
     if _wants_gradient(*problem[:3], added, factor):

@@ -35,6 +35,7 @@ class Contender(NamedTuple):
     build: Callable[[], Workload]
     setting: str = ""  # a baseline may run with several settings, and its fastest counts
     compiles: bool = False
+    reference: Callable[[], Outputs] | None = None  # for one that computes something else than the others
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
             outputs, timing.peak_bytes = _warm_up(workload, trial.warmups, rig, contest.in_process)
             if contest.reference == contender.name:
                 expected = outputs
+            elif contender.reference:
+                timing.error = relative_error(outputs, contender.reference())
             elif expected is not None:
                 timing.error = relative_error(outputs, expected)
             entrants.append(_Entrant(workload, timing, rig, contest.in_process))

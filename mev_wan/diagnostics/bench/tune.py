@@ -1,11 +1,12 @@
 """Timing the kernels' tile sizes on this card, and keeping the fastest for later runs."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from mev_kernels.check import TOLERANCE, attend, ragged_problem
 from mev_kernels.event import launch
 from mev_kernels.event.launch import Tiles
 from mev_kernels.event.reference import Problem
+from mev_kernels.sparse import launch as sparse
 from mev_kernels.tiles import Tile
 from mev_kernels.triton_base import architecture_of
-from mev_wan.diagnostics.bench import inputs
+from mev_wan.diagnostics.bench import attention, inputs
 from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload, tensor_workload
 from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
 from mev_wan.diagnostics.bench.rig import Rig
@@ -35,6 +37,7 @@ CANDIDATES = {
         ("key_grad", (16, 32, 64), (32, 64, 128)),
     )
 }
+SPARSE_CANDIDATES = [Tile(*sizes) for sizes in product((32, 64, 128), (32, 64), (4, 8), (1, 2, 3))]
 
 
 class Choice(NamedTuple):
@@ -51,6 +54,7 @@ def describe(tile: Tile) -> str:
 def choose_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
     """For each kernel, the fastest tile that also gives right results."""
     yield from _event_tiles(trial, rig)
+    yield from _sparse_tiles(trial, rig)
 
 
 def fastest_tile(
@@ -98,6 +102,18 @@ def keep_tiles(path: Path, rig: Rig, chosen: dict[str, Tile]) -> None:
 
 def _seconds(timing: Timing) -> float:
     return timing.device_median if timing.device_seconds else timing.median
+
+
+def _sparse_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
+    built_in = sparse.built_in_tiles(architecture_of(rig.device), rig.dtype)
+    for (kernel, usual), problem in zip(built_in.items(), attention.problems(trial, rig).values(), strict=True):
+
+        def workload(tile: Tile, problem: tuple[Any, ...] = problem) -> Workload:
+            return Workload(lambda: [sparse.attend(*problem, tile=tile)], problem)
+
+        fitting = [tile for tile in SPARSE_CANDIDATES if tile.queries <= math.prod(problem[5])]
+        expected = partial(attention.reference, problem, None)
+        yield fastest_tile(kernel, [usual, *fitting], workload, expected, lambda tile: True, trial, rig)
 
 
 def _event_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:

@@ -1,4 +1,4 @@
-"""Compiles the block-sparse kernels' real launches for GPUs that need not be present. Run it without TRITON_INTERPRET."""
+"""Compiles the block-sparse launches for GPUs that need not be present. Run it without TRITON_INTERPRET."""
 
 import argparse
 import itertools
@@ -23,7 +23,7 @@ def launches(target, dtype, head_dim, batch=1, grid=(21, 30, 52), heads=12, top=
     with patch.object(Launch, "run", lambda self: calls.append(self)):
         with patch.object(launch, "architecture_of", lambda device: target):
             launch.attend(q, q, q, tile_lists, grid, VSA_TILE, VSA_TILE, q, q.new_empty(*tiles, head_dim))
-            launch.attend(q, q, q, run_lists, line, *SLA_BLOCKS, q, torch.empty(*runs, head_dim))
+            launch.attend(q, q, q, run_lists, line, *SLA_BLOCKS, q, q.new_empty(*runs, head_dim))
         launch.pool(q, grid, VSA_TILE)
         launch.pool(q, line, SLA_BLOCKS[0])
     return dict(zip(["vsa", "sla", "pool tiles", "pool runs"], calls, strict=True))

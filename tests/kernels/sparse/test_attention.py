@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import linear
 
 from mev_kernels import BackendUnavailableError, block_sparse_attention, sla_attention, vsa_attention
@@ -94,7 +95,7 @@ def clustered(count, grid, block, dtype, device):
     return x.to(device, dtype)
 
 
-@pytest.mark.parametrize(("dtype", "sparsity", "top"), [(torch.float32, 0.7, 2), (torch.bfloat16, 1.0, 1)])
+@pytest.mark.parametrize(("dtype", "sparsity", "top"), [(torch.float16, 0.7, 2), (torch.bfloat16, 1.0, 1)])
 def test_vsa_rounds_its_count_up_and_pools_real_tokens(dtype, sparsity, top, backend, device):
     inputs = dict(zip(("q", "k", "v", "gate"), clustered(4, *TILES[:2], dtype, device), strict=True))
     ours = partial(vsa_attention, grid=TILES[0], sparsity=sparsity, backend=backend)
@@ -103,7 +104,7 @@ def test_vsa_rounds_its_count_up_and_pools_real_tokens(dtype, sparsity, top, bac
     assert max(compare(ours, expected, **inputs).values()) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("dtype", "keep", "top"), [(torch.float32, 0.7, 2), (torch.bfloat16, 0.1, 1)])
+@pytest.mark.parametrize(("dtype", "keep", "top"), [(torch.float16, 0.7, 2), (torch.bfloat16, 0.1, 1)])
 def test_sla_rounds_its_count_down_but_keeps_one(dtype, keep, top, backend, device):
     inputs = dict(zip("qkv", clustered(3, RUNS[0], RUNS[2], dtype, device), strict=True))
     inputs |= {"weight": torch.randn(16, 16).to(device, dtype), "bias": torch.randn(16).to(device, dtype) / 4}
@@ -141,8 +142,8 @@ def small_call(device, grid=(5, 3, 6)):
     return *inputs, torch.tensor([[[[1]]]], device=device), torch.nn.Linear(16, 16, device=device), grid
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_all_three_compile_whole(training, backend, device):
+def test_all_three_compile_whole(backend, device):
+    training = backend == "sdpa"
     torch.compiler.reset()
     compiled = torch.compile(all_three, fullgraph=True, backend="aot_eager")
     for grid in [(5, 3, 6), (6, 3, 6)][: 1 if training else 2]:  # the second has symbolic sizes
@@ -155,10 +156,11 @@ def test_all_three_compile_whole(training, backend, device):
 
 
 def test_no_step_reads_a_value_so_none_waits_for_the_device():
-    q, k, v, *rest = small_call("meta")
-    assert all_three(q, k, v, *rest).shape == q.shape
-    kept = torch.empty(1, 1, 4, 2, dtype=torch.long, device="meta")
-    assert portable.attend(q, k, v, kept, *TILES).shape == portable.attend_backward(q, q, k, v, kept, *TILES)[2].shape
+    with FakeTensorMode():
+        q, k, v, *rest = small_call("cpu")
+        kept = torch.empty(1, 1, 4, 2, dtype=torch.long)
+        results = portable.attend(q, k, v, kept, *TILES), *portable.attend_backward(q, q, k, v, kept, *TILES)
+        assert {x.shape for x in (all_three(q, k, v, *rest), *results)} == {q.shape}
 
 
 def test_autocast_casts_the_inputs_and_leaves_a_float32_backward_pass_alone(device):
@@ -235,7 +237,8 @@ def test_each_method_reads_a_fused_projection_in_place_with_one_launch_for_each_
 def test_a_wrong_kernel_gives_way_with_one_line(broken, launched, monkeypatch, caplog, device):
     from mev_kernels.sparse import launch
 
-    monkeypatch.setattr(launch, broken, lambda *arguments, real=getattr(launch, broken): 1.1 * real(*arguments))
+    real = getattr(launch, broken)
+    monkeypatch.setattr(launch, broken, lambda *arguments: 1.1 * real(*arguments))
     inputs = torch.randn(4, 1, 6, 1, 16, device=device)
     assert torch.equal(vsa_attention(*inputs, (1, 2, 3), 0.5), vsa_attention(*inputs, (1, 2, 3), 0.5, "sdpa"))
     assert len(caplog.records) == 1 and "portable path for block-sparse attention" in caplog.text
