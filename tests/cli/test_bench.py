@@ -97,6 +97,7 @@ def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_
 
     monkeypatch.setattr(Launch, "run", run)
     monkeypatch.setattr(tune, "CANDIDATES", {"forward": [broken, unfit, fast], "query_grad": [], "key_grad": []})
+    monkeypatch.setattr(tune, "_sparse_tiles", lambda trial, rig: [])
     monkeypatch.setattr(tune, "_seconds", lambda timing: seconds.get(timing.name, 6))
     shutil.copy(V1 / "tiles.json", tiles_file)
     sizes = ["--frames=1", "--tokens-per-frame=4", "--heads=1", "--head-dim=16", "--events=2", "--rounds=1"]

@@ -147,3 +147,30 @@ def row_offset_types_of_each_fusion_kernel():
 @needs_triton
 def test_new_lengths_compile_no_fusion_and_offsets_are_64_bit(in_child):
     assert in_child(row_offset_types_of_each_fusion_kernel) == [{"i64"}] * 4
+
+
+@needs_triton
+def test_sparse_kernels_fit_each_architecture_and_on_sm_90_match_the_timed_ones(in_child):
+    variant = "--target gfx90a sm_80 sm_90 --dtype bfloat16 --head-dim 128"
+    rows = in_child(compiled, "tests.kernels.sparse.offline_compile", variant)
+    timed = {("sm_90", "vsa"): (160, 114712, 0), ("sm_90", "sla"): (255, 98324, 128)}  # the second spills there too
+    assert len(rows) == 12
+    for row in rows:
+        limits = timed.get((row["target"], row["kernel"]), (512, SHARED_KIB[row["target"]] * 1024, 0))
+        assert all(row[key] <= limit for key, limit in zip(("registers", "shared", "spills"), limits, strict=True)), row
+        assert bool(row["matrix"]) == (row["kernel"] in ("vsa", "sla")), row
+
+
+def distinct_sparse_kernels(target):
+    from tests.kernels.offline_compile import source
+    from tests.kernels.sparse.offline_compile import launches
+
+    shapes = [{}, {"grid": (5, 30, 52), "heads": 2, "top": 4}, {"batch": 2, "grid": (1, 30, 52), "heads": 1, "top": 1}]
+    calls = [call for shape in shapes for call in launches(target, torch.bfloat16, 128, **shape).values()]
+    return len({(ast.hash(), str(options)) for ast, options in (source(call, target) for call in calls)})
+
+
+@needs_triton
+@pytest.mark.parametrize("target", ["gfx90a", "sm_90"])
+def test_new_lengths_compile_no_sparse_kernel(in_child, target):
+    assert in_child(distinct_sparse_kernels, target) == 4

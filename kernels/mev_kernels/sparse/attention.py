@@ -63,11 +63,11 @@ def sla_attention(
     mean_q, mean_k = (op.pool(backend, x.detach(), block, shapes) for x, block in zip((q, k), SLA_BLOCKS, strict=True))
     mean_k = mean_k - mean_k.mean(2, keepdim=True)  # changes no ranking, and saves half precision's digits
     kept = _top(mean_q.to(q.dtype) @ mean_k.to(q.dtype).mT, keep, math.floor)
-    linear = _linear_attention(*(x.transpose(1, 2) for x in (q, k, v)), project).transpose(1, 2)
+    linear = _linear_attention(project, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     return op.attend(backend, q, k, v, kept, *shapes, added=linear, factor=q.new_ones(mean_q.shape))
 
 
-def _linear_attention(q: Tensor, k: Tensor, v: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+def _linear_attention(project: Callable[[Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On [B,H,N,d]. φ(q) sums to 1, so with z = 1e-5 + Σφ(k) this is softmax(q + log z)·(φ(k)ᵀv / z), an attention over
     d unit keys that reads q once. Its weights also sum to 1, so `project` acts on its d values and not on N tokens.
     """

@@ -78,6 +78,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, *torch.ops.mev_kernels.sparse_attention_backward(grad, *ctx.saved_tensors, *ctx.shapes), *[None] * 6
 
 
+def _refuse_second_derivative(ctx: Any, grads: list[Tensor]) -> None:
+    raise RuntimeError('Block-sparse attention has second derivatives only with backend="reference".')
+
+
 torch.library.define(_FORWARD, f"(str backend, {_PROBLEM}, Tensor? added, Tensor? factor) -> Tensor")
 torch.library.impl(_FORWARD, "default", _forward)
 torch.library.register_fake(_FORWARD, lambda backend, q, *rest: q.new_empty(q.shape))
@@ -85,3 +89,4 @@ torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save)
 torch.library.define(_BACKWARD, f"(Tensor grad, {_PROBLEM}) -> Tensor[]")
 torch.library.impl(_BACKWARD, "default", portable.attend_backward)
 torch.library.register_fake(_BACKWARD, lambda grad, *rest: [grad.new_empty(grad.shape) for _ in range(3)])
+torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)

@@ -44,11 +44,12 @@ def reference(problem: tuple[Any, ...], grads: Outputs | None) -> Outputs:
     """The portable path in a higher precision, since the reference stores every score."""
     precise = torch.float64 if problem[0].is_cpu else torch.float32
     inputs, grads = [x.to(precise) for x in problem[:3]], grads and [x.to(precise) for x in grads]
-    return tensor_workload(_ours(*problem[3:], "sdpa"), inputs, grads).run()
+    return tensor_workload(_ours("sdpa", *problem[3:]), inputs, grads).run()
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:
-    cases, project = problems(trial, rig), torch.nn.Linear(*[rig.widths.head_dim] * 2).to(rig.device, rig.dtype)
+    cases, head_dim = problems(trial, rig), rig.widths.head_dim
+    project = torch.nn.Linear(head_dim, head_dim).to(rig.device, rig.dtype)
     q, k, v, _, grid, *_ = cases[TILES]
     grads = [torch.randn_like(q)] if trial.backward else None
     workload = partial(tensor_workload, inputs=(q, k, v), grads=grads)
@@ -61,7 +62,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     contenders = [Contender("dense", partial(workload, dense_attention))]
     for blocks, problem in cases.items():
         expected = cache(partial(reference, problem, grads))
-        contenders.append(Contender(OURS, partial(workload, _ours(*problem[3:], "auto")), blocks, reference=expected))
+        contenders.append(Contender(OURS, partial(workload, _ours("auto", *problem[3:])), blocks, reference=expected))
         contenders.append(Contender("FlexAttention", partial(flex, problem), blocks, True, expected))
     contenders.append(Contender("VSA", partial(workload, partial(vsa_attention, gate=q, grid=grid, sparsity=0.8))))
     contenders.append(Contender("SLA", partial(workload, partial(sla_attention, project=project))))
@@ -72,7 +73,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     return Contest(contenders, note=note)
 
 
-def _ours(kept: Tensor, grid: Shape, queries: Shape, keys: Shape, backend: str) -> Callable[..., Tensor]:
+def _ours(backend: str, kept: Tensor, grid: Shape, queries: Shape, keys: Shape) -> Callable[..., Tensor]:
     return lambda q, k, v: block_sparse_attention(q, k, v, kept, queries, keys, grid, backend)
 
 
@@ -84,9 +85,10 @@ def _flex(kept: Tensor, grid: Shape, queries: Shape, keys: Shape) -> Callable[..
     real, places, order = order < tokens, order.argsort()[:tokens], order.clamp(max=tokens - 1)
     lists = torch.nn.functional.pad(kept, (0, block_count(grid, keys) - kept.shape[-1])).int()
     counts, length = torch.full_like(lists[..., 0], kept.shape[-1]), len(order) if tiled else tokens
-    blocks = (counts, lists, None, None) if tiled else (counts * 0, lists * 0, counts, lists)  # masked, unmasked
-    mask = BlockMask.from_kv_blocks(*blocks, sizes, (lambda b, h, i, j: real[j]) if tiled else None, (length, length))
-    options = {"BLOCK_M": sizes[0], "BLOCK_N": sizes[1], "num_warps": sizes[0] // 16}
+    blocks = (counts, lists) if tiled else (counts * 0, lists * 0, counts, lists)  # masked, then unmasked
+    make: Any = partial(BlockMask.from_kv_blocks, BLOCK_SIZE=sizes, seq_lengths=(length, length))
+    mask = make(*blocks, mask_mod=(lambda b, h, i, j: real[j]) if tiled else None)
+    options: Any = {"BLOCK_M": sizes[0], "BLOCK_N": sizes[1], "num_warps": sizes[0] // 16}
 
     def attend(*inputs: Tensor) -> Tensor:
         q, k, v = ((x[:, order] if tiled else x).transpose(1, 2) for x in inputs)

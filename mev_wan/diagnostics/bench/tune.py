@@ -107,13 +107,16 @@ def _seconds(timing: Timing) -> float:
 def _sparse_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
     built_in = sparse.built_in_tiles(architecture_of(rig.device), rig.dtype)
     for (kernel, usual), problem in zip(built_in.items(), attention.problems(trial, rig).values(), strict=True):
-
-        def workload(tile: Tile, problem: tuple[Any, ...] = problem) -> Workload:
-            return Workload(lambda: [sparse.attend(*problem, tile=tile)], problem)
-
+        q, kept = problem[0], problem[3]  # VSA and SLA add a second branch, so that is the kernel to time
+        workload = partial(_sparse_workload, (*problem, q, q.new_zeros(*kept.shape[:3], q.shape[-1])))
         fitting = [tile for tile in SPARSE_CANDIDATES if tile.queries <= math.prod(problem[5])]
         expected = partial(attention.reference, problem, None)
         yield fastest_tile(kernel, [usual, *fitting], workload, expected, lambda tile: True, trial, rig)
+
+
+def _sparse_workload(arguments: tuple[Any, ...], tile: Tile) -> Workload:
+    arguments = *arguments, tile
+    return Workload(lambda: [sparse.attend(*arguments)], arguments)
 
 
 def _event_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:

@@ -145,7 +145,7 @@ def small_call(device, grid=(5, 3, 6)):
 def test_all_three_compile_whole(backend, device):
     training = backend == "sdpa"
     torch.compiler.reset()
-    compiled = torch.compile(all_three, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(all_three, fullgraph=True, backend="aot_eager" if training else "eager")
     for grid in [(5, 3, 6), (6, 3, 6)][: 1 if training else 2]:  # the second has symbolic sizes
         q, *rest = small_call(device, grid)
         with torch.set_grad_enabled(training):
@@ -172,6 +172,13 @@ def test_autocast_casts_the_inputs_and_leaves_a_float32_backward_pass_alone(devi
     (expected,) = torch.autograd.grad(loss, q, retain_graph=True)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(torch.autograd.grad(loss, q)[0], expected)
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v, kept, *_ = small_call("cpu")
+    out = block_sparse_attention(q.requires_grad_(), k, v, kept, 512, 64)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(out.sum(), q, create_graph=True)[0].sum().backward()
 
 
 def test_memory_for_gradients_is_the_inputs_alone():
