@@ -12,7 +12,7 @@ from mev_kernels.sparse.reference import Shape, block_count
 from mev_kernels.tiles import Tile, tuned_tiles
 from mev_kernels.triton_base import Launch, aligned, architecture_of, cdiv, has_descriptors, packed
 
-# For blocks of up to 64 queries, and for larger ones. sm_90's were timed; the rest were chosen not to spill registers.
+# For blocks of up to 64 queries, and for larger ones. Only sm_90's were chosen by timing, on a sketch of this kernel.
 TILE_NAMES = "sparse_small_blocks", "sparse_large_blocks"
 _HALF = {"sm_90": (Tile(64, 64, 4, 3, 160), Tile(128, 64, 4, 2)), "sm_80": (Tile(64, 64, 4, 2), Tile(128, 64, 8, 3))}
 
