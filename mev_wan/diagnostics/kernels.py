@@ -10,6 +10,7 @@ import torch
 
 from mev_kernels import check
 from mev_kernels.block.check import check_fusions
+from mev_kernels.vae.check import check_vae
 
 
 class KernelCheck(NamedTuple):
@@ -30,7 +31,7 @@ def check_kernels(device: torch.device) -> list[KernelCheck]:
         printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
         return [KernelCheck(*row) for row in json.loads(printed.splitlines()[-1])]
     ops = {"event attention": check.check_backends, "block fusions": check_fusions, "window": check.check_window}
-    ops["sparse attention"] = check.check_sparse
+    ops |= {"sparse attention": check.check_sparse, "VAE": check_vae}
     return [
         KernelCheck(op, each.backend, str(each.dtype).removeprefix("torch."), each.status, each.error, each.reason)
         for op, run in ops.items()

@@ -13,7 +13,7 @@ def test_doctor_checks_the_fused_kernels_with_no_set_up_and_leaves_the_environme
     monkeypatch.setenv("COLUMNS", "200")
     status, printed = cli("doctor")
     triton = [line for line in printed.out.splitlines() if "triton" in line]
-    assert status == 0 and len(triton) == 9
+    assert status == 0 and len(triton) == 12
     assert all(" ok " in line for line in triton)
     assert "flash" in printed.out
     assert "TRITON_INTERPRET" not in os.environ
@@ -24,6 +24,7 @@ def test_doctor_fails_when_a_back_end_is_wrong(cli, monkeypatch):
     monkeypatch.setattr(kernels.check, "check_backends", lambda device: [wrong])
     monkeypatch.setattr(kernels, "check_fusions", lambda device: [])
     monkeypatch.setattr(kernels.check, "check_sparse", lambda device: [])
+    monkeypatch.setattr(kernels, "check_vae", lambda device: [])
     status, printed = cli("doctor")
     assert status == 1
     assert "wrong" in printed.out and "triton: dq is off" in printed.out

@@ -174,3 +174,24 @@ def distinct_sparse_kernels(target):
 @pytest.mark.parametrize("target", ["gfx90a", "sm_90"])
 def test_new_lengths_compile_no_sparse_kernel(in_child, target):
     assert in_child(distinct_sparse_kernels, target) == 4
+
+
+@needs_triton
+def test_the_vae_s_kernel_leaves_room_for_many_programs_on_each_architecture(in_child):
+    variant = "--target sm_90 sm_80 gfx90a --dtype float16 --width 96 384 --parts 4 --output winograd"
+    for row in in_child(compiled, "tests.kernels.vae.offline_compile", variant):
+        assert row["registers"] <= 64 and row["shared"] <= 512, row
+        assert row["spills"] <= 8 * (row["target"] == "sm_90"), row  # Triton 3.6 spills 8 bytes at 384 channels
+
+
+def distinct_vae_kernels():
+    from tests.kernels.offline_compile import source
+    from tests.kernels.vae.offline_compile import launch
+
+    sizes = [(1, 2, 720, 1280), (1, 1, 1, 1), (16, 8, 3, 7)]
+    return len({source(launch("float16", 96, 4, "winograd", size), "sm_90")[0].hash() for size in sizes})
+
+
+@needs_triton
+def test_every_size_of_video_runs_the_vae_kernel_that_was_checked(in_child):
+    assert in_child(distinct_vae_kernels) == 1
