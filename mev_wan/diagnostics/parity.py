@@ -178,4 +178,4 @@ def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
     if decoding_dtype(vae, latents) != vae.dtype:
         allowed = 255 * 10 ** (-LEAST_PSNR / 20) / float(whole.square().mean().sqrt())  # that PSNR, as a distance
         rounded = torch.from_numpy(decode_latents(vae, latents))
-        yield StockCheck("decoding in bfloat16", _distance(rounded, whole), None, allowed)
+        yield StockCheck("decoding in float16", _distance(rounded, whole), None, allowed)

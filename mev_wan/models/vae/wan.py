@@ -1,6 +1,5 @@
 """Encoding and decoding with Wan's VAE. Its own `encode` and `decode` keep state on the module, so they go unused."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +11,12 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from diffusers.utils.torch_utils import get_module_execution_device
 from torch import Tensor
 
-from mev_wan.models.vae.decoder import Decoder, to_pixels
+from mev_wan.models.vae.decoder import PIECE, Decoder, latent_statistics, to_pixels, wants_float16
 from mev_wan.models.vae.layers import Coder, is_plain
 from mev_wan.models.vae.tiles import in_tiles
-from mev_wan.runtime import working_dtype
 
-PIECE = 8  # latent frames decoded at a time
-LEAST_PSNR = 45.0  # dB against float32, for decoding in bfloat16
+TILED_PIECE = 8  # latent frames: more, since after each piece every tile's history travels to RAM and back
+LEAST_PSNR = 45.0  # dB against float32, for decoding in float16
 PROBE_SIZE = 16  # latent pixels a side
 
 
@@ -28,10 +26,11 @@ def encode_frames(vae: AutoencoderKLWan, frames: np.ndarray) -> Tensor:
     stride = vae.config.scale_factor_temporal
     if frames.shape[1] % stride != 1:
         raise ValueError(f"the VAE takes {stride}n+1 frames, not {frames.shape[1]}")
-    pixels = patchify(to_pixels(frames, _onload(vae)).to(vae.dtype), vae.config.patch_size or 1)
+    _onload(vae)
+    pixels = patchify(to_pixels(frames, get_module_execution_device(vae)).to(vae.dtype), vae.config.patch_size or 1)
     coder, starts = Coder(vae.encoder, vae.dtype), list(range(1, frames.shape[1], stride))
     hidden = in_tiles(lambda tile, _: coder(tile.tensor_split(starts, 2), {}), pixels, vae, vae.use_tiling)
-    mean, std = _statistics(vae, hidden.device)
+    mean, std = latent_statistics(vae, hidden.device)
     return ((vae.quant_conv(hidden).chunk(2, 1)[0].float() - mean) / std).contiguous()
 
 
@@ -46,8 +45,9 @@ class WanDecoder(Decoder):
         if self.on_cpu:
             vae = type(vae).from_config(vae.config).eval()
             vae.load_state_dict(self.vae.state_dict())
+        latents = latents.to(get_module_execution_device(vae))
         coder = Coder(vae.decoder, self.dtype or decoding_dtype(vae, latents))
-        mean, std = _statistics(vae, get_module_execution_device(vae))
+        mean, std = latent_statistics(vae, latents.device)
         histories: dict[Any, dict[Any, Any]] = {}
 
         def decode(tile: Tensor, place: Any) -> Tensor:
@@ -57,36 +57,35 @@ class WanDecoder(Decoder):
             histories[place] = history if tile.shape == piece.shape else _moved(history, "cpu")
             return pixels
 
-        for piece in latents.split(PIECE, 2):
-            hidden = vae.post_quant_conv((piece.to(_onload(vae)) * std + mean).to(vae.dtype))
+        for piece in latents.split(TILED_PIECE if self.tiled else PIECE, 2):
+            _onload(vae)  # another call may have sent it back since the last piece
+            hidden = vae.post_quant_conv((piece * std + mean).to(vae.dtype))
             pixels = in_tiles(decode, hidden, self.vae, self.tiled, vae.config.scale_factor_spatial)
             yield unpatchify(pixels, vae.config.patch_size or 1)
 
 
+@torch.no_grad()
 def decoding_dtype(vae: AutoencoderKLWan, latents: Tensor) -> torch.dtype:
-    """bfloat16 on a GPU, if the middle of this video's first frames loses little by it. Otherwise the VAE's own.
+    """float16 on a GPU, if the middle of this video's first frames loses little by it. Otherwise the VAE's own.
 
-    The error depends on the weights, so it is measured each time. MEV_EXACT_DECODER=1 keeps the VAE's own dtype.
+    The error depends on the weights, so it is measured each time, against the portable path, on the latents' device.
     """
-    half = working_dtype(get_module_execution_device(vae)) == torch.bfloat16
-    if not (half and vae.dtype == torch.float32 and is_plain(vae.decoder)) or os.getenv("MEV_EXACT_DECODER") == "1":
+    if not (wants_float16(latents.device) and vae.dtype == torch.float32 and is_plain(vae.decoder)):
         return vae.dtype
     top, left = (max(size - PROBE_SIZE, 0) // 2 for size in latents.shape[-2:])
     probe = latents[:, :, :2, top : top + PROBE_SIZE, left : left + PROBE_SIZE]
-    exact, rounded = (next(WanDecoder(vae, dtype=dtype).pieces(probe)).cpu() for dtype in (vae.dtype, torch.bfloat16))
-    worst_psnr = 10 * torch.log10(2**2 / (rounded - exact).square().flatten(1).mean(1).max())
-    return torch.bfloat16 if worst_psnr >= LEAST_PSNR + 2 else vae.dtype  # a margin, as the probe is small
+    mean, std = latent_statistics(vae, latents.device)
+    _onload(vae)
+    chunks = vae.post_quant_conv((probe * std + mean).float()).split(1, 2)
+    exact, rounded = Coder(vae.decoder, vae.dtype, "torch")(chunks, {}), Coder(vae.decoder, torch.float16)(chunks, {})
+    worst_psnr = 10 * torch.log10(2**2 / (rounded - exact).square().flatten(1).mean(1).max())  # NaN after an overflow
+    return torch.float16 if worst_psnr >= LEAST_PSNR + 2 else vae.dtype  # a margin, as the probe is small
 
 
 @apply_forward_hook
-def _onload(vae: AutoencoderKLWan) -> torch.device:
-    """The device that the VAE runs on. The decorator brings an offloaded VAE there."""
-    return get_module_execution_device(vae)
+def _onload(vae: AutoencoderKLWan) -> None:
+    """The decorator brings a VAE under model offload to its device."""
 
 
 def _moved(history: dict[Any, Any], device: torch.device | str) -> dict[Any, Any]:
     return {key: entry.to(device) if isinstance(entry, Tensor) else entry for key, entry in history.items()}
-
-
-def _statistics(vae: AutoencoderKLWan, device: torch.device) -> Tensor:
-    return torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device)[..., None, None, None]

@@ -9,6 +9,7 @@ from diffusers import AutoencoderKLWan
 
 from mev_wan.errors import DivergenceError
 from mev_wan.models.vae import choose_decoder, decode_latents, encode_frames, layers, to_frames, to_pixels, wan
+from mev_wan.models.vae.decoder import wants_float16
 from mev_wan.models.vae.layers import Coder, is_plain
 from tests.fixtures import relative_error
 
@@ -32,7 +33,7 @@ def decode(vae, latents, **choice):
 @pytest.mark.parametrize("config", [{}, WAN_2_2 | {"decoder_base_dim": 6}], ids=["2.1", "2.2"])
 def test_both_ways_give_stock_s_results_and_leave_the_vae_as_it_was(config, tiled, winograd, monkeypatch):
     monkeypatch.setattr(layers, "WINOGRAD_CHANNELS", 1 if winograd else 1000)
-    monkeypatch.setattr(wan, "PIECE", 2)
+    monkeypatch.setattr(wan, "TILED_PIECE" if tiled else "PIECE", 2)
     vae, latents = random_vae(**config).double(), torch.randn(2, 16, 3, 5, 4, dtype=torch.float64)
     if tiled:
         vae.enable_tiling(*(size * vae.config.scale_factor_spatial for size in (4, 3, 2, 2)))
@@ -86,7 +87,7 @@ def test_threads_that_share_a_vae_each_get_their_own_video(monkeypatch):
             assert not pixels.requires_grad and relative_error(pixels, vae.decode(video).sample.detach()) < 1e-5
 
 
-@pytest.mark.parametrize("failing", [{2}, {2, 4}])
+@pytest.mark.parametrize("failing", [{2}, {2, 3}])
 def test_a_decoder_that_runs_out_of_memory_goes_on_and_yields_each_frame_once(failing, monkeypatch):
     monkeypatch.setattr(wan, "PIECE", 1)
     vae, latents, networks, run = random_vae(), torch.randn(1, 16, 3, 2, 3), [], Coder.__call__
@@ -111,23 +112,70 @@ def test_a_decoder_that_runs_out_of_memory_goes_on_and_yields_each_frame_once(fa
         decode(vae, latents)
 
 
-def test_latents_that_are_not_finite_are_an_error():
-    with pytest.raises(DivergenceError):
-        decode_latents(random_vae(), torch.full((1, 16, 1, 2, 2), torch.inf))
+def test_latents_or_pixels_that_are_not_finite_are_an_error():
+    vae = random_vae()
+    vae.decoder.conv_out.bias += torch.inf
+    for value, cause in ((torch.inf, "sampling"), (0.0, "even in float32")):
+        with pytest.raises(DivergenceError, match=cause):
+            decode_latents(vae, torch.full((1, 16, 1, 2, 2), value))
 
 
-def test_bfloat16_is_used_on_a_gpu_only_where_its_error_allows(monkeypatch):
+def psnr(pixels, expected):
+    return -10 * torch.log10((pixels - expected).square().mean() / 4)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(wan, "wants_float16", lambda _: True)
+    monkeypatch.setattr(layers, "WINOGRAD_CHANNELS", 8)
+
+
+def test_only_a_gpu_wants_float16_and_it_can_be_refused(monkeypatch):
+    assert wants_float16(torch.device("cuda")) and not wants_float16(torch.device("cpu"))
+    monkeypatch.setenv("MEV_EXACT_DECODER", "1")
+    assert not wants_float16(torch.device("cuda"))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_float16_is_used_only_where_its_error_allows(caplog):
     vae, latents = random_vae(), torch.randn(1, 16, 3, 2, 2)
-    vae.decoder.conv_out.weight *= 0.1
-    exact = vae.decode(latents).sample
-    assert wan.decoding_dtype(vae, latents) == torch.float32
-
-    monkeypatch.setattr(wan, "working_dtype", lambda _: torch.bfloat16)
     pixels = decode(vae, latents)
-    assert pixels.dtype == torch.float32 and 45 < -10 * torch.log10((pixels - exact).square().mean() / 4) < 90
-    with monkeypatch.context() as patch:
-        patch.setenv("MEV_EXACT_DECODER", "1")
-        assert relative_error(decode(vae, latents), exact) < 1e-5
+    assert pixels.dtype == torch.float32 and 55 < psnr(pixels, vae.decode(latents).sample) < 90
+    for factor in (100, 1e5):  # too large an error, and an overflow
+        vae.decoder.conv_out.weight *= factor
+        assert wan.decoding_dtype(vae, latents) == torch.float32
+    assert not caplog.text
 
-    vae.decoder.conv_out.weight *= 50  # and so the error
-    assert relative_error(decode(vae, latents), vae.decode(latents).sample) < 1e-4
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_after_an_overflow_the_remaining_frames_come_from_float32(caplog):
+    vae, latents = random_vae(), torch.randn(1, 16, 5, 2, 2)
+    latents[:, :, 3] *= 1e6
+    pixels, expected = decode(vae, latents), vae.decode(latents).sample
+    assert 55 < psnr(pixels[:, :, :9], expected[:, :, :9]) < 90 < psnr(pixels[:, :, 9:], expected[:, :, 9:])
+    assert caplog.text.count("overflowed") == 1
+
+
+@pytest.mark.usefixtures("first_use_checks")
+@pytest.mark.parametrize("config", [{}, WAN_2_2], ids=["2.1", "2.2"])
+def test_the_layers_give_stock_s_results_through_the_kernel(config, monkeypatch, caplog):
+    from mev_kernels import first_use
+    from mev_kernels.vae import kernel, op
+
+    monkeypatch.setattr(layers, "WINOGRAD_CHANNELS", 8)
+    monkeypatch.setattr(first_use, "_compare", lambda *_: None)  # slow in the interpreter, and tested with the op
+    monkeypatch.setattr(kernel, "_ELEMENTS", 8192)
+    monkeypatch.delattr(op, "_portable")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    vae = random_vae(dim_mult=[1, 1], temperal_downsample=[True], decoder_base_dim=8, **config).to(device)
+    latents = torch.randn(2, 16, 2, 1, 3, device=device)
+    half = torch.cat(list(wan.WanDecoder(vae, dtype=torch.float16).pieces(latents)), 2)
+    assert psnr(half, vae.decode(latents).sample) > 55
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_a_caller_s_autocast_only_costs_precision():
+    vae, latents = random_vae(), torch.randn(1, 16, 2, 2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        pixels = decode(vae, latents)
+    assert psnr(pixels, vae.decode(latents).sample) > 35

@@ -122,7 +122,7 @@ def test_streamed_frames_are_the_pipeline_s(pipe):
     size = {"height": 16, "width": 16, "num_frames": 101, "num_inference_steps": 1}
     pieces = list(pipe.stream(TIMELINE, **size, generator=torch.Generator().manual_seed(3)))
     whole = pipe(TIMELINE, None, 16, 16, 101, 1, generator=torch.Generator().manual_seed(3)).frames[0]
-    assert len(pieces) == 4 and np.abs(np.concatenate(pieces) - whole * 255).max() < 0.51
+    assert len(pieces) == 9 and np.abs(np.concatenate(pieces) - whole * 255).max() < 0.51
 
 
 def test_nano_keeps_time_over_four_times_its_trained_length():
