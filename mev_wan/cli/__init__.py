@@ -1,4 +1,4 @@
-"""The `mev-wan` command. Each subcommand imports its heavy libraries only once its input has been checked."""
+"""The `mev-wan` command. Only the chosen subcommand is imported, and it loads torch only after checking its input."""
 
 import argparse
 import sys
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         set_up_process()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
-    add_commands(parser, __name__, COMMANDS, sys.argv[1:] if argv is None else argv)
+    add_commands(parser, __name__, COMMANDS)
     arguments = argparse.Namespace(command=parser)
     try:
         parser.parse_args(argv, arguments)

@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
+import ast
 import re
 from argparse import REMAINDER, Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from mev_wan.errors import InputError
@@ -25,20 +27,27 @@ _LOOK_REPEATABLE = {
 }
 
 
-def add_commands(
-    parser: ArgumentParser, package: str, names: Sequence[str], words: Sequence[str] | None = None
-) -> None:
+def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
     """Each name is a module of `package`, with `add_arguments` and, unless it has commands of its own, `run`.
 
-    Given the command line's `words`, only the command that they name gets its arguments, which may take imports.
+    Only the chosen command is imported. A command's help is its module's docstring, which is read from the source.
     """
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
     for name in names:
-        command = import_module(f"{package}.{name.replace('-', '_')}")
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.set_defaults(run=getattr(command, "run", None), command=subparser)
-        if words is None or name in words[:1]:
-            command.add_arguments(subparser)
+        spec: Any = find_spec(f"{package}.{name.replace('-', '_')}")
+        summary = ast.get_docstring(ast.parse(spec.loader.get_source(spec.name)))
+        commands.add_parser(name, help=summary, description=summary).module = spec.name
+
+
+class _Command(ArgumentParser):
+    module: str | None = None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.module:
+            command = import_module(self.module)
+            self.set_defaults(run=getattr(command, "run", None), command=self)
+            command.add_arguments(self)
+        return super().parse_known_args(args, namespace)
 
 
 def add_options(parser: ArgumentParser, declared: "Declared") -> None:

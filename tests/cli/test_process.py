@@ -4,7 +4,10 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+
+import pytest
 
 BALL = Path(__file__).parents[2] / "examples" / "ball.yaml"
 SCRIPT = f"""
@@ -51,3 +54,12 @@ def test_good_commands_show_no_other_librarys_chatter_and_real_warnings_still_sh
         "a handler",
     ]
     assert "run/adapter" in result.stdout
+
+
+@pytest.mark.parametrize(("words", "last"), [([], "vbench"), (["dataset"], "dataset.audit")])
+def test_help_lists_the_commands_and_imports_none_of_them(words, last):
+    script = "import atexit, sys; from mev_wan.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
+    result = subprocess.run([sys.executable, "-c", script, *words, "--help"], capture_output=True, text=True)
+    *listing, modules = result.stdout.splitlines()
+    assert import_module(f"mev_wan.cli.{last}").__doc__ in " ".join(" ".join(listing).split())
+    assert not {f"mev_wan.cli.{last}", "pydantic", "torch"} & {*modules.split()}
