@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from mev_wan.cli.options import add_recipe_arguments
+from mev_wan.training.cache.manifest import read_manifest
+from mev_wan.training.recipe import read_recipe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,12 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.training.cache.manifest import read_manifest
-    from mev_wan.training.recipe import read_recipe
-
     recipe = read_recipe(arguments.recipe, arguments.overrides)
     read_manifest(recipe.cache)
 
+    from lightning.pytorch.utilities import rank_zero_only
+
     from mev_wan.training.train import train
 
-    print(train(recipe))
+    rank_zero_only(print)(train(recipe))

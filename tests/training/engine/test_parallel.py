@@ -143,6 +143,9 @@ def test_under_slurm_one_ranks_signal_saves_and_requeues_a_sharded_run_that_then
 def test_lightning_can_start_the_processes_itself(two_process_runs, baseline_cache, tmp_path):
     words = "train", "nano", f"cache={baseline_cache}", f"out={tmp_path}", "trainer.devices=2", *COMMON
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    subprocess.run([sys.executable, "-m", "mev_wan", *words], check=True, timeout=200, env=environment)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "mev_wan", *words], timeout=200, env=environment, text=True
+    )
+    assert printed.count(str(tmp_path / "adapter")) == 1
     adapter = "adapter/adapter.safetensors"
     assert relative_error(flat(tmp_path / adapter), flat(two_process_runs / "ddp" / adapter)) < 1e-6
