@@ -32,7 +32,7 @@ def experts_of(model: ModelFolder) -> list[str]:
 
 
 def check_cache(model: ModelFolder, cache: Path, manifest: Manifest) -> None:
-    # The cache's own Hub repo is taken at its word, which spares a training node the 23 GB text encoder.
+    # A cache made from this Hub repo is not compared with it, so a training node need not fetch the 23 GB encoder.
     same_repo = model.hub_options is not None and model.name == manifest.model
     if not same_repo and model.fingerprint(*ENCODERS) != manifest.encoders:
         raise InputError(

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import torch
 from lightning import Trainer
@@ -14,9 +13,9 @@ from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.training.cache.manifest import Sample
 from mev_wan.training.data import Draw, EventDataModule
 from mev_wan.training.engine.callbacks import MovingAverage, StepCallback
-from mev_wan.training.engine.sharding import whole
+from mev_wan.training.engine.sharding import unsharded
 from mev_wan.training.module import EventFlowMatching
-from mev_wan.training.recipe import SampleSettings
+from mev_wan.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ class Gates(StepCallback):
 
     def after_step(self, trainer: Trainer, module: EventFlowMatching) -> None:
         if self.gates:
-            opened = torch.cat([whole(gate) for gate in self.gates]).tanh()
+            opened = torch.cat([unsharded(gate) for gate in self.gates]).tanh()
             module.log_dict({f"gate/{n:02d}": value for n, value in enumerate(opened)})
 
 
@@ -37,19 +36,14 @@ class SampleVideos(StepCallback):
     """Videos for the timelines of cached samples, whose text is encoded already: no text encoder is loaded."""
 
     def __init__(
-        self,
-        module: EventFlowMatching,
-        data: EventDataModule,
-        settings: SampleSettings,
-        average: MovingAverage | None,
-        out: Path,
+        self, module: EventFlowMatching, data: EventDataModule, recipe: Recipe, average: MovingAverage | None
     ) -> None:
-        self.data, self.settings, self.average, self.out = data, settings, average, out
+        self.data, self.settings, self.average, self.out = data, recipe.samples, average, recipe.out / "samples"
         config = module.adapter_files({})[0]
         parts = {"tokenizer": None, "text_encoder": None, "transformer": module.transformer, "transformer_2": None}
         self.pipe = MEVWanPipeline.from_pretrained(config.base, **parts)
         assert config.sampling
-        sampling = config.sampling.replace(num_inference_steps=settings.steps)
+        sampling = config.sampling.replace(num_inference_steps=self.settings.steps)
         self.pipe.sampling = sampling.replace(shift=sampling.shift or config.flow_shift)
         self.pipe.vae.enable_tiling()
         self.pipe.set_progress_bar_config(desc="Sampling", leave=False)
@@ -65,10 +59,8 @@ class SampleVideos(StepCallback):
         if together or trainer.is_global_zero:
             with nullcontext() if together else _surviving_out_of_memory(step):
                 vae.to(module.device)  # the pipeline takes its device from its parts
-                with (
-                    self.average.in_use() if self.average else nullcontext(),
-                    trainer.precision_plugin.forward_context(),
-                ):
+                averaged = self.average.in_use() if self.average else nullcontext()
+                with averaged, trainer.precision_plugin.forward_context():
                     samples = self.data.examples(self.settings.count)
                     videos = [self._denoise(module, sample, seed) for seed, sample in enumerate(samples)]
         with _surviving_out_of_memory(step):

@@ -1,4 +1,4 @@
-"""`doctor`'s quick check, before a run trusts the kernels on a card that they may never have met."""
+"""`doctor`'s quick check, before a run relies on the kernels: they may never have been tested on this GPU."""
 
 import logging
 import os
@@ -21,20 +21,15 @@ class Preflight(Callback):
         self.dtype, self.windowed = dtype, windowed
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
-        if (device := trainer.strategy.root_device).type in CHECKED_DEVICES:
-            check_device(device, self.dtype)
-            if self.windowed and (check := check_window(device, [self.dtype])[0]).status == "wrong":
-                raise InputError(f"windowed self-attention is wrong on {device}: {check.reason} See `mev-wan doctor`")
-
-
-def check_device(device: torch.device, dtype: torch.dtype) -> None:
-    portable = os.environ.get("MEV_KERNELS_BACKEND", "auto") not in ("", "auto", "triton")
-    unused = {"xformers", "triton"} if portable else {"xformers"}
-    for check in (*check_backends(device, [dtype]), *check_fusions(device, [dtype])):
-        if check.status == "wrong" and check.backend not in unused:
-            raise InputError(
-                f"{check.backend} is wrong on {device}: {check.reason} See `mev-wan doctor`; "
-                "MEV_KERNELS_BACKEND=sdpa trains without the Triton kernels"
-            )
-    if set(working_sdpa_backends(device, dtype)) <= {"math"}:
-        logger.warning("torch has no fused attention on %s, and its math path takes 26 GB a layer at 480p", device)
+        if (device := trainer.strategy.root_device).type not in CHECKED_DEVICES:
+            return
+        portable = os.environ.get("MEV_KERNELS_BACKEND", "auto") not in ("", "auto", "triton")
+        unused = {"xformers", "triton"} if portable else {"xformers"}
+        advice = "See `mev-wan doctor`; MEV_KERNELS_BACKEND=sdpa trains without the Triton kernels"
+        for check in (*check_backends(device, [self.dtype]), *check_fusions(device, [self.dtype])):
+            if check.status == "wrong" and check.backend not in unused:
+                raise InputError(f"{check.backend} is wrong on {device}: {check.reason} {advice}")
+        if self.windowed and (check := check_window(device, [self.dtype])[0]).status == "wrong":
+            raise InputError(f"windowed self-attention is wrong on {device}: {check.reason} See `mev-wan doctor`")
+        if set(working_sdpa_backends(device, self.dtype)) <= {"math"}:
+            logger.warning("torch has no fused attention on %s, and its math path takes 26 GB a layer at 480p", device)

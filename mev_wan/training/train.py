@@ -93,7 +93,7 @@ def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: 
     callbacks: list[Callback] = [Preflight(dtype, windowed=recipe.adapter.window is not None), Gates()]
     callbacks += [average] if average else []
     if recipe.samples.every:
-        callbacks.append(SampleVideos(module, data, recipe.samples, average, recipe.out / "samples"))
+        callbacks.append(SampleVideos(module, data, recipe, average))
     run.fit(AdapterCheckpointIO(module), callbacks, datamodule=data)
     if average:
         average.swap()
@@ -160,7 +160,7 @@ def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
 def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict[str, Any]:
     """What decides the result, besides what the engine records of every run."""
     settings = recipe.model_dump(mode="json")
-    return _flattened(**{section: settings[section] for section in ("adapter", "data", "flow")}) | {
+    return _flattened(adapter=settings["adapter"], data=settings["data"], flow=settings["flow"]) | {
         "ema_decay": recipe.ema_decay,
         "quantise": recipe.quantise,
         "base model's hash": model.fingerprint(*experts_of(model))[:12],

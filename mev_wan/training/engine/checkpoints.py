@@ -18,7 +18,7 @@ from mev_wan.files.atomic import PARTIAL, atomic_path
 from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
 from mev_wan.training.engine.callbacks import MovingAverage, StepCallback
 from mev_wan.training.engine.module import PartlyFrozenModule
-from mev_wan.training.engine.sharding import sharded_like, whole
+from mev_wan.training.engine.sharding import sharded_like, unsharded
 
 POSITION, STATE = "training.json", "training.safetensors"
 Tensors = dict[str, Tensor]
@@ -50,7 +50,7 @@ def last_position(run: Path) -> Position:
 
 
 class SafetensorsIO(CheckpointIO):
-    """Tensors are stored whole and by their weight's name, so a run can resume on other devices, sharded or not."""
+    """Tensors are stored unsharded and by their weight's name, so a run can resume on other devices, sharded or not."""
 
     def __init__(self, module: PartlyFrozenModule) -> None:
         super().__init__()
@@ -105,14 +105,14 @@ class SafetensorsIO(CheckpointIO):
             raise InputError(f"{cause}; delete {path} to resume from the checkpoint before it") from None
 
     def remove_checkpoint(self, path: Any) -> None:
-        """Out of sight first, so that a kill never leaves half a checkpoint under its name."""
+        """It is renamed first, so that a kill never leaves half a checkpoint under its name."""
         with TemporaryDirectory(dir=Path(path).parent, prefix=PARTIAL) as trash:
             Path(path).rename(Path(trash, Path(path).name))
 
     def _load(self, folder: Path) -> dict[str, Any]:
         trainer, trained = self.module.trainer, self.module.trained()
         position = read_stored(folder / POSITION, Position)
-        own = {name: sharded_like(trained[name], w) for name, w in self.read_weights(folder).items() if name in trained}
+        adapter = {n: sharded_like(trained[n], w) for n, w in self.read_weights(folder).items() if n in trained}
         by_weight: dict[str, Tensors] = {name: {} for name in trained}
         others = {}
         with open_tensors(folder / STATE) as file:
@@ -123,9 +123,9 @@ class SafetensorsIO(CheckpointIO):
                     by_weight[name][key] = sharded_like(trained[name], tensor)
                 else:
                     others[stored] = tensor
-        weights = {name: state.pop("weight") if "weight" in state else own[name] for name, state in by_weight.items()}
+        weights = {n: state.pop("weight") if "weight" in state else adapter[n] for n, state in by_weight.items()}
 
-        # Learning rates follow from the recipe and the step, so a longer run takes up its own schedule.
+        # Learning rates follow from the recipe and the step, so a run that was made longer follows its new schedule.
         fresh = self.module.configure_optimizers()
         optimizer, scheduler = fresh["optimizer"], fresh["lr_scheduler"]["scheduler"]
         extra, groups = _unpacked(position.optimizer, others), optimizer.state_dict()["param_groups"]
@@ -134,7 +134,7 @@ class SafetensorsIO(CheckpointIO):
         for group, schedule in zip(groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = group["initial_lr"] * schedule(position.step)
         states = (by_weight[name] | extra.get("state", {}).get(name, {}) for name in self._names(optimizer))
-        callbacks = _unpacked(position.callbacks, others) | {MovingAverage.__qualname__: own}
+        callbacks = _unpacked(position.callbacks, others) | {MovingAverage.__qualname__: adapter}
         return {
             "state_dict": {key: weights[name] for name, key in self.module.state_keys().items()},
             "optimizer_states": [{"state": {n: s for n, s in enumerate(states) if s}, "param_groups": groups}],
@@ -224,7 +224,7 @@ class Checkpoints(StepCallback):
     def save(self, trainer: Trainer, module: PartlyFrozenModule) -> None:
         if (step := trainer.global_step) == self.saved_step:
             return
-        if not all(whole(weight).isfinite().all() for weight in module.trained().values()):
+        if not all(unsharded(weight).isfinite().all() for weight in module.trained().values()):
             self._diverged(trainer, f"the weights are not finite after step {step}")
         trainer.save_checkpoint(self.run / "checkpoints" / f"step-{step:06d}", weights_only=False)
         self.saved_step, self.unproven = step, True

@@ -54,13 +54,11 @@ class PartlyFrozenModule(LightningModule):
             decay = settings.final_rate_factor + (1 - settings.final_rate_factor) * cosine
             return min(1.0, (step + 1) / (settings.warmup_steps + 1)) * decay
 
-        weights = [(weight, self.rate_factor(name)) for name, weight in self.trained().items()]
+        factors: dict[Tensor, float] = {weight: self.rate_factor(name) for name, weight in self.trained().items()}
         # In float16, gradients must be unscaled before they are clipped, and a fused optimizer does that too late.
-        optimizer = make_optimizer(settings, weights, fused=self.trainer.precision != "16-mixed")
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": LambdaLR(optimizer, schedule), "interval": "step"},
-        }
+        optimizer = make_optimizer(settings, factors, fused=self.trainer.precision != "16-mixed")
+        every_step = {"scheduler": LambdaLR(optimizer, schedule), "interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": every_step}
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -84,12 +82,10 @@ class PartlyFrozenModule(LightningModule):
             raise InputError(f"this checkpoint is of another design: only it or the module trains {min(strange)}")
 
 
-def make_optimizer(
-    settings: OptimizerSettings, weights: list[tuple[nn.Parameter, float]], fused: bool = False
-) -> Optimizer:
-    """Each weight comes with its factor on the learning rate. Only matrices decay."""
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
-    for weight, factor in weights:
+def make_optimizer(settings: OptimizerSettings, factors: dict[Tensor, float], fused: bool = False) -> Optimizer:
+    """`factors` holds each weight's multiple of the learning rate. Only matrices decay."""
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    for weight, factor in factors.items():
         groups.setdefault((factor, weight.ndim <= 1), []).append(weight)
     name, rate = settings.name or "AdamW", settings.learning_rate
     try:
@@ -108,8 +104,3 @@ def make_optimizer(
         return kind(arranged, **{"lr": rate} | options)
     except (ImportError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"optimizer {name}: {error}") from None
-
-
-def check_optimizer(settings: OptimizerSettings) -> None:
-    """Try the settings on a matrix and a vector, before any weights load."""
-    make_optimizer(settings, [(nn.Parameter(torch.zeros(shape)), 1) for shape in ((2, 2), (2,))])

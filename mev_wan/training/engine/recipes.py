@@ -87,15 +87,12 @@ def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, over
         where = " with its overrides" if _holds(changes, fault["loc"]) else ""
         if fault["type"] == "extra_forbidden":
             key = ".".join(map(str, fault["loc"]))
-            known = [*schema.model_fields, *(f"{name}.{inner}" for name in sections for inner in _keys(tree.get(name)))]
-            hint = [f"; did you mean {close}?" for close in get_close_matches(key, set(known) - {key}, 1)]
-            raise InputError(f"{path}{where}: {key}: no such key{''.join(hint)}") from None
+            nested = [f"{name}.{sub}" for name in sections if isinstance(tree.get(name), dict) for sub in tree[name]]
+            close = get_close_matches(key, {*schema.model_fields, *nested} - {key}, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"{path}{where}: {key}: no such key{hint}") from None
         given = f" (given {fault['input'][:60]!r})" if isinstance(fault["input"], str) else ""
         raise InputError(f"{path}{where}: {describe(error)}{given}") from None
-
-
-def _keys(section: Any) -> list[Any]:
-    return list(section) if isinstance(section, dict) else []
 
 
 def _holds(tree: Any, keys: Sequence[str | int]) -> bool:

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from pydantic import BaseModel, model_validator
@@ -19,7 +20,7 @@ from mev_wan.files.locks import locked
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.training.engine.callbacks import Progress
 from mev_wan.training.engine.checkpoints import Checkpoints, SafetensorsIO, checkpoints_in, last_position
-from mev_wan.training.engine.module import check_optimizer
+from mev_wan.training.engine.module import make_optimizer
 from mev_wan.training.engine.recipes import RunRecipe
 from mev_wan.training.engine.signals import StopAndSave
 from mev_wan.training.engine.trainer import make_trainer
@@ -68,7 +69,7 @@ def open_run(
             notes = logging.getLogger(f"lightning.{package}")
             stack.callback(notes.setLevel, notes.level)
             notes.setLevel(logging.WARNING)
-        check_optimizer(recipe.optimizer)
+        make_optimizer(recipe.optimizer, {torch.zeros(2, 2): 1, torch.zeros(2): 1})  # a trial, before weights load
         trainer = make_trainer(recipe, fsdp, unused_weights)
         if trainer.world_size % context:
             raise InputError(f"parallel.context, {context}, must divide the {trainer.world_size} processes")
@@ -90,9 +91,7 @@ class Run:
                 if validation_metric is None or not self.trainer.limit_val_batches:
                     raise InputError("EarlyStopping checks at each validation: set validation.every, and give it data")
                 if callback.monitor not in (validation_metric, "loss"):
-                    raise InputError(
-                        f"EarlyStopping monitors {callback.monitor}, and this run logs {validation_metric}"
-                    )
+                    raise InputError(f"EarlyStopping monitors {callback.monitor}; this run logs {validation_metric}")
 
     def has_steps_left(self, identity: dict[str, Any], version_1: Mapping[str, Any] | None = None) -> bool:
         """Whether there is work to do. Refuses a folder that holds a different run.

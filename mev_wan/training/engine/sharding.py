@@ -1,4 +1,4 @@
-"""FSDP2, with the same checkpoints as any other strategy: whole tensors, written by rank 0."""
+"""FSDP2, with the same checkpoints as any other strategy: unsharded tensors, written by rank 0."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 class ShardedStrategy(ModelParallelStrategy):
-    """Lightning's own skips the `CheckpointIO` and writes pickles, so this takes the plain strategy's methods."""
+    """Lightning's strategy skips the `CheckpointIO` and writes pickles, so this uses the base class's methods."""
 
     lightning_restore_optimizer = True
     optimizer_state = Strategy.optimizer_state
@@ -37,16 +37,16 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh | None
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def unsharded(tensor: Tensor) -> Tensor:
     """The full tensor. Every rank must call this for a sharded one."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def gathered(tree: Any, keep: bool) -> Any:
-    """The tree with its tensors whole and on the CPU. All ranks take part, and only those that `keep` hold them."""
+    """The tree with its tensors unsharded, on the CPU. Every rank must call this; without `keep` it gets Nones."""
 
     def gather(tensor: Tensor) -> Tensor | None:
-        full = whole(tensor)
+        full = unsharded(tensor)
         return full.cpu() if keep else None
 
     return apply_to_collection(tree, Tensor, gather)

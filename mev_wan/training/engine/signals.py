@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class StopAndSave(StepCallback):
-    """Lightning's own handlers stop in mid-step, and so lose accumulated gradients. These only take note."""
+    """Lightning's own handlers stop in mid-step, and so lose accumulated gradients. These only record the signal."""
 
     def __init__(self, checkpoints: Checkpoints) -> None:
         self.checkpoints, self.signal = checkpoints, 0
@@ -64,7 +64,7 @@ class StopAndSave(StepCallback):
 
     def between_steps(self, trainer: Trainer, module: Any, last: bool) -> None:
         flags = torch.tensor([self.signal == REQUEUE_SIGNAL, self.signal != 0], device=module.device).float()
-        requeue, stop = trainer.strategy.reduce(flags, reduce_op="sum").tolist()  # all ranks must take the same turn
+        requeue, stop = trainer.strategy.reduce(flags, reduce_op="sum").tolist()  # all ranks must stop together
         if stop and not last:
             self.checkpoints.save(trainer, module)
             if requeue and trainer.is_global_zero:

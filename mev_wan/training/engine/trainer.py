@@ -42,23 +42,15 @@ def make_trainer(recipe: RunRecipe, fsdp: bool = False, unused_weights: bool = F
         if recipe.trainer.get(name, "") is None and argument.default is not None:
             raise InputError(f"the recipe's trainer section gives {name} no value")
 
-    logs = {"save_dir": str(recipe.out), "name": "logs"}
-    defaults: dict[str, Any] = {
-        "logger": [
-            {"class_path": "CSVLogger", "init_args": logs},
-            {
-                "class_path": "TensorBoardLogger",
-                "init_args": logs | {"name": "tensorboard", "default_hp_metric": False},
-            },
-        ],
-        "log_every_n_steps": 1,
-        "num_sanity_val_steps": 0,
-    }
-    if recipe.validation.every is None and "val_check_interval" not in recipe.trainer:
-        defaults |= {"limit_val_batches": 0, "val_check_interval": 1}
-    elif "val_check_interval" not in recipe.trainer:  # Lightning counts batches, and a recipe steps
+    csv = {"save_dir": str(recipe.out), "name": "logs"}
+    board = csv | {"name": "tensorboard", "default_hp_metric": False}
+    loggers = [{"class_path": "CSVLogger", "init_args": csv}, {"class_path": "TensorBoardLogger", "init_args": board}]
+    defaults: dict[str, Any] = {"logger": loggers, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
+    if recipe.validation.every is not None:  # Lightning counts batches, and a recipe steps
         accumulation = str(recipe.trainer.get("accumulate_grad_batches", 1))
-        defaults["val_check_interval"] = (recipe.validation.every or 1) * int(accumulation.isdecimal() and accumulation)
+        defaults["val_check_interval"] = recipe.validation.every * int(accumulation.isdecimal() and accumulation)
+    elif "val_check_interval" not in recipe.trainer:
+        defaults |= {"limit_val_batches": 0, "val_check_interval": 1}
     if "plugins" not in recipe.trainer:
         defaults["plugins"] = _slurm_plugins()
     if fsdp:
@@ -97,9 +89,7 @@ def _check(trainer: Trainer, asked_strategy: str) -> None:
     asked, launched = trainer.num_devices * trainer.num_nodes, Ranks.from_environment().count
     started = launched if launched not in (1, asked) else trainer.world_size
     if started != asked:
-        raise InputError(
-            f"trainer.devices × trainer.num_nodes is {asked}, and the launcher started {started} processes"
-        )
+        raise InputError(f"trainer.devices × num_nodes is {asked}, and the launcher started {started} processes")
     if isinstance(strategy, ParallelStrategy) and strategy.cluster_environment is not None:
         try:
             strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
