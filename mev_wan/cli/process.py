@@ -1,4 +1,4 @@
-"""What a command changes in its own process, and the library must not: other libraries' chatter, and the collector."""
+"""Process-wide settings that a command may change and the library must not: other libraries' output, and the GC."""
 
 import atexit
 import gc
@@ -6,14 +6,23 @@ import logging
 import os
 import sys
 import warnings
-from importlib.machinery import PathFinder
 from typing import Any
+
+from tqdm import tqdm
 
 # What importing torchao logs, by logger. diffusers and transformers import it whether or not a model is quantised.
 _IMPORT_NOISE = {
     "torchao": ("Skipping import of cpp extensions", "Failed to load"),
     "torch.utils._pytree": ("%s is an Enum subclass",),
     "diffusers.quantizers.torchao.torchao_quantizer": ("Unable to import `torchao` Tensor objects",),
+}
+# diffusers' and transformers'. A slow load gets one label and leaves nothing behind. The Hub's download bars stay.
+_IF_SLOW = {"desc": "Loading the model", "delay": 5, "leave": False}
+_LOADING_BARS: dict[str, dict[str, Any]] = {
+    "Loading pipeline components...": _IF_SLOW,
+    "Loading checkpoint shards": _IF_SLOW,
+    "Loading weights": {"disable": True},
+    "Writing model shards": {"disable": True},
 }
 
 
@@ -22,7 +31,7 @@ def set_up_process() -> None:
         logging.getLogger(name).addFilter(lambda record: not str(record.msg).startswith(_IMPORT_NOISE[record.name]))
     if not sys.warnoptions:  # deprecations are addressed to programmers, who can ask for them with PYTHONWARNINGS
         warnings.simplefilter("ignore", FutureWarning)
-    sys.meta_path.insert(0, _LoadingBars())
+    tqdm.__init__ = _start_bar  # type: ignore[method-assign,assignment]
     # Scanning all that torch and diffusers import, as it grows and again at exit, takes seconds and frees little.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(_exit_without_collecting)
@@ -34,23 +43,6 @@ def _exit_without_collecting() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-class _LoadingBars:
-    """Replaces diffusers' and transformers' bars on import, since importing them here would cost every command seconds.
-
-    A slow load gets one label and leaves nothing behind. The Hub's download bars stay.
-    """
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in ("diffusers.utils.logging", "transformers.utils.logging"):
-            return None
-        spec: Any = PathFinder.find_spec(name, path)
-        run_module = spec.loader.exec_module
-
-        def run_and_replace(module: Any) -> None:
-            run_module(module)
-            ours = {"desc": "Loading the model", "delay": 5, "leave": False}
-            changes, bar = ours if name.startswith("diffusers") else {"disable": True}, module.tqdm
-            module.tqdm = lambda *items, **options: bar(*items, **options | changes)
-
-        spec.loader.exec_module = run_and_replace
-        return spec
+def _start_bar(bar: Any, *items: Any, start: Any = tqdm.__init__, **options: Any) -> None:
+    """Changes the loading bars by their labels, since the libraries' own switches would take seconds to import."""
+    start(bar, *items, **options | _LOADING_BARS.get(options.get("desc", ""), {}))
