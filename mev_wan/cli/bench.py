@@ -1,16 +1,17 @@
 """Time the kernels and the model against their baselines, at your own shapes, or tune the kernels for this card."""
 
 import math
-import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from mev_wan.cli.options import add_device_option
+from mev_wan.cli.tables import print_table
+from mev_wan.diagnostics.bench.results import Measurement, Trial
 from mev_wan.errors import InputError
+from mev_wan.runtime import pick_device
 
 if TYPE_CHECKING:
-    from mev_wan.diagnostics.bench.results import Measurement, Trial
     from mev_wan.diagnostics.bench.rig import Rig
 
 
@@ -102,9 +103,7 @@ def _flag(key: str) -> str:
 def _set_up(arguments: Namespace) -> "tuple[Trial, Rig]":
     import torch
 
-    from mev_wan.diagnostics.bench.results import Trial
     from mev_wan.diagnostics.bench.rig import Rig, Widths
-    from mev_wan.runtime import pick_device
 
     device, case = pick_device(arguments.device), CASES[arguments.case]
     if device.type not in ("cpu", "cuda"):
@@ -135,7 +134,7 @@ def _set_up(arguments: Namespace) -> "tuple[Trial, Rig]":
     return trial, Rig(device, widths, getattr(torch, arguments.dtype) if arguments.dtype else None)
 
 
-def _tune(trial: "Trial", rig: "Rig") -> int:
+def _tune(trial: Trial, rig: "Rig") -> int:
     from mev_kernels.event.op import triton_obstacle
     from mev_kernels.tiles import tiles_file
 
@@ -164,31 +163,25 @@ def _tune(trial: "Trial", rig: "Rig") -> int:
     return 0
 
 
-def _print_setting(trial: "Trial", rig: "Rig") -> None:
+def _print_setting(trial: Trial, rig: "Rig") -> None:
     from mev_wan.diagnostics.bench.rig import describe_machine
 
     machine, dtype = describe_machine(rig), str(rig.dtype).removeprefix("torch.")
-    sizes = [
-        f"{trial.latent_frames} frames of {trial.tokens_per_frame} tokens",
-        f"{rig.widths.heads} heads of {rig.widths.head_dim}",
-        *[f"{trial.events} events"] * (trial.case != "attention"),
-        *[f"{trial.layers} layers", f"a video of {trial.height}×{trial.width}×{trial.frames}"]
-        * CASES[trial.case].whole_model,
-        *["with backward"] * trial.backward,
-    ]
-    print(f"{machine.hardware}; {machine.software}\n{trial.case} in {dtype}: {', '.join(sizes)}", flush=True)
+    sizes = f"{trial.latent_frames} frames of {trial.tokens_per_frame} tokens, "
+    sizes += f"{rig.widths.heads} heads of {rig.widths.head_dim}"
+    if trial.case != "attention":
+        sizes += f", {trial.events} events"
+    if CASES[trial.case].whole_model:
+        sizes += f", {trial.layers} layers, a video of {trial.height}×{trial.width}×{trial.frames}"
+    if trial.backward:
+        sizes += ", with backward"
+    print(f"{machine.hardware}; {machine.software}\n{trial.case} in {dtype}: {sizes}", flush=True)
 
 
-def _print_table(measurement: "Measurement") -> None:
-    from rich.console import Console
-    from rich.table import Table
-
+def _print_table(measurement: Measurement) -> None:
     from mev_wan.diagnostics.bench.table import COLUMNS, rows
 
-    table = Table(*COLUMNS)
-    for row in rows(measurement.timings):
-        table.add_row(*row)
-    Console(width=None if sys.stdout.isatty() else 160, markup=False).print(table)
+    print_table(COLUMNS, rows(measurement.timings))
     for timing in measurement.timings:
         if timing.reason:
             print(f"Not measured: {timing.label}: {timing.reason}")

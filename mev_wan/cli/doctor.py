@@ -1,9 +1,14 @@
 """Check this device's kernels against the float64 reference, or a model's results against stock diffusers'."""
 
 from argparse import ArgumentParser, Namespace
+from importlib.metadata import version
 
 from mev_wan.cli.options import add_device_option
+from mev_wan.cli.tables import print_table
 from mev_wan.errors import InputError
+from mev_wan.models.folder import ModelFolder
+from mev_wan.progress import track
+from mev_wan.runtime import device_name, pick_device, working_dtype
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,44 +21,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.model is not None:
-        return _check_model(arguments)
+        return _check_model(ModelFolder.find(arguments.model), arguments)
     if arguments.dtype is not None:
         raise InputError("--dtype goes with --model; the kernels are checked in every dtype")
     return _check_kernels(arguments)
 
 
-def _check_model(arguments: Namespace) -> int:
-    from mev_wan.models.folder import ModelFolder
-
-    model = ModelFolder.find(arguments.model)
+def _check_model(model: ModelFolder, arguments: Namespace) -> int:
+    device = pick_device(arguments.device)
+    model.fetch()
 
     import torch
 
-    from mev_wan.runtime import device_name, pick_device, working_dtype
-
-    device = pick_device(arguments.device)
-    dtype = getattr(torch, arguments.dtype) if arguments.dtype else working_dtype(device)
-    model.fetch()
-
-    import diffusers
-    import rich
-    import transformers
-    from rich.table import Table
-
     from mev_wan.diagnostics.parity import compare_with_stock
-    from mev_wan.progress import track
 
-    versions = ", ".join(f"{library.__name__} {library.__version__}" for library in (torch, diffusers, transformers))
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else working_dtype(device)
+    versions = f"torch {torch.__version__}, diffusers {version('diffusers')}, transformers {version('transformers')}"
     print(f"{model.name} in {str(dtype).removeprefix('torch.')} on {device_name(device)}, {versions}", flush=True)
     try:
         checks = list(track(compare_with_stock(model, device, dtype), "Comparing", unit=" checks", leave=False))
     except torch.OutOfMemoryError:
         raise InputError(f"one part of {model.name} does not fit on {device}; try --device cpu") from None
-    table = Table("Ours against stock", "Result", "Difference", "Rounding noise", "Allowed")
-    for check in checks:
-        figures = ("" if x is None else f"{x:.1e}" for x in (check.difference, check.noise, check.allowed))
-        table.add_row(check.name, "ok" if check.ok else "wrong", *figures)
-    rich.print(table)
+    rows = [(c.name, "ok" if c.ok else "wrong", *map(_figure, (c.difference, c.noise, c.allowed))) for c in checks]
+    print_table(("Ours against diffusers", "Result", "Difference", "Rounding noise", "Allowed"), rows)
     if all(check.ok for check in checks):
         return 0
     print("Please report this table. `mev-wan doctor` checks the kernels, and --dtype float32 rules out rounding.")
@@ -61,27 +51,27 @@ def _check_model(arguments: Namespace) -> int:
 
 
 def _check_kernels(arguments: Namespace) -> int:
-    import rich
     import torch
-    from rich.table import Table
 
     from mev_kernels.check import working_sdpa_backends
     from mev_wan.diagnostics.kernels import check_kernels
-    from mev_wan.runtime import device_name, pick_device
 
     device = pick_device(arguments.device)
     print(f"{device_name(device)}, torch {torch.__version__}", flush=True)
-    checks = check_kernels(device)
-    table = Table("Op", "Back end", "dtype", "Result", "Worst error")
-    for check in checks:
-        name = "triton (interpreted)" if device.type == "cpu" and check.backend == "triton" else check.backend
-        table.add_row(check.op, name, check.dtype, check.status, "" if check.error is None else f"{check.error:.1e}")
-    rich.print(table)
-    for backend, reason in dict.fromkeys((check.backend, check.reason) for check in checks if check.reason):
-        print(f"{backend}: {reason}")
+    checks, rows = check_kernels(device), []
+    for op, check in checks:
+        backend = "triton (interpreted)" if device.type == "cpu" and check.backend == "triton" else check.backend
+        rows.append((op, backend, str(check.dtype).removeprefix("torch."), check.status, _figure(check.error)))
+    print_table(("Op", "Back end", "dtype", "Result", "Worst error"), rows)
+    for reason in dict.fromkeys(f"{check.backend}: {check.reason}" for _, check in checks if check.reason):
+        print(reason)
 
     working = working_sdpa_backends(device)
     print(f"Self-attention (torch SDPA, bfloat16) works with: {', '.join(working) or 'nothing'}")
     if set(working) <= {"math"}:
         print("The math path stores every score, 26 GB a layer at 480×832×81: install a torch with fused attention.")
-    return int(not working or any(check.status == "wrong" for check in checks))
+    return int(not working or any(check.status == "wrong" for _, check in checks))
+
+
+def _figure(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}"
