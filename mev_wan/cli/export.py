@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.settings import find_adapter
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,9 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--model",
-        metavar="nano|REPO|DIR",
-        help="the base to merge into, or to name on the card (default: the adapter's)",
+        "--model", metavar="nano|REPO|DIR", help="the base to merge into, or name on the card (default: the adapter's)"
     )
     parser.add_argument("--allow-other-base", action="store_true", help="merge into a fine-tune of its base")
     parser.add_argument("--push", metavar="OWNER/NAME", help="also upload it to a new, private Hub repo")
@@ -27,8 +26,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.models.adapters.settings import find_adapter
-
     adapter, config = find_adapter(arguments.adapter)
     if arguments.out.is_file() or arguments.out.resolve() == Path.cwd():
         raise InputError(f"--out {arguments.out}: it must name a new folder")

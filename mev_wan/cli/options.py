@@ -13,18 +13,8 @@ from mev_wan.errors import InputError
 if TYPE_CHECKING:
     from mev_wan.options import Declared
 
-# Someone who repeats one of these wants both values. For other flags the last one wins, as is usual.
-_LOOK_REPEATABLE = {
-    "seed",
-    "redo",
-    "caption",
-    "image",
-    "last_image",
-    "video",
-    "adapter",
-    "transformer",
-    "transformer_2",
-}
+# Someone who repeats one of these expects both values to be used, so it is refused. For other flags the last wins.
+_ONLY_ONCE = {"seed", "redo", "caption", "image", "last_image", "video", "adapter", "transformer", "transformer_2"}
 
 
 def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
@@ -60,7 +50,7 @@ def add_options(parser: ArgumentParser, declared: "Declared") -> None:
             parser.add_argument(flag, dest=key, action=BooleanOptionalAction, help=text)
         else:
             placeholder = (field.examples or [None])[0] or "|".join(choices) or None
-            action = "append" if get_origin(field.annotation) is list else _Once if key in _LOOK_REPEATABLE else "store"
+            action = "append" if get_origin(field.annotation) is list else _Once if key in _ONLY_ONCE else "store"
             parser.add_argument(flag, dest=key, action=action, metavar=placeholder, help=text)
 
 

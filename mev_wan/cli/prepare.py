@@ -6,26 +6,25 @@ import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.options import add_model_options, add_time_unit_option
+from mev_wan.data import Footage, Subset, read_exclusions
+from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
-
-if TYPE_CHECKING:
-    from mev_wan.data import Subset
-    from mev_wan.models.sampling import Sampling
-    from mev_wan.training.cache.manifest import Manifest
-    from mev_wan.training.cache.plan import Buckets
+from mev_wan.models.sampling import Sampling
+from mev_wan.runtime import Ranks
+from mev_wan.timeline.events import MAX_EVENTS
+from mev_wan.training.cache.ledger import has_paper_groups
+from mev_wan.training.cache.manifest import MANIFEST, Manifest
+from mev_wan.training.cache.plan import Buckets, describe_speedups, plan_groups
+from mev_wan.training.cache.sources import find_annotations, find_model, find_videos
+from mev_wan.training.engine.recipes import listed
 
 SKIPS_SHOWN = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "annotations",
-        metavar="ANNOTATIONS",
-        help="a folder of clips and captions, an annotation file or a Hub dataset's id",
-    )
+    parser.add_argument("annotations", metavar="ANNOTATIONS", help="a folder of captioned clips, a file or a Hub id")
     parser.add_argument(
         "--videos", type=Path, metavar="DIR", help="tar shards or video files (default: beside the annotations)"
     )
@@ -35,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_options(parser, "4n+1 frames in the longest group (default: the model's)")
 
     def add_list(option: str, metavar: str, help: str) -> None:
-        parser.add_argument(option, type=_items, action="extend", default=[], metavar=f"{metavar},...", help=help)
+        parser.add_argument(option, type=listed, action="extend", default=[], metavar=f"{metavar},...", help=help)
 
     add_list("--sizes", "HxW", "size buckets: each video goes to the nearest aspect ratio")
     add_list("--lengths", "FRAMES", "length buckets: each group goes to the nearest to its own length")
@@ -65,13 +64,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.data import Footage, read_exclusions
-    from mev_wan.data.annotations.takes import PROMPT_KEYS
-    from mev_wan.timeline.events import MAX_EVENTS
-    from mev_wan.training.cache.ledger import has_paper_groups
-    from mev_wan.training.cache.plan import plan_groups
-    from mev_wan.training.cache.sources import find_annotations, find_model, find_videos
-
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InputError(f"{arguments.out}: not a folder")
     model = find_model(arguments.model)
@@ -104,7 +96,6 @@ def run(arguments: Namespace) -> None:
     videos = arguments.videos or find_videos(arguments.annotations, arguments.revision)
     footage = Footage(videos, beside=arguments.videos is None or videos == Path(arguments.annotations))
 
-    from mev_wan.runtime import Ranks
     from mev_wan.training.cache.prepare import prepare
 
     manifest = prepare(plan, footage, model, arguments.out, arguments.device)
@@ -114,9 +105,7 @@ def run(arguments: Namespace) -> None:
             print("This cache keeps to the paper's groups; --no-paper keeps the real speed instead", file=sys.stderr)
 
 
-def _buckets(arguments: Namespace, settings: "Sampling") -> "Buckets":
-    from mev_wan.training.cache.plan import Buckets
-
+def _buckets(arguments: Namespace, settings: Sampling) -> Buckets:
     if arguments.sizes and (arguments.height or arguments.width):
         raise InputError("give --sizes, or --height and --width, but not both")
     if arguments.lengths and arguments.num_frames:
@@ -126,17 +115,11 @@ def _buckets(arguments: Namespace, settings: "Sampling") -> "Buckets":
     return Buckets.of(settings, [(int(height), int(width)) for height, width in sizes], [int(n) for (n,) in lengths])
 
 
-def _subset(arguments: Namespace) -> "Subset":
-    from mev_wan.data import Subset
-
+def _subset(arguments: Namespace) -> Subset:
     pattern = r"(.+?)\s*>?=\s*(-?\d*\.?\d+)"
     scores = [_parts(score, pattern, "--min-score", "aesthetic_quality=0.5") for score in arguments.min_score]
     least = {name: float(value) for name, value in scores}
     return Subset(arguments.attributes, arguments.without_attributes, arguments.camera, least)
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
 
 
 def _parts(text: str, pattern: str, option: str, example: str) -> tuple[str, ...]:
@@ -145,10 +128,7 @@ def _parts(text: str, pattern: str, option: str, example: str) -> tuple[str, ...
     return match.groups()
 
 
-def _report(manifest: "Manifest", out: Path) -> None:
-    from mev_wan.training.cache.manifest import MANIFEST
-    from mev_wan.training.cache.plan import describe_speedups
-
+def _report(manifest: Manifest, out: Path) -> None:
     samples = manifest.samples
     print(f"{out}: {len(samples)} groups from {len({sample.take for sample in samples})} takes")
     print(f"Speed-up: {describe_speedups([sample.speedup for sample in samples])}")
