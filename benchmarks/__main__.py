@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks.cases import CASES, trial_label
+from benchmarks.results import BenchResults
 from benchmarks.suites import select
 from mev_wan.cli.process import set_up_process
-from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored
@@ -69,8 +69,8 @@ def _suite(arguments: argparse.Namespace) -> str:
 def _run(arguments: argparse.Namespace, began: float) -> BenchResults:
     import torch
 
-    from benchmarks.runner import claim_folder, run_trials
-    from mev_wan.diagnostics.bench.rig import TINY, Rig, Widths, describe_machine
+    from benchmarks.runner import TINY, claim_folder, run_trials
+    from mev_wan.diagnostics.bench.rig import Rig, Widths, describe_machine
 
     suite, has_gpu = _suite(arguments), torch.cuda.is_available()
     if suite == "gpu" and not has_gpu:

@@ -7,9 +7,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, size_label, trial_label
+from benchmarks.results import BenchResults
 from mev_wan.diagnostics.bench import table
 from mev_wan.diagnostics.bench.contest import OURS
-from mev_wan.diagnostics.bench.results import BenchResults, Measurement, Timing
+from mev_wan.diagnostics.bench.results import Measurement, Timing
 from mev_wan.files.atomic import atomic_path
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999")  # safe for colour blindness
@@ -68,12 +69,18 @@ def write_plots(results: BenchResults, folder: Path) -> None:
     charts: dict[tuple[str, bool], dict[str, list[Timing]]] = {}
     for measurement in sorted(results.measurements, key=lambda each: (each.trial.frames, each.trial.events)):
         trial, names = measurement.trial, dict.fromkeys(timing.name for timing in measurement.timings)
-        if best := [timing for name in names if (timing := measurement.fastest(name))]:
+        if best := [timing for name in names if (timing := _fastest(measurement, name))]:
             charts.setdefault((trial.case, trial.backward), {})[size_label(trial.but(backward=False))] = best
     for (case, backward), groups in charts.items():
         figure = _chart(f"{CASES[case].title}{', forward + backward' * backward}", groups, results)
         with atomic_path(folder / f"{case}{'-backward' * backward}.png") as draft:
             figure.savefig(draft, dpi=130)
+
+
+def _fastest(measurement: Measurement, name: str) -> Timing | None:
+    """Among the contenders with this name that ran and were right."""
+    entries = [timing for timing in measurement.timings if timing.name == name and timing.seconds and not timing.wrong]
+    return min(entries, key=lambda timing: timing.median, default=None)
 
 
 def _chart(title: str, groups: dict[str, list[Timing]], results: BenchResults) -> Figure:

@@ -9,11 +9,14 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.cases import CASES, trial_label
-from mev_wan.diagnostics.bench.results import BenchResults, Trial
-from mev_wan.diagnostics.bench.rig import Rig
+from benchmarks.results import BenchResults
+from mev_wan.diagnostics.bench.results import Measurement, Trial
+from mev_wan.diagnostics.bench.rig import Rig, Widths
 from mev_wan.diagnostics.bench.timing import run_trial
 from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
+
+TINY = Widths(heads=2, head_dim=16, ffn=48, text=24, text_ffn=32, text_heads=1, vae=4)
 
 
 def claim_folder(parent: Path, results: BenchResults) -> Path:
@@ -37,12 +40,22 @@ def run_trials(trials: Sequence[Trial], rig: Rig, results: BenchResults, path: P
             results.cut.append(trial)
         else:
             progress.set_postfix_str(trial_label(trial))
-            results.measurements.append(run_trial(CASES[trial.case].contest, trial, rig, deadline))
+            results.measurements.append(_measure(trial, rig, deadline))
             if rig.on_gpu or "layers" in CASES[trial.case].sized_by:
                 gc.collect()  # models hold reference cycles, and would outlive their trial
         write_stored(path, results)
     results.finished = True
     write_stored(path, results)
+
+
+def _measure(trial: Trial, rig: Rig, deadline: float) -> Measurement:
+    start = time.monotonic()
+    measurement = run_trial(CASES[trial.case].contest, trial, rig, deadline)
+    measurement.wall_seconds = time.monotonic() - start
+    if trial.case == "startup":  # it runs in other processes, whose memory and processor time are not measured
+        for timing in measurement.timings:
+            timing.peak_bytes, timing.device_seconds = None, []
+    return measurement
 
 
 def _slowness(results: BenchResults) -> float:

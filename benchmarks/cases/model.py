@@ -1,5 +1,6 @@
 """More of the transformer: a plain forward, events with no adapter, long takes and the fast preset."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from mev_wan.diagnostics.bench.steps import TIMESTEP, GuidedStep, model_contende
 from mev_wan.diagnostics.bench.video import stock_scheduler, text_encoder, word_tokenizer
 from mev_wan.models.sampling import MAX_WINDOW, Sampling
 from mev_wan.models.wan.pipeline import MEVWanPipeline
+from mev_wan.models.window import TimeWindow
 
 FLAT, SHORT, LONG = "flat prompt", "a tenth of the frames", "all the frames"
 STOCK_STEPS = 4
@@ -31,21 +33,26 @@ def forward(trial: Trial, rig: Rig) -> Contest:
 def binding(trial: Trial, rig: Rig) -> Contest:
     step, model = GuidedStep(trial, rig), our_model(trial, rig, event_preset=None)
     listed = inputs.padded_text(rig, inputs.PROMPT_TOKENS + int(step.timing[0].token_mask.sum()))
-    contenders = [Contender(FLAT, lambda: step.flat(model, listed)), Contender(OURS, lambda: step.timed(model))]
+    flat = Contender(FLAT, lambda: step.workload(model, model.prepare(listed), model.prepare(step.negative_prompt)))
+    contenders = [flat, Contender(OURS, lambda: step.timed(model))]
     return Contest(contenders, note="Captions bound through Wan's text attention, against one prompt that lists them.")
+
+
+def _windowed(step: GuidedStep, model: Any) -> Workload:
+    return step.timed(model, attention_kwargs={"window": TimeWindow.anchored(MAX_WINDOW, *step.timing)})
 
 
 def long_step(trial: Trial, rig: Rig) -> Contest:
     step = GuidedStep(trial, rig)
     note = f"Ours has events and a window of {MAX_WINDOW} latent frames. Stock is dense, and has no events."
-    return Contest(model_contenders(trial, rig, step.windowed, step.stock), note=note)
+    return Contest(model_contenders(trial, rig, partial(_windowed, step), step.stock), note=note)
 
 
 def growth(trial: Trial, rig: Rig) -> Contest:
     model = our_model(trial, rig)
 
     def contender(name: str, frames: int) -> Contender:
-        return Contender(name, lambda: GuidedStep(trial.but(frames=frames), rig).windowed(model)._replace(holds=()))
+        return Contender(name, lambda: _windowed(GuidedStep(trial.but(frames=frames), rig), model)._replace(holds=()))
 
     contenders = [contender(SHORT, trial.frames // 40 * 4 + 1), contender(LONG, trial.frames)]
     return Contest(contenders, note="Both are windowed. Memory leaves out the weights, which would hide its growth.")

@@ -16,7 +16,7 @@ TORCH, LAYERS, HELP = "import torch", "import mev_wan.nn", "mev-wan --help"
 def contest(trial: Trial, rig: Rig) -> Contest:
     imports = [Contender(code, partial(_process, sys.executable, "-c", code)) for code in (TORCH, LAYERS)]
     note = "Each time is a whole process's, Python's own start and exit included."
-    return Contest([*imports, Contender(HELP, _help)], note=note, in_process=False)
+    return Contest([*imports, Contender(HELP, _help)], note=note)
 
 
 def _help() -> Workload:

@@ -7,6 +7,7 @@ import gc
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -104,13 +105,11 @@ def compare_with_stock(model: ModelFolder, device: torch.device, dtype: torch.dt
 
 def _stock_text(loader: PartLoader, prompts: list[str]) -> tuple[Tensor, Tensor]:
     pipe = loader.load(WanPipeline, "tokenizer", "text_encoder")
-    options = {
-        "do_classifier_free_guidance": False,
-        "max_sequence_length": loader.model.info.sampling.max_sequence_length,
-    }
-    text = pipe.encode_prompt(prompts, **options)[0]
+    length = loader.model.info.sampling.max_sequence_length
+    encode = partial(pipe.encode_prompt, prompts, do_classifier_free_guidance=False, max_sequence_length=length)
+    text = encode()[0]
     with pipe.text_encoder.encoder.embed_tokens.register_forward_hook(lambda _, __, rows: nudged(rows)):
-        return text, pipe.encode_prompt(prompts, **options)[0]
+        return text, encode()[0]
 
 
 def _check_text(loader: PartLoader, prompts: list[str], stock: Tensor, stock_again: Tensor) -> Iterator[StockCheck]:
@@ -162,20 +161,20 @@ def _check_vae(loader: PartLoader) -> Iterator[StockCheck]:
     frames = (127 + 70 * np.sin((x + time) / 5 + colour) * np.cos(y / 7)).astype(np.uint8)[None]
 
     pixels = stock.video_processor.preprocess_video(frames / 255).float()
-    given = 1, vae.config.z_dim, height, width, torch.float32, loader.device
+    layout = 1, vae.config.z_dim, height, width, torch.float32, loader.device
     latents, latents_again = (
-        stock.prepare_latents(video, *given, timestep=stock.scheduler.timesteps) for video in (pixels, nudged(pixels))
+        stock.prepare_latents(video, *layout, timestep=stock.scheduler.timesteps) for video in (pixels, nudged(pixels))
     )
     yield judge("VAE's normalised latents", encode_frames(vae, frames), latents, latents_again)
 
     mode = vae.encode(pixels.to(loader.device)).latent_dist.mode()
-    whole, whole_again = (
+    expected, expected_again = (
         torch.from_numpy(stock.video_processor.postprocess_video(vae.decode(z).sample) * 255).round()
         for z in (mode, nudged(mode))
     )
     pieces = torch.from_numpy(to_frames(torch.cat(list(WanDecoder(vae, dtype=vae.dtype).pieces(latents)), 2)))
-    yield judge("decoding in pieces", pieces, whole, whole_again, PIXEL_FLOOR)
+    yield judge("decoding in pieces", pieces, expected, expected_again, PIXEL_FLOOR)
     if decoding_dtype(vae, latents) != vae.dtype:
-        allowed = 255 * 10 ** (-LEAST_PSNR / 20) / float(whole.square().mean().sqrt())  # that PSNR, as a distance
+        allowed = 255 * 10 ** (-LEAST_PSNR / 20) / float(expected.square().mean().sqrt())  # that PSNR, as a distance
         rounded = torch.from_numpy(decode_latents(vae, latents))
-        yield StockCheck("decoding in float16", _distance(rounded, whole), None, allowed)
+        yield StockCheck("decoding in float16", _distance(rounded, expected), None, allowed)

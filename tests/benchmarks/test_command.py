@@ -7,8 +7,8 @@ import pytest
 from benchmarks import runner
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
+from benchmarks.results import BenchResults
 from benchmarks.suites import EVENTS, FRAMES, select
-from mev_wan.diagnostics.bench.results import BenchResults
 from mev_wan.files.stored import read_stored
 
 APPROXIMATE = ("binding", "window", "long_step", "growth", "fast")  # their contenders compute different things

@@ -5,7 +5,8 @@ import pytest
 
 import benchmarks
 from benchmarks.report import markdown
-from mev_wan.diagnostics.bench.results import BenchResults, Machine, Measurement, Timing, Trial
+from benchmarks.results import BenchResults
+from mev_wan.diagnostics.bench.results import Machine, Measurement, Timing, Trial
 from mev_wan.files.stored import read_stored
 from tests.stored.test_v1 import V1
 

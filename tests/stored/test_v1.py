@@ -26,7 +26,7 @@ CHECKPOINT = "run/checkpoints/step-000002"
 # For each module that declares formats, a file of each.
 FIXTURES = {
     "benchmarks/studies/ablations.py": ["ablation-score.json"],
-    "mev_wan/diagnostics/bench/results.py": ["benchmark.json"],
+    "benchmarks/results.py": ["benchmark.json"],
     "mev_wan/diagnostics/bench/tune.py": ["tiles.json"],
     "mev_wan/annotation/curating/report.py": ["curation/curated.report.json"],
     "mev_wan/annotation/scoring/run.py": ["curation/scored.retrieval.json"],
@@ -88,7 +88,7 @@ def test_every_format_has_a_fixture():
 @pytest.mark.parametrize(
     ("schema", "file"),
     [
-        ("mev_wan.diagnostics.bench.results:BenchResults", "benchmark.json"),
+        ("benchmarks.results:BenchResults", "benchmark.json"),
         ("mev_wan.annotation.curating.report:Report", "curation/curated.report.json"),
         ("mev_wan.annotation.scoring.run:Retrieval", "curation/scored.retrieval.json"),
         ("mev_wan.annotation.stage:SavedResult", "curation/stage-result.json"),

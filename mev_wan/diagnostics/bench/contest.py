@@ -1,9 +1,8 @@
-"""What a case hands to the timer: contenders that do the same work, and a reference for their results."""
+"""What a case passes to the timer: contenders that do the same work, and a reference for their results."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -38,12 +37,10 @@ class Contender(NamedTuple):
     reference: Callable[[], Outputs] | None = None  # for one that computes something else than the others
 
 
-@dataclass(frozen=True)
-class Contest:
+class Contest(NamedTuple):
     contenders: Sequence[Contender]
     reference: Callable[[], Outputs] | str | None = None  # the right outputs, or the contender that gives them
     note: str = ""
-    in_process: bool = True  # false for workloads that start a process, whose memory is not measured
 
 
 def tensor_workload(
@@ -64,15 +61,12 @@ def tensor_workload(
 
 
 def restricted(workload: Workload, backend: str) -> Workload:
-    """The workload, with SDPA held to one of its back ends."""
+    """The workload, with SDPA restricted to one of its back ends. Its lengthy warnings on refusing are hidden."""
 
     @contextmanager
     def context() -> Iterator[None]:
         try:
-            with (
-                sdpa_kernel(SDPA_BACKENDS[backend.lower()]),
-                warnings.catch_warnings(action="ignore"),
-            ):  # refusals are wordy
+            with sdpa_kernel(SDPA_BACKENDS[backend.lower()]), warnings.catch_warnings(action="ignore"):
                 yield
         except RuntimeError as error:
             if str(error).startswith(("No available kernel", "No viable backend")):

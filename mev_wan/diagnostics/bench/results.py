@@ -1,8 +1,6 @@
-"""What to measure, what was measured, and the results file. Reading one needs no torch."""
+"""What to measure, and what was measured. These need no torch."""
 
 import statistics
-from datetime import datetime
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -78,12 +76,7 @@ class Measurement(BaseModel):
     timings: list[Timing] = []
     note: str = ""
     reason: str = ""  # why there are no timings
-    wall_seconds: float = 0
-
-    def fastest(self, name: str) -> Timing | None:
-        """Among the contenders with this name that ran and were right."""
-        entries = [timing for timing in self.timings if timing.name == name and timing.seconds and not timing.wrong]
-        return min(entries, key=lambda timing: timing.median, default=None)
+    wall_seconds: float = 0  # set by the suite, for its time budget
 
 
 class Machine(BaseModel):
@@ -100,15 +93,3 @@ class Machine(BaseModel):
     @property
     def software(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
-
-
-class BenchResults(BaseModel):
-    format_version: Literal[1] = 1
-    started: datetime
-    suite: str
-    dtype: str
-    machine: Machine
-    minutes: float  # the budget; 0 for none
-    measurements: list[Measurement] = []
-    cut: list[Trial] = []  # for lack of time
-    finished: bool = False

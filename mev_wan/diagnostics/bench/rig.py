@@ -33,9 +33,6 @@ class Widths:
         return self.heads * self.head_dim
 
 
-TINY = Widths(heads=2, head_dim=16, ffn=48, text=24, text_ffn=32, text_heads=1, vae=4)
-
-
 @dataclass(frozen=True)
 class Rig:
     device: torch.device

@@ -1,8 +1,8 @@
 """Wan's transformer on random weights, against stock's: a guided denoising step, and a LoRA training step."""
 
 import copy
-import functools
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,23 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import (
-    OURS,
-    OURS_COMPILED,
-    STOCK,
-    STOCK_COMPILED,
-    Contender,
-    Contest,
-    Outputs,
-    Workload,
-)
+from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
-from mev_wan.models.sampling import MAX_WINDOW
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-from mev_wan.models.window import TimeWindow
 from mev_wan.training.flow import sample_flow
 
 TIMESTEP = 700.0
@@ -36,25 +25,19 @@ SHIFT = 3.0  # Wan 1.3B's
 
 
 def model_contenders(
-    trial: Trial,
-    rig: Rig,
-    ours: Callable[[MEVWanTransformer3DModel], Workload],
-    stock: Callable[[WanTransformer3DModel], Workload],
+    trial: Trial, rig: Rig, ours: Callable[[Any], Workload], stock: Callable[[Any], Workload]
 ) -> list[Contender]:
     """Each side, eager and regionally compiled. Every contender has its own modules, over one copy of the weights."""
 
-    def build(is_ours: bool, compiled: bool) -> Workload:
-        model = our_model(trial, rig) if is_ours else stock_model(trial, rig)
-        workload = (ours if is_ours else stock)(model)
+    def build(side: str, compiled: bool) -> Workload:
+        model = our_model(trial, rig) if side == OURS else stock_model(trial, rig)
+        workload = (ours if side == OURS else stock)(model)
         if compiled:
             model.compile_repeated_blocks(fullgraph=True)
         return workload
 
-    sides = ((STOCK, False, False), (OURS, True, False), (STOCK_COMPILED, False, True), (OURS_COMPILED, True, True))
-    return [
-        Contender(name, functools.partial(build, is_ours, compiled), compiles=compiled)
-        for name, is_ours, compiled in sides
-    ]
+    eager = [Contender(side, partial(build, side, False)) for side in (STOCK, OURS)]
+    return eager + [Contender(f"{side} compiled", partial(build, side, True), compiles=True) for side in (STOCK, OURS)]
 
 
 def our_model(trial: Trial, rig: Rig, event_preset: str | None = "default") -> MEVWanTransformer3DModel:
@@ -62,10 +45,12 @@ def our_model(trial: Trial, rig: Rig, event_preset: str | None = "default") -> M
 
 
 def stock_model(trial: Trial, rig: Rig) -> WanTransformer3DModel:
-    return _sharing_weights(_random_wan(rig, trial.layers))
+    """New modules and parameters on shared storage, so that one contender's LoRA or compilation reaches no other."""
+    model = _random_wan(rig, trial.layers)
+    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()})
 
 
-@functools.lru_cache(maxsize=1)
+@lru_cache(maxsize=1)
 def _random_wan(rig: Rig, layers: int) -> WanTransformer3DModel:
     """In the dtypes that `from_pretrained` gives."""
     widths = rig.widths
@@ -83,11 +68,6 @@ def _random_wan(rig: Rig, layers: int) -> WanTransformer3DModel:
     return model.eval()
 
 
-def _sharing_weights(model: WanTransformer3DModel) -> WanTransformer3DModel:
-    """New modules and parameters on the same storage, so that one's LoRA or compilation reaches no other."""
-    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.detach()) for weight in model.parameters()})
-
-
 class GuidedStep:
     """Guidance's two passes, on inputs that all contenders share."""
 
@@ -97,19 +77,13 @@ class GuidedStep:
         self.timing = inputs.event_condition(trial, rig, rig.widths.text), inputs.frame_times(trial, rig)
 
     def stock(self, model: Any) -> Workload:
-        return self._workload(model, self.prompt, self.negative_prompt)
-
-    def flat(self, model: Any, prompt: Tensor) -> Workload:
-        return self._workload(model, model.prepare(prompt), model.prepare(self.negative_prompt))
+        return self.workload(model, self.prompt, self.negative_prompt)
 
     def timed(self, model: Any, **options: Any) -> Workload:
         texts = model.prepare(self.prompt, *self.timing), model.prepare(self.negative_prompt)
-        return self._workload(model, *texts, **options)
+        return self.workload(model, *texts, **options)
 
-    def windowed(self, model: Any) -> Workload:
-        return self.timed(model, attention_kwargs={"window": TimeWindow.anchored(MAX_WINDOW, *self.timing)})
-
-    def _workload(self, model: Any, conditional: object, unconditional: object, **options: Any) -> Workload:
+    def workload(self, model: Any, conditional: object, unconditional: object, **options: Any) -> Workload:
         @torch.no_grad()
         def run() -> Outputs:
             model(self.latents, self.timestep, conditional, **options)
@@ -155,7 +129,7 @@ def lora_step(trial: Trial, rig: Rig) -> Contest:
 
         add_adapter(model, design)
         module = EventFlowMatching(model, shift=SHIFT, drop_conditions=0)  # a dropped sample would be quicker
-        return workload(model, functools.partial(module.loss, EventBatch(latents, text, events, times)))
+        return workload(model, partial(module.loss, EventBatch(latents, text, events, times)))
 
     def stock(model: Any) -> Workload:
         lora = LoraConfig(r=design.lora_rank, lora_alpha=design.lora_alpha, target_modules=list(LORA_TARGETS))

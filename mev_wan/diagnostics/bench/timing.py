@@ -28,18 +28,15 @@ def run_trial(
     make_contest: Callable[[Trial, Rig], Contest], trial: Trial, rig: Rig, deadline: float = math.inf
 ) -> Measurement:
     """Set a contest up on seeded inputs and measure it. A failure is recorded in the result, not raised."""
-    start = time.monotonic()
     try:
         if trial.compiled:
             torch.compiler.reset()  # or a second size would get slower kernels, for dynamic shapes
         torch.cuda.empty_cache()
         with torch.random.fork_rng([rig.device] if rig.on_gpu else []):
             torch.manual_seed(0)
-            measurement = measure(make_contest(trial, rig), trial, rig, deadline)
+            return measure(make_contest(trial, rig), trial, rig, deadline)
     except Exception as error:  # even the inputs may not fit, and the next trial's may
-        measurement = Measurement(trial=trial, reason=explain(error))
-    measurement.wall_seconds = time.monotonic() - start
-    return measurement
+        return Measurement(trial=trial, reason=explain(error))
 
 
 def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf) -> Measurement:
@@ -54,21 +51,24 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
             if time.monotonic() > deadline:
                 raise UnavailableError("the time budget ran out")
             workload = contender.build()
-            outputs, timing.peak_bytes = _warm_up(workload, trial.warmups, rig, contest.in_process)
+            with workload.context():
+                for _ in range(trial.warmups - 1):
+                    workload.run()
+                outputs, timing.peak_bytes = run_watching_memory(workload, rig)
             if contest.reference == contender.name:
                 expected = outputs
             elif contender.reference:
                 timing.error = relative_error(outputs, contender.reference())
             elif expected is not None:
                 timing.error = relative_error(outputs, expected)
-            entrants.append(_Entrant(workload, timing, rig, contest.in_process))
+            entrants.append(_Entrant(workload, timing, rig))
 
     for turn in track(range(trial.repeats), "Timing", leave=False):
         if turn and time.monotonic() > deadline:
             break
         for entrant in reversed(entrants) if turn % 2 else entrants:
             entrant.take_turn()
-    if rig.on_gpu and contest.in_process:  # last, because the profiler slows the host
+    if rig.on_gpu:  # last, because the profiler slows the host
         for entrant in entrants:
             entrant.time_kernels()
     return Measurement(trial=trial, timings=timings, note=contest.note)
@@ -89,9 +89,9 @@ def explain(error: Exception) -> str:
 
 
 class _Entrant:
-    def __init__(self, workload: Workload, timing: Timing, rig: Rig, in_process: bool) -> None:
-        self.workload, self.timing, self.rig, self.in_process = workload, timing, rig, in_process
-        self.calls = 1
+    def __init__(self, workload: Workload, timing: Timing, rig: Rig) -> None:
+        self.workload, self.timing, self.rig = workload, timing, rig
+        self.calls = 1  # in each sample
 
     def take_turn(self) -> None:
         if self.timing.reason:
@@ -102,23 +102,19 @@ class _Entrant:
                 self.calls = math.ceil(SHORTEST_SAMPLE / wall)
                 wall, processor = self._sample()
             self.timing.seconds.append(wall / self.workload.steps)
-            if self.in_process and not self.rig.on_gpu:
+            if not self.rig.on_gpu:
                 self.timing.device_seconds.append(processor / self.workload.steps)
 
     def time_kernels(self) -> None:
         """Add up the GPU's kernels and copies, which leaves out the time that it spent waiting for the host."""
         if not self.timing.seconds or self.timing.median * self.workload.steps > LONGEST_PROFILE:
             return
-        options = {"use_cpu": False, "use_device": "cuda", "use_kineto": True}
         # Where the driver allows no profiling, the wall time still stands.
         with suppress(AssertionError, RuntimeError), self.workload.context():
-            with _quiet_profile(**options) as profiler:
+            with _quiet_profile(use_cpu=False, use_device="cuda", use_kineto=True) as profiler:
                 self._sample()
-            events = profiler.kineto_results.events()
-            work = [
-                e.duration_ns() for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()
-            ]
-            if work:
+            on_gpu = [event for event in profiler.kineto_results.events() if event.device_type() == DeviceType.CUDA]
+            if work := [event.duration_ns() for event in on_gpu if not event.is_user_annotation()]:
                 self.timing.device_seconds.append(sum(work) / 1e9 / self.calls / self.workload.steps)
 
     def _sample(self) -> tuple[float, float]:
@@ -129,13 +125,6 @@ class _Entrant:
             self.workload.run()
         self.rig.synchronize()
         return (time.perf_counter() - wall) / self.calls, (time.process_time() - processor) / self.calls
-
-
-def _warm_up(workload: Workload, runs: int, rig: Rig, watch_memory: bool) -> tuple[Outputs, int | None]:
-    with workload.context():
-        for _ in range(runs - 1):
-            workload.run()
-        return run_watching_memory(workload, rig) if watch_memory else (workload.run(), None)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from mev_wan.diagnostics.bench.rig import TINY, Rig
+from benchmarks.runner import TINY
+from mev_wan.diagnostics.bench.rig import Rig
 
 
 @pytest.fixture
