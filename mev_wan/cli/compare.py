@@ -3,14 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_method_options, methods_from, show_list
-
-if TYPE_CHECKING:
-    from mev_wan.evaluation.methods import Method
-    from mev_wan.evaluation.statistics.comparison import Comparison
-    from mev_wan.evaluation.statistics.intervals import Bootstrap
+from mev_wan.evaluation.methods import Method
+from mev_wan.evaluation.protocol.scoring import label
+from mev_wan.evaluation.report import PAGE, write_report
+from mev_wan.evaluation.report.verdict import verdict
+from mev_wan.evaluation.statistics.comparison import Comparison
+from mev_wan.evaluation.statistics.intervals import Bootstrap
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,17 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.statistics.intervals import Bootstrap
-
     bootstrap, methods = Bootstrap(arguments.seed), methods_from(arguments)
     return report(methods, arguments.out, arguments.title, bootstrap)
 
 
-def report(methods: Sequence["Method"], out: Path, title: str, bootstrap: "Bootstrap | None" = None) -> int:
+def report(methods: Sequence[Method], out: Path, title: str, bootstrap: Bootstrap | None = None) -> int:
     """Write the report, print its figures and what they leave out, and return the exit status."""
-    from mev_wan.evaluation.report import PAGE, write_report
-    from mev_wan.evaluation.report.verdict import verdict
-
     comparison, sources = write_report(out, methods, title, bootstrap=bootstrap)
     _show(comparison)
     page = out / PAGE
@@ -46,9 +41,7 @@ def report(methods: Sequence["Method"], out: Path, title: str, bootstrap: "Boots
     return 1 if missing else 0
 
 
-def _show(comparison: "Comparison") -> None:
-    from mev_wan.evaluation.protocol.scoring import label
-
+def _show(comparison: Comparison) -> None:
     blocks = [(f"{name}: {own.judged:,} videos", own.scores, "") for name, own in comparison.methods.items()]
     for one in comparison.differences:
         left_out = [f"; left out {len(keys):,} that only {name} has" for name, keys in one.left_out.items() if keys]

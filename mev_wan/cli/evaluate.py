@@ -2,17 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.score import show_summary
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
-
-if TYPE_CHECKING:
-    from mev_wan.evaluation.protocol.videos import Unmatched
-    from mev_wan.vlm import VisionLanguageModel
+from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
+from mev_wan.evaluation.protocol.records import read_records
+from mev_wan.evaluation.protocol.videos import UNMATCHED, Unmatched, match_videos
+from mev_wan.evaluation.results.summary import summarise
+from mev_wan.files.stored import write_stored
+from mev_wan.toy.pixel_judge import PixelJudge
+from mev_wan.vlm import VisionLanguageModel
 
 JUDGES = f"pixel (for the toy world), {SPECS}"
 
@@ -28,12 +30,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
-    from mev_wan.evaluation.protocol.records import read_records
-    from mev_wan.evaluation.protocol.videos import UNMATCHED, match_videos
-    from mev_wan.evaluation.results.summary import summarise
-    from mev_wan.files.stored import write_stored
-
     limits = ask_options(arguments)
     matches, unmatched = match_videos(arguments.videos, read_records(arguments.records), required=True)
     prompts = read_prompts([match.record for match in matches], arguments)
@@ -52,14 +48,12 @@ def run(arguments: Namespace) -> int:
     return show_summary(summarise(results), arguments.out)
 
 
-def show_unmatched(unmatched: "Unmatched", listing: Path | None) -> None:
+def show_unmatched(unmatched: Unmatched, listing: Path | None) -> None:
     show_list("Videos with no record", unmatched.videos_with_no_record, listing)
     show_list("Records with no video", unmatched.records_with_no_video, listing)
 
 
-def judge_from(arguments: Namespace) -> "VisionLanguageModel":
-    from mev_wan.toy.pixel_judge import PixelJudge
-
+def judge_from(arguments: Namespace) -> VisionLanguageModel:
     if arguments.vlm.strip().lower() == PixelJudge.name:
         return PixelJudge()
     if ":" not in arguments.vlm:

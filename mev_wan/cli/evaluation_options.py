@@ -4,15 +4,14 @@ import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.options import add_time_unit_option
 from mev_wan.errors import InputError, located
-
-if TYPE_CHECKING:
-    from mev_wan.evaluation.methods import Method
-    from mev_wan.evaluation.protocol.prompts import Asked, Prompt
-    from mev_wan.evaluation.protocol.records import Record
+from mev_wan.evaluation.methods import Method, named_sources, read_methods
+from mev_wan.evaluation.protocol.prompts import Asked, Prompt, place_events, read_durations
+from mev_wan.evaluation.protocol.records import Record, read_records
+from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
+from mev_wan.evaluation.results.read import check_judged_videos, read_results
 
 SHOWN = 10
 
@@ -33,9 +32,7 @@ def add_prompt_options(parser: ArgumentParser, required: bool = True) -> None:
     add_time_unit_option(parser)
 
 
-def read_prompts(records: Sequence["Record"], arguments: Namespace) -> list["Prompt"]:
-    from mev_wan.evaluation.protocol.prompts import place_events, read_durations
-
+def read_prompts(records: Sequence[Record], arguments: Namespace) -> list[Prompt]:
     if arguments.equal_shares:
         return place_events(records, None)
     takes, skipped = read_durations(arguments.annotations, arguments.time_unit)
@@ -49,9 +46,7 @@ def _add_record_options(parser: ArgumentParser, purpose: str) -> None:
     add_prompt_options(parser, required=False)
 
 
-def _records_from(arguments: Namespace) -> list["Record"]:
-    from mev_wan.evaluation.protocol.records import read_records
-
+def _records_from(arguments: Namespace) -> list[Record]:
     if bool(arguments.records) != bool(arguments.annotations or arguments.equal_shares):
         raise InputError("--records goes with one of --annotations and --equal-shares")
     return read_records(arguments.records) if arguments.records else []
@@ -62,9 +57,7 @@ def add_method_options(parser: ArgumentParser) -> None:
     _add_record_options(parser, "for the captions, which the official evaluator's results lack")
 
 
-def methods_from(arguments: Namespace) -> list["Method"]:
-    from mev_wan.evaluation.methods import named_sources, read_methods
-
+def methods_from(arguments: Namespace) -> list[Method]:
     records = _records_from(arguments)
     return read_methods(named_sources(arguments.methods), read_prompts(records, arguments) if records else ())
 
@@ -77,10 +70,7 @@ def add_video_options(parser: ArgumentParser) -> None:
     _add_record_options(parser, "prompt records, for the events")
 
 
-def videos_from(arguments: Namespace) -> dict[Path, "Asked"]:
-    from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
-    from mev_wan.evaluation.results.read import check_judged_videos, read_results
-
+def videos_from(arguments: Namespace) -> dict[Path, Asked]:
     results = read_results(arguments.results) if arguments.results else []
     check_judged_videos(results)
     known = {result.video.resolve(): result.asked for result in results if result.events}

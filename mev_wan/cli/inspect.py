@@ -5,13 +5,12 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.data import UNCAPTIONED, Skipped, Take, read_annotations
+from mev_wan.data.annotations.statistics import draw, measure, save
 from mev_wan.errors import InputError
-
-if TYPE_CHECKING:
-    from mev_wan.data import Skipped, Take
 
 SKIPS_SHOWN = 10
 PICTURES = (".png", ".svg", ".pdf")
@@ -28,12 +27,8 @@ def add_annotation_arguments(parser: ArgumentParser) -> None:
     add_time_unit_option(parser)
 
 
-def read_takes(
-    arguments: Namespace, uncaptioned: bool | Literal["marked"] = False
-) -> tuple[list["Take"], list["Skipped"]]:
+def read_takes(arguments: Namespace, uncaptioned: bool | Literal["marked"] = False) -> tuple[list[Take], list[Skipped]]:
     """Lists the first few entries that were left out on standard error."""
-    from mev_wan.data import read_annotations
-
     skipped: list[Skipped] = []
     takes = read_annotations(
         arguments.annotations, skipped.append, time_unit=arguments.time_unit, uncaptioned=uncaptioned
@@ -56,9 +51,6 @@ def run(arguments: Namespace) -> None:
     check_plot_name(arguments.plot)
     takes, skipped = read_takes(arguments, "marked")
 
-    from mev_wan.data import UNCAPTIONED
-    from mev_wan.data.annotations.statistics import measure
-
     found = measure(takes)
     captions = [event.caption for take in takes for event in take.timeline.events]
     if waiting := captions.count(UNCAPTIONED):
@@ -69,8 +61,6 @@ def run(arguments: Namespace) -> None:
     else:
         _print_tables(found.summary())
     if arguments.plot:
-        from mev_wan.data.annotations.statistics import draw, save
-
         save(draw(found, arguments.annotations.absolute().name), arguments.plot)
 
 

@@ -2,14 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_video_options, show_list, videos_from
 from mev_wan.cli.options import add_device_option
 from mev_wan.errors import InputError
-
-if TYPE_CHECKING:
-    from mev_wan.evaluation.quality.measurements import Measurements
+from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
+from mev_wan.evaluation.playback import MAX_FPS
+from mev_wan.evaluation.quality.measurements import QUALITY, Measurements, measure_videos
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,10 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
-    from mev_wan.evaluation.playback import MAX_FPS
-    from mev_wan.evaluation.quality.measurements import QUALITY, measure_videos
-
     file = arguments.out / QUALITY
     for path in (file, file.with_suffix(".csv")):
         if path.exists() and not arguments.overwrite:
@@ -39,7 +34,7 @@ def run(arguments: Namespace) -> int:
     return save_and_show(measure_videos(videos, encoder, arguments.out, arguments.fps), file)
 
 
-def save_and_show(measured: "Measurements", file: Path) -> int:
+def save_and_show(measured: Measurements, file: Path) -> int:
     """Returns the exit status."""
     if not measured.videos:
         raise InputError(f"no video can be measured. The first: {measured.failed[0]}")

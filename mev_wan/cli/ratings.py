@@ -5,6 +5,13 @@ from pathlib import Path
 
 from mev_wan.cli.evaluation_options import add_method_options, add_subcommands, methods_from
 from mev_wan.errors import InputError
+from mev_wan.evaluation.methods import named_sources, read_methods
+from mev_wan.evaluation.protocol.scoring import label
+from mev_wan.evaluation.ratings.agreement import agreement, judge_answers
+from mev_wan.evaluation.ratings.questions import Key
+from mev_wan.evaluation.ratings.sheet import SHEET, read_filled, write_sheet
+from mev_wan.evaluation.statistics.intervals import Bootstrap
+from mev_wan.files.stored import read_stored, write_stored
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,8 +33,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _sheet(arguments: Namespace) -> None:
     """Write the judge's questions for shuffled, nameless videos."""
-    from mev_wan.evaluation.ratings.sheet import SHEET, write_sheet
-
     methods, key_file = methods_from(arguments), arguments.key or Path(f"{arguments.out.resolve()}.key.json")
     key = write_sheet(methods, arguments.out, key_file, arguments.prompts, arguments.seed)
     total = len({result.prompt_key for method in methods for result in method.results})
@@ -38,14 +43,6 @@ def _sheet(arguments: Namespace) -> None:
 
 def _agree(arguments: Namespace) -> None:
     """Read filled sheets, and give kappa and rank correlation."""
-    from mev_wan.evaluation.methods import named_sources, read_methods
-    from mev_wan.evaluation.protocol.scoring import label
-    from mev_wan.evaluation.ratings.agreement import agreement, judge_answers
-    from mev_wan.evaluation.ratings.questions import Key
-    from mev_wan.evaluation.ratings.sheet import read_filled
-    from mev_wan.evaluation.statistics.intervals import Bootstrap
-    from mev_wan.files.stored import read_stored, write_stored
-
     if arguments.out and arguments.out.exists():
         raise InputError(f"{arguments.out}: it exists; choose another --out")
     key = read_stored(arguments.key, Key)

@@ -3,25 +3,28 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mev_wan.cli.evaluation_options import add_prompt_options, add_subcommands, read_prompts, show_list
 from mev_wan.cli.generate import showing_progress
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
 from mev_wan.cli.options import add_options, given_options
+from mev_wan.data.splits import Splits, content_of
 from mev_wan.errors import InputError
-
-if TYPE_CHECKING:
-    from mev_wan.evaluation.protocol.prompts import Prompt
-    from mev_wan.evaluation.protocol.records import Record
-    from mev_wan.generation.plan import VideoJob
+from mev_wan.evaluation.protocol.draws import draw_records
+from mev_wan.evaluation.protocol.longlive import collect_videos, export_prompts, read_config
+from mev_wan.evaluation.protocol.prompts import Prompt, with_seeds
+from mev_wan.evaluation.protocol.records import Record, read_records, records_text, write_records
+from mev_wan.evaluation.protocol.videos import plan_videos
+from mev_wan.files.stored import read_stored
+from mev_wan.generation.generate import run_jobs
+from mev_wan.generation.options import SHARED, generation_options
+from mev_wan.generation.plan import VideoJob
+from mev_wan.generation.record import SEEN_IN_TRAINING
 
 MAX_DRAWS = 1_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from mev_wan.generation.options import SHARED
-
     draw, generate, export, collect = add_subcommands(
         parser, draw=_draw, generate=_generate, export=_export, collect=_collect
     )
@@ -52,11 +55,7 @@ def add_draw_options(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first draw's; each next one adds 1 (default: 0)")
 
 
-def drawn_records(arguments: Namespace) -> list["Record"]:
-    from mev_wan.data.splits import Splits, content_of
-    from mev_wan.evaluation.protocol.draws import draw_records
-    from mev_wan.files.stored import read_stored
-
+def drawn_records(arguments: Namespace) -> list[Record]:
     if not 1 <= arguments.draws <= MAX_DRAWS:
         raise InputError(f"--draws must be between 1 and {MAX_DRAWS:,}, not {arguments.draws}")
     splits, annotated = read_stored(arguments.split, Splits), read_takes(arguments)[0]
@@ -71,17 +70,13 @@ def drawn_records(arguments: Namespace) -> list["Record"]:
     return records
 
 
-def show_seen(jobs: Sequence["VideoJob"]) -> None:
-    from mev_wan.generation.record import SEEN_IN_TRAINING
-
+def show_seen(jobs: Sequence[VideoJob]) -> None:
     seen = sorted({job.place for job in jobs if SEEN_IN_TRAINING in job.extra})
     show_list("Prompts from videos that the adapter was trained on", seen, "the .json beside each video")
 
 
 def _draw(arguments: Namespace) -> None:
     """Draw prompts from the test split."""
-    from mev_wan.evaluation.protocol.records import records_text, write_records
-
     records = drawn_records(arguments)
     unhashed = [record.model_copy(update={"source_hashes": []}) for record in records]
     same = records_text(unhashed).encode(), records_text(records).encode()
@@ -93,10 +88,6 @@ def _draw(arguments: Namespace) -> None:
 
 def _generate(arguments: Namespace) -> None:
     """Make each record's videos under their official names. Those already made are kept."""
-    from mev_wan.evaluation.protocol.videos import plan_videos
-    from mev_wan.generation.generate import run_jobs
-    from mev_wan.generation.options import SHARED, generation_options
-
     options = generation_options(given_options(arguments, SHARED) | {"distributed": True})
     jobs = plan_videos(_seeded_prompts(arguments), arguments.out, options)
     show_seen(jobs)
@@ -106,8 +97,6 @@ def _generate(arguments: Namespace) -> None:
 
 def _export(arguments: Namespace) -> None:
     """Write the prompts as LongLive's JSON Lines, with a config for each run."""
-    from mev_wan.evaluation.protocol.longlive import export_prompts, read_config
-
     config = read_config(arguments.config) if arguments.config else None
     prompts = _seeded_prompts(arguments)
     runs = export_prompts(prompts, arguments.out, arguments.num_frames, config).runs
@@ -116,16 +105,11 @@ def _export(arguments: Namespace) -> None:
 
 def _collect(arguments: Namespace) -> int:
     """Copy LongLive's videos under their official names."""
-    from mev_wan.evaluation.protocol.longlive import collect_videos
-
     videos, absent = collect_videos(arguments.export, arguments.out)
     print(f"{arguments.out}: {len(videos):,} videos")
     show_list("Prompts for which LongLive made no video", absent)
     return 1 if absent else 0
 
 
-def _seeded_prompts(arguments: Namespace) -> list[tuple["Prompt", int]]:
-    from mev_wan.evaluation.protocol.prompts import with_seeds
-    from mev_wan.evaluation.protocol.records import read_records
-
+def _seeded_prompts(arguments: Namespace) -> list[tuple[Prompt, int]]:
     return with_seeds(read_prompts(read_records(arguments.records), arguments), arguments.seeds)

@@ -7,6 +7,10 @@ from typing import Any
 
 from mev_wan.cli.evaluation_options import SHOWN, show_list
 from mev_wan.errors import InputError
+from mev_wan.evaluation.protocol.scoring import METRICS
+from mev_wan.evaluation.results.read import check_judged_videos, read_results
+from mev_wan.evaluation.results.schema import RAW
+from mev_wan.evaluation.results.summary import SUMMARY, write_summary
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,10 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.results.read import check_judged_videos, read_results
-    from mev_wan.evaluation.results.schema import RAW
-    from mev_wan.evaluation.results.summary import write_summary
-
     results = read_results(arguments.results)
     check_judged_videos(results)
     raw = (arguments.out / RAW).resolve()
@@ -29,9 +29,6 @@ def run(arguments: Namespace) -> int:
 
 def show_summary(summary: Mapping[str, Any], out: Path) -> int:
     """Returns the exit status."""
-    from mev_wan.evaluation.protocol.scoring import METRICS
-    from mev_wan.evaluation.results.summary import SUMMARY
-
     groups = {f"seed {seed}": means for seed, means in summary["by_seed"].items()}
     print(f"{'':<12}{'videos':>8}", *(f"{name.upper():>7}" for name in METRICS))
     for title, means in ((groups if 1 < len(groups) <= SHOWN else {}) | {"overall": summary["overall"]}).items():

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mev_wan.cli.evaluation_options import add_subcommands, add_video_options, show_list, videos_from
 from mev_wan.cli.quality import save_and_show
+from mev_wan.evaluation.quality.measurements import VBENCH
+from mev_wan.evaluation.quality.vbench import LAYOUT, command, lay_out, read_back
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,8 +18,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _layout(arguments: Namespace) -> int:
     """Write each video and each event as a clip, and print VBench's command."""
-    from mev_wan.evaluation.quality.vbench import LAYOUT, command, lay_out
-
     layout = lay_out(videos_from(arguments), arguments.out)
     print(f"Wrote {len(layout.settings['clips']):,} clips. In VBench's own environment, with a CUDA GPU, run:")
     print(f"  {command(layout, arguments.out)}")
@@ -28,7 +28,4 @@ def _layout(arguments: Namespace) -> int:
 
 def _read(arguments: Namespace) -> int:
     """Turn VBench's results into vbench.json and vbench.csv, by video and event."""
-    from mev_wan.evaluation.quality.measurements import VBENCH
-    from mev_wan.evaluation.quality.vbench import read_back
-
     return save_and_show(read_back(arguments.folder), arguments.folder / VBENCH)

@@ -1,10 +1,10 @@
 """The options of every command that asks a vision-language model."""
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mev_wan.vlm import VisionLanguageModel
+from mev_wan.vlm import VisionLanguageModel, open_model
+from mev_wan.vlm.runner import check_limits
 
 SPECS = "gemini:NAME, openai:NAME or local:REPO_OR_DIR"
 
@@ -22,10 +22,8 @@ def add_vlm_options(parser: ArgumentParser, flag: str, required: bool = True, he
     group.add_argument("--dry-run", action="store_true", help="count the calls, and make none")
 
 
-def model_from(arguments: Namespace) -> "VisionLanguageModel":
+def model_from(arguments: Namespace) -> VisionLanguageModel:
     """Loads nothing. Unless this is a dry run, a missing key or extra is refused now."""
-    from mev_wan.vlm import open_model
-
     model = open_model(
         arguments.vlm,
         base_url=arguments.base_url,
@@ -40,8 +38,6 @@ def model_from(arguments: Namespace) -> "VisionLanguageModel":
 
 def ask_options(arguments: Namespace) -> dict[str, Any]:
     """The keywords for `ask_all`, checked."""
-    from mev_wan.vlm.runner import check_limits
-
     options = {name: getattr(arguments, name) for name in ("concurrency", "per_minute", "retries")}
     check_limits(**options)
     return options

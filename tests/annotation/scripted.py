@@ -11,7 +11,7 @@ class Scripted(VisionLanguageModel):
 
     def __init__(self, monkeypatch, script):
         self.script, self.asked = script, []
-        monkeypatch.setattr("mev_wan.vlm.open_model", lambda *_, **__: self)
+        monkeypatch.setattr("mev_wan.cli.vlm_options.open_model", lambda *_, **__: self)
 
     def ask(self, question):
         self.asked.append(question)

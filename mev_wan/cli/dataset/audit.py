@@ -3,8 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.audit.run import PAGE, SHEET, audit
+from mev_wan.annotation.audit.search import THRESHOLD, audit_encoder
+from mev_wan.annotation.stage import own_device, read_input
 from mev_wan.cli.inspect import add_annotation_arguments
 from mev_wan.cli.options import add_device_option
+from mev_wan.data import Footage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,11 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.audit.run import PAGE, SHEET, audit
-    from mev_wan.annotation.audit.search import THRESHOLD, audit_encoder
-    from mev_wan.annotation.stage import own_device, read_input
-    from mev_wan.data import Footage
-
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
     encoder = audit_encoder(arguments.encoder, own_device(arguments.device))
     threshold = THRESHOLD if arguments.threshold is None else arguments.threshold

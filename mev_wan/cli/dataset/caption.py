@@ -3,9 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.captioning.run import Captioner
+from mev_wan.annotation.stage import own_device, read_input
 from mev_wan.cli.inspect import add_annotation_arguments
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import add_vlm_options, ask_options, model_from
+from mev_wan.data import Footage
 from mev_wan.errors import InputError
 
 
@@ -19,10 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.captioning.run import Captioner
-    from mev_wan.annotation.stage import own_device, read_input
-    from mev_wan.data import Footage
-
     out, limits = arguments.out, ask_options(arguments)
     sheet = arguments.sheet or out.parent / f"{out.stem}.review.csv"
     if sheet.resolve() == out.resolve() or sheet.suffix.lower() != ".csv" or sheet.is_dir():

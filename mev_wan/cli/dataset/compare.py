@@ -5,8 +5,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.segmenting.compare import draw, line_up, score
+from mev_wan.annotation.stage import read_input
 from mev_wan.cli.inspect import check_plot_name, print_table
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.data.annotations.statistics import save
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,9 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     check_plot_name(arguments.plot)
 
-    from mev_wan.annotation.segmenting.compare import draw, line_up, score
-    from mev_wan.annotation.stage import read_input
-
     reference = read_input(arguments.reference, arguments.time_unit)
     comparison = line_up(reference, {str(path): read_input(path, arguments.time_unit) for path in arguments.files})
     for note in comparison.notes:
@@ -34,6 +34,4 @@ def run(arguments: Namespace) -> None:
         rows = [(name, *(f"{row[name]:.3f}" for row in scores.values())) for name in next(iter(scores.values()))]
         print_table((f"Videos: {len(reference):,}", *scores), rows)
     if arguments.plot:
-        from mev_wan.data.annotations.statistics import save
-
         save(draw(comparison), arguments.plot)

@@ -6,6 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from mev_wan.annotation.curating.limits import Limits
+from mev_wan.annotation.curating.run import Curation
+from mev_wan.annotation.stage import own_device
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
@@ -33,9 +35,6 @@ def run(arguments: Namespace) -> None:
     limits = Limits(**{limit.name: float(getattr(arguments, limit.name)) for limit in fields(Limits)})
     if not 1 <= arguments.threads <= 256:
         raise InputError(f"--threads must be from 1 to 256, not {arguments.threads}")
-
-    from mev_wan.annotation.curating.run import Curation
-    from mev_wan.annotation.stage import own_device
 
     arguments.device = arguments.vlm and own_device(arguments.device)
     model, options = model_from(arguments) if arguments.vlm else None, ask_options(arguments)

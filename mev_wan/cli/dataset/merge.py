@@ -3,7 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.segmenting.merge import merge_files
+from mev_wan.annotation.stage import Outputs, list_failures
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.data import write_annotations
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,10 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.segmenting.merge import merge_files
-    from mev_wan.annotation.stage import Outputs, list_failures
-    from mev_wan.data import write_annotations
-
     outputs = Outputs(arguments.out, "merge")
     outputs.check(arguments.out)
     merged = merge_files(arguments.files, arguments.tolerance, arguments.time_unit)

@@ -4,6 +4,11 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.captioning.labels import with_reviews
+from mev_wan.annotation.captioning.review import apply_sheets
+from mev_wan.annotation.stage import Outputs, read_input
+from mev_wan.data import write_annotations
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("annotations", type=Path, metavar="ANNOTATIONS", help="what `caption` wrote")
@@ -14,11 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.captioning.labels import with_reviews
-    from mev_wan.annotation.captioning.review import apply_sheets
-    from mev_wan.annotation.stage import Outputs, read_input
-    from mev_wan.data import write_annotations
-
     out = arguments.out or arguments.annotations
     if not arguments.dry_run:
         Outputs(out).check(out)

@@ -2,13 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from mev_wan.annotation.scoring.retrieval import DEFAULT_JOINT, JointEncoder
+from mev_wan.annotation.scoring.run import FPS, Retrieval, retrieval_path, score
+from mev_wan.annotation.stage import own_device, read_input
 from mev_wan.cli.inspect import add_annotation_arguments
 from mev_wan.cli.options import add_device_option
-
-if TYPE_CHECKING:
-    from mev_wan.annotation.scoring.run import Retrieval
+from mev_wan.data import Footage
+from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,12 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.scoring.retrieval import DEFAULT_JOINT, JointEncoder
-    from mev_wan.annotation.scoring.run import FPS, retrieval_path, score
-    from mev_wan.annotation.stage import own_device, read_input
-    from mev_wan.data import Footage
-    from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
-
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
     device = own_device(arguments.device)
     encoder = FrameEncoder(arguments.encoder or DEFAULT_ENCODER, device)
@@ -46,7 +41,7 @@ def run(arguments: Namespace) -> None:
         _print_recall(done.retrieval)
 
 
-def _print_recall(retrieval: "Retrieval") -> None:
+def _print_recall(retrieval: Retrieval) -> None:
     if not retrieval.captions:
         print("  No video has a global caption")
         return

@@ -4,6 +4,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
+from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
+from mev_wan.annotation.segmenting.prompts import FPS
+from mev_wan.annotation.segmenting.run import Segmentation
+from mev_wan.annotation.stage import own_device
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
@@ -35,12 +40,6 @@ def run(arguments: Namespace) -> None:
     )
     if unused := embedded if arguments.vlm else prompted:
         raise InputError(f"--{next(iter(unused))} {'has no use with' if arguments.vlm else 'needs'} --model")
-
-    from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
-    from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
-    from mev_wan.annotation.segmenting.prompts import FPS
-    from mev_wan.annotation.segmenting.run import Segmentation
-    from mev_wan.annotation.stage import own_device
 
     arguments.device = own_device(arguments.device)
     segmenter: EmbeddedSegmenter | PromptedSegmenter

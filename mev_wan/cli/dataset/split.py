@@ -5,7 +5,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
+from mev_wan.data import Footage, read_exclusions, update_splits
+from mev_wan.data.splits import refuse_unmatched, split_shares
 from mev_wan.errors import InputError
+from mev_wan.progress import track
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,10 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.data import Footage, read_exclusions, update_splits
-    from mev_wan.data.splits import refuse_unmatched, split_shares
-    from mev_wan.progress import track
-
     fractions = arguments.fractions and split_shares(arguments.fractions)  # before the slow hashing
     excluded, restored = (read_exclusions(file) if file else set() for file in (arguments.exclude, arguments.restore))
     takes, _ = read_takes(arguments, "marked")

@@ -2,7 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
+from mev_wan.annotation.finetune.corpus import read_corpus
+from mev_wan.annotation.finetune.recipe import read_recipe
 from mev_wan.cli.options import add_recipe_arguments
+from mev_wan.vlm import open_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,10 +14,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.annotation.finetune.corpus import read_corpus
-    from mev_wan.annotation.finetune.recipe import read_recipe
-    from mev_wan.vlm import open_model
-
     recipe = read_recipe(arguments.recipe, arguments.overrides)
     open_model(f"local:{recipe.model}").check()
     corpus = read_corpus(recipe)

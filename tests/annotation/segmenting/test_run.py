@@ -224,7 +224,7 @@ def test_a_project_that_nobody_opened_is_no_vote(editor, cli, tmp_path, within):
 
 def test_each_rank_takes_a_gpu_of_its_own(footage, tmp_path, cli, monkeypatch):
     model, devices = Scripted(monkeypatch, truthful), []
-    monkeypatch.setattr("mev_wan.vlm.open_model", lambda *_, device, **__: devices.append(device) or model)
+    monkeypatch.setattr("mev_wan.cli.vlm_options.open_model", lambda *_, device, **__: devices.append(device) or model)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     for name, value in (("RANK", "1"), ("LOCAL_RANK", "1"), ("WORLD_SIZE", "2")):
         monkeypatch.setenv(name, value)
