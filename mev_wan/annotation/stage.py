@@ -2,9 +2,9 @@
 
 import base64
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -40,7 +40,7 @@ def read_earlier(out: Path) -> list[Take]:
     """The takes in the output of an earlier run, which this run is about to replace."""
     try:
         return read_input(out) if out.is_file() else []
-    except InputError:  # it holds no takes; if someone else wrote it, `Outputs.writing` refuses to replace it
+    except InputError:  # it holds no takes; if someone else wrote it, `Outputs.write` refuses to replace it
         return []
 
 
@@ -60,7 +60,7 @@ class Outputs:
     """
 
     def __init__(self, out: Path, kind: str = "labels") -> None:
-        self._kind = kind
+        self.out, self._kind = out, kind
         self.folder = out.absolute().with_name(f"{out.absolute().name}.work")
 
     def is_free(self, path: Path) -> bool:
@@ -80,19 +80,14 @@ class Outputs:
                     "move it away or choose another output"
                 )
 
-    @contextmanager
-    def writing(self, path: Path) -> Iterator[Path]:
-        """`atomic_path`, except that it refuses to replace a file that someone else wrote or edited."""
+    def write(self, path: Path, writer: Callable[[Path, Item], object], content: Item) -> None:
+        """Call `writer(path, content)` atomically. Refuses to replace a file that someone else wrote or edited."""
         with atomic_path(path, durable=True) as draft:
-            yield draft
+            writer(draft, content)
             receipt = self._receipt(draft)  # first, so that a crash never leaves our file looking like a user's
             receipt.parent.mkdir(parents=True, exist_ok=True)
             receipt.touch()
             self.check(path)
-
-    def write(self, path: Path, writer: Callable[[Path, Item], object], content: Item) -> None:
-        with self.writing(path) as draft:
-            writer(draft, content)
 
     def _receipt(self, path: Path) -> Path:
         return self.folder / "written" / self._kind / hash_file(path)
@@ -163,10 +158,7 @@ class Stage(Outputs):
             pool.shutdown(cancel_futures=True)
             self.stopping.clear()
 
-    def file_key(self, media: Media) -> list[str]:
-        return self.content_keys([media])
-
-    def content_keys(self, files: Iterable[Media]) -> list[str]:
+    def file_key(self, *files: Media) -> list[str]:
         """Each file's `content_key`. A file is read again only once its size or dates have changed."""
         found = []
         for media in files:

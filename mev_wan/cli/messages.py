@@ -3,7 +3,7 @@
 import logging
 import re
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _KEYWORD = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
@@ -41,3 +41,8 @@ def showing_remarks(command: ArgumentParser) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def print_lines(lines: Iterable[str], command: ArgumentParser) -> None:
+    for line in lines:
+        print(with_flags(line, command))

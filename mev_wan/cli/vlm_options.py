@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from mev_wan.runtime import Ranks
 from mev_wan.vlm import VisionLanguageModel, open_model
 from mev_wan.vlm.runner import check_limits
 
@@ -24,13 +25,9 @@ def add_vlm_options(parser: ArgumentParser, flag: str, required: bool = True, he
 
 def model_from(arguments: Namespace) -> VisionLanguageModel:
     """Loads nothing. Unless this is a dry run, a missing key or extra is refused now."""
-    model = open_model(
-        arguments.vlm,
-        base_url=arguments.base_url,
-        device=getattr(arguments, "device", None),
-        timeout=arguments.timeout,
-        max_frames=arguments.max_frames,
-    )
+    device = Ranks.from_environment().device(getattr(arguments, "device", None))
+    options = {name: getattr(arguments, name) for name in ("base_url", "timeout", "max_frames")}
+    model = open_model(arguments.vlm, device=device, **options)
     if not arguments.dry_run:
         model.check()
     return model

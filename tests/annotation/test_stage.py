@@ -1,4 +1,5 @@
 import hashlib
+from pathlib import Path
 from threading import Event
 
 import pytest
@@ -28,7 +29,7 @@ def run(tmp_path):
                 raise InputError("is bad")
             return (path.read_text(),)
 
-        return stage.run(files, work, lambda path: stage.content_keys([Media(path)]), threads), sorted(worked)
+        return stage.run(files, work, lambda path: stage.file_key(Media(path)), threads), sorted(worked)
 
     return run
 
@@ -48,7 +49,7 @@ def test_results_keyed_by_bytes_alone_are_reused_unless_the_video_is_now_read_di
     plain, stage = ramp(tmp_path / "plain.mp4"), Stage(tmp_path / "out.json", "any")
     files = {"plain": plain, "late": delay_picture(plain, tmp_path / "late.mp4", 0.5)}
     stage.run(files, lambda _: "old", lambda path: [hashlib.sha256(path.read_bytes()).hexdigest()])
-    results = stage.run(files, lambda _: "new", lambda path: stage.content_keys([Media(path)]))
+    results = stage.run(files, lambda _: "new", lambda path: stage.file_key(Media(path)))
     assert results.done == {"plain": "old", "late": "new"}
 
 
@@ -87,12 +88,11 @@ def test_the_last_rank_to_finish_gets_everything(run, tmp_path, monkeypatch, nam
 def test_a_changed_or_foreign_file_is_never_replaced(tmp_path):
     out = tmp_path / "out.json"
     for text in ("first", "second"):
-        with Stage(out, "any").writing(out) as draft:
-            draft.write_text(text)
+        Stage(out, "any").write(out, Path.write_text, text)
     assert out.read_text() == "second"
     out.write_text("corrected")
-    with pytest.raises(InputError, match="was changed"), Stage(out, "any").writing(out) as draft:
-        draft.write_text("third")
+    with pytest.raises(InputError, match="was changed"):
+        Stage(out, "any").write(out, Path.write_text, "third")
     assert out.read_text() == "corrected"
 
 

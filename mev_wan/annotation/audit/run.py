@@ -15,6 +15,7 @@ from mev_wan.data import Footage, Skipped, Splits, Take
 from mev_wan.data.splits import Split, content_of, join_copies
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
+from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored
 
 SHEET, PAGE = "pairs.csv", "pairs.html"
@@ -51,7 +52,7 @@ def audit(
         raise InputError(f"{manifest}: has none of these takes; run `mev-wan dataset split` on them first")
 
     def key(take: Take) -> object:
-        return stage.content_keys(footage.media(take)), footage.is_whole(take) or spans_of(take)
+        return stage.file_key(*footage.media(take)), footage.is_whole(take) or spans_of(take)
 
     encoder.load()
     if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):
@@ -72,8 +73,7 @@ def audit(
     shown = {id for pair in pairs for id in (pair.first, pair.second)}
     videos = {id: Video(members[id], results.done[id]["times"], key(members[id])) for id in shown}
     page = render_page(out, list(zip(numbers, pairs, strict=True)), videos, footage, splits)
-    with stage.writing(out / PAGE) as draft:
-        draft.write_text(page, encoding="utf-8")
+    stage.write(out / PAGE, write_text, page)
     moves = {id: (before, splits.of(id)) for id, before in moved.items()}
     return Audit(len(features), sum(map(len, features.values())), pairs, len(found) - len(pairs), moves)
 

@@ -75,8 +75,9 @@ def with_labels(take: Take, labels: list[Label]) -> Take:
     return take.with_events(events.values())
 
 
-def answered(labels: list[Label], answer: Mapping[str, Any], maker: str) -> list[Label]:
-    return [label._replace(value=answer[label.field], maker=maker) for label in labels if label.is_replaceable]
+def answered(labels: list[Label], answer: VideoLabels | EventLabels, maker: str) -> list[Label]:
+    values = {name: cell_text(name, value) if name == CAMERA else value for name, value in answer}
+    return [label._replace(value=values[label.field], maker=maker) for label in labels if label.is_replaceable]
 
 
 def cell_text(field: str, value: object) -> str:

@@ -78,7 +78,7 @@ def score(
         return found
 
     def key(take: Take) -> object:
-        return stage.content_keys(footage.media(take)), spans_of(take), _unscored(take), joint and take.prompts
+        return stage.file_key(*footage.media(take)), spans_of(take), _unscored(take), joint and take.prompts
 
     for model in filter(None, (encoder, joint)):
         model.load()

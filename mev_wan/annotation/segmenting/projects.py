@@ -50,8 +50,7 @@ class Projects:
                     write_annotations(written, [proposal])
                 return saved
             project.unlink()  # it holds only the earlier proposal
-        with self._outputs.writing(project) as draft:
-            draft.write_text(_project(take, video.name), encoding="utf-8")
+        self._outputs.write(project, Path.write_bytes, _project(take, video.name).encode())
         write_annotations(written, [take])
         if not os.path.lexists(video):  # LosslessCut looks for the video beside its project
             with suppress(OSError):  # a file system without links

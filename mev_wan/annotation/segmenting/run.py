@@ -1,9 +1,9 @@
 """The segment stage: videos in, back-to-back events with no captions yet out."""
 
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mev_wan.annotation.marks import by_model, cut_take, with_event_labels
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
@@ -12,106 +12,90 @@ from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
 from mev_wan.annotation.stage import Results, Stage, list_failures, read_earlier, read_input, share
 from mev_wan.annotation.videos import find_videos, media_seconds
 from mev_wan.data import Footage, Skipped, Take, write_annotations
+from mev_wan.data.annotations.takes import skipping
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.vlm import ask_all, count_unanswered
 
 
-class Segmented(NamedTuple):
-    takes: list[Take]
-    corrected: int  # takes that came from a changed project
-    carried: int  # corrected takes that no project holds any more, and that stay as they were
-
-
-class Segmentation:
+def segment(
+    footage: Path,
+    annotations: Path | None,
+    out: Path,
+    segmenter: EmbeddedSegmenter | PromptedSegmenter,
+    projects: Path | None,
+    dry_run: bool,
+    **pace: Any,
+) -> list[str]:
     """Segments the takes in `annotations`, ignoring their own events; without it, every video in `footage`."""
+    stage = Stage(out, "segmenting", {"name": segmenter.name} | segmenter.settings(), kind="segment")
+    stage.check(out)
+    given = {take.id: take for take in read_input(annotations)} if annotations else {}
+    videos, skipped = _whole_videos(given.values(), Footage(footage)) if annotations else find_videos(footage)
+    list_failures([] if videos else skipped, 0)
+    if isinstance(segmenter, PromptedSegmenter):
+        lengths, failed = Stage(out, "timing").run_alone(
+            videos if dry_run else share(videos), media_seconds, stage.file_key
+        )
+        asked = {id: segmenter.questions(videos[id], seconds) for id, seconds in lengths.items()}
+        questions = list(chain.from_iterable(asked.values()))
+        if dry_run:
+            return [f"{count_unanswered(segmenter.model, questions, stage.answers):,} calls to make"]
+        outcomes, done = iter(ask_all(segmenter.model, questions, stage.answers, title="Segmenting", **pace)), {}
+        for id, seconds in lengths.items():
+            with skipping(id, failed):
+                done[id] = seconds, *segmenter.conclude(seconds, list(islice(outcomes, len(asked[id]))))
+        results = stage.gather(videos, Results(done, failed), stage.file_key)
+    elif dry_run:
+        return ["0 calls to make"]
+    else:
+        segmenter.load()
+        results = stage.run(videos, lambda one: (media_seconds(one), segmenter.boundaries(one), []), stage.file_key)
+    if results is None:
+        return []
 
-    def __init__(
-        self,
-        footage: Path,
-        out: Path,
-        segmenter: EmbeddedSegmenter | PromptedSegmenter,
-        annotations: Path | None = None,
-        projects: Path | None = None,
-    ) -> None:
-        self._out, self._segmenter = out, segmenter
-        self._stage = Stage(out, "segmenting", {"name": segmenter.name} | segmenter.settings(), kind="segment")
-        self._stage.check(out)
-        self._projects = Projects(projects, footage) if projects else None
-        self._fields: dict[str, Mapping[str, Any]] = {}
-        self._videos, self._skipped = self._find(annotations, footage) if annotations else find_videos(footage)
-        list_failures([] if self._videos else self._skipped, 0)
+    exchange, earlier = projects and Projects(projects, footage).exchange, {take.id: take for take in read_earlier(out)}
+    takes, resaved, skipped = {}, set(), skipped + results.failed
+    for id, proposal in track(results.done.items(), "Writing", delay=2):
+        with skipping(id, skipped):
+            take = _proposed_take(id, given[id].fields if given else {}, by_model(segmenter.name), *proposal)
+            if saved := exchange and exchange(take, videos[id], earlier.get(id)):
+                resaved.add(id)
+            takes[id] = saved or take
+    # Corrections that no project holds any more stay as they were.
+    carried = {id: take for id, take in earlier.items() if id not in resaved and by_hand(take)}
+    if gone := carried.keys() - videos.keys() - {skip.place for skip in skipped}:
+        raise InputError(
+            f"{out}: has corrections for {min(gone)}, which is no longer in the input, so it is left as it is; "
+            "choose another output"
+        )
+    list_failures(skipped, len(takes := takes | carried))
+    stage.write(out, write_annotations, takes.values())
 
-    def count_calls(self) -> int:
-        if isinstance(self._segmenter, EmbeddedSegmenter):
-            return 0
-        planned = self._plan(self._segmenter, self._videos).done.values()
-        return count_unanswered(self._segmenter.model, [q for _, asked in planned for q in asked], self._stage.answers)
+    lines = [f"{out}: {len(takes):,} videos, {sum(len(take.timeline.events) for take in takes.values()):,} events"]
+    if projects:
+        corrected = sum(by_hand(takes[id]) for id in resaved)
+        lines.append(f"{projects}: LosslessCut projects, of which {corrected:,} hold corrections")
+    if carried:
+        lines.append(f"{len(carried):,} videos keep the corrections that were in {out}; remove it to drop them")
+    return lines
 
-    def run(self, **ask_options: Any) -> Segmented | None:
-        """None on a rank that finished before the others."""
-        segmenter, stage = self._segmenter, self._stage
-        if isinstance(segmenter, EmbeddedSegmenter):
-            segmenter.load()
-            results = stage.run(self._videos, lambda v: (media_seconds(v), segmenter.boundaries(v), []), stage.file_key)
-        else:
-            results = self._ask(segmenter, ask_options)
-        if results is None:
-            return None
-        takes, corrected, skipped = {}, set(), self._skipped + results.failed
-        earlier = {take.id: take for take in read_earlier(self._out)}
-        for id, proposal in track(results.done.items(), "Writing", delay=2):
-            try:
-                take = self._take(id, *proposal)
-                if self._projects and (changed := self._projects.exchange(take, self._videos[id], earlier.get(id))):
-                    take = changed
-                    corrected.add(id)
-                takes[id] = take
-            except InputError as error:
-                skipped.append(Skipped(id, str(error)))
-        carried = {id: take for id, take in earlier.items() if id not in corrected and by_hand(take)}
-        if gone := carried.keys() - self._videos.keys() - {skip.place for skip in skipped}:
-            raise InputError(
-                f"{self._out}: has corrections for {min(gone)}, which is no longer in the input, so it is left as it "
-                "is; choose another output"
-            )
-        list_failures(skipped, len(takes := takes | carried))
-        stage.write(self._out, write_annotations, takes.values())
-        return Segmented(list(takes.values()), sum(by_hand(takes[id]) for id in corrected), len(carried))
 
-    def _find(self, annotations: Path, folder: Path) -> tuple[dict[str, Media], list[Skipped]]:
-        takes, footage, videos, skipped = read_input(annotations), Footage(folder), {}, []
-        for take in takes:
-            try:
-                if not footage.is_whole(take):
-                    raise InputError("is stored as one file for each event, but segmenting needs the whole video")
-                videos[take.id], self._fields[take.id] = footage.media(take)[0], take.fields
-            except InputError as error:
-                skipped.append(Skipped(take.id, str(error)))
-        return videos, skipped
+def _whole_videos(takes: Iterable[Take], footage: Footage) -> tuple[dict[str, Media], list[Skipped]]:
+    videos, skipped = {}, list[Skipped]()
+    for take in takes:
+        with skipping(take.id, skipped):
+            if not footage.is_whole(take):
+                raise InputError("is stored as one file for each event, but segmenting needs the whole video")
+            videos[take.id] = footage.media(take)[0]
+    return videos, skipped
 
-    def _plan(self, segmenter: PromptedSegmenter, videos: Mapping[str, Media]) -> Results:
-        """Each video's length and questions."""
-        lengths, failed = Stage(self._out, "timing").run_alone(videos, media_seconds, self._stage.file_key)
-        return Results({id: (end, segmenter.questions(videos[id], end)) for id, end in lengths.items()}, failed)
 
-    def _ask(self, segmenter: PromptedSegmenter, options: Mapping[str, Any]) -> Results | None:
-        planned, failed = self._plan(segmenter, share(self._videos))
-        questions = [question for _, asked in planned.values() for question in asked]
-        outcomes = iter(ask_all(segmenter.model, questions, self._stage.answers, title="Segmenting", **options))
-        done = {}
-        for id, (seconds, asked) in planned.items():
-            try:
-                done[id] = seconds, *segmenter.conclude(seconds, list(islice(outcomes, len(asked))))
-            except InputError as error:
-                failed.append(Skipped(id, str(error)))
-        return self._stage.gather(self._videos, Results(done, failed), self._stage.file_key)
-
-    def _take(self, id: str, seconds: float, boundaries: list[float], explanations: list[str | None]) -> Take:
-        by = by_model(self._segmenter.name)
-        edges = [0.0, *(time for time in boundaries if time < seconds), seconds]
-        take = cut_take(id, edges, by, {**self._fields.get(id, {}), "duration": seconds})
-        for index, text in enumerate(explanations):
-            take = with_event_labels(take, index, {EXPLANATION: text}, by) if text else take
-        return take
+def _proposed_take(
+    id: str, fields: Mapping[str, Any], by: str, seconds: float, cuts: list[float], texts: list[str | None]
+) -> Take:
+    take = cut_take(id, [0.0, *(time for time in cuts if time < seconds), seconds], by, {**fields, "duration": seconds})
+    for index, text in enumerate(texts):
+        take = with_event_labels(take, index, {EXPLANATION: text}, by) if text else take
+    return take

@@ -5,14 +5,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-from mev_wan.annotation.curating.limits import Limits
-from mev_wan.annotation.curating.run import Curation
-from mev_wan.annotation.stage import own_device
+from mev_wan.annotation.curating.measures import Limits
+from mev_wan.annotation.curating.run import curate
+from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
-
-SHOWN = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,20 +33,6 @@ def run(arguments: Namespace) -> None:
     limits = Limits(**{limit.name: float(getattr(arguments, limit.name)) for limit in fields(Limits)})
     if not 1 <= arguments.threads <= 256:
         raise InputError(f"--threads must be from 1 to 256, not {arguments.threads}")
-
-    arguments.device = arguments.vlm and own_device(arguments.device)
-    model, options = model_from(arguments) if arguments.vlm else None, ask_options(arguments)
-    curation = Curation(arguments.footage, arguments.out, limits, model, arguments.keep_single, arguments.threads)
-    if arguments.dry_run:
-        print(f"{curation.count_calls():,} calls to make")
-    elif report := curation.run(**options):
-        rejected = [decision for decision in report.videos if decision.rejected_by]
-        for number, decision in enumerate(sorted(rejected, key=lambda decision: decision.rejected_by != "reading")):
-            if number < SHOWN or decision.rejected_by == "reading":
-                print(f"Rejected {decision.video}: {decision.why}")
-        for level in report.funnel:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in level.reasons.items())
-            print(f"{level.videos:>9,} {level.name}{f' (out: {reasons})' if reasons else ''}")
-        if model is None:
-            print("Nothing was checked for sensitive content: that takes --model")
-        print(f"Kept {report.funnel[-1].videos:,} in {arguments.out}. Every decision is in {curation.reports[1]}")
+    model, pace = model_from(arguments) if arguments.vlm else None, ask_options(arguments)
+    options = arguments.keep_single, arguments.threads, arguments.dry_run
+    print_lines(curate(arguments.footage, arguments.out, limits, model, *options, **pace), arguments.command)

@@ -7,17 +7,16 @@ from pathlib import Path
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
 from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
 from mev_wan.annotation.segmenting.prompts import FPS
-from mev_wan.annotation.segmenting.run import Segmentation
+from mev_wan.annotation.segmenting.run import segment
 from mev_wan.annotation.stage import own_device
+from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "source", type=Path, metavar="ANNOTATIONS|FOOTAGE", help="curate's output, or a folder of videos"
-    )
+    parser.add_argument("source", type=Path, metavar="ANNOTATIONS|FOOTAGE", help="curate's output, or a video folder")
     parser.add_argument("--videos", type=Path, metavar="DIR", help="the footage of ANNOTATIONS")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="the events, with no captions yet")
     meaning = "write LosslessCut projects here; a rerun takes in those that were changed"
@@ -41,7 +40,6 @@ def run(arguments: Namespace) -> None:
     if unused := embedded if arguments.vlm else prompted:
         raise InputError(f"--{next(iter(unused))} {'has no use with' if arguments.vlm else 'needs'} --model")
 
-    arguments.device = own_device(arguments.device)
     segmenter: EmbeddedSegmenter | PromptedSegmenter
     if arguments.vlm:
         segmenter = PromptedSegmenter(model_from(arguments), **prompted)
@@ -49,17 +47,7 @@ def run(arguments: Namespace) -> None:
             rate = f"{segmenter.fps:.2g} frames a second; --max-frames {round(segmenter.window * FPS)} gives {FPS}"
             print(f"The model sees a {segmenter.window:g} s window at {rate}", file=sys.stderr)
     else:
-        segmenter = EmbeddedSegmenter(device=arguments.device, **embedded)
-    annotations = arguments.source if arguments.videos else None
-    stage = Segmentation(
-        arguments.videos or arguments.source, arguments.out, segmenter, annotations, arguments.projects
-    )
-    if arguments.dry_run:
-        print(f"{stage.count_calls():,} calls to make")
-    elif done := stage.run(**ask_options(arguments)):
-        events = sum(len(take.timeline.events) for take in done.takes)
-        print(f"{arguments.out}: {len(done.takes):,} videos, {events:,} events")
-        if arguments.projects:
-            print(f"{arguments.projects}: LosslessCut projects, of which {done.corrected:,} hold corrections")
-        if done.carried:
-            print(f"{done.carried:,} videos keep the corrections that were in {arguments.out}; remove it to drop them")
+        segmenter = EmbeddedSegmenter(device=own_device(arguments.device), **embedded)
+    footage, annotations = (arguments.videos, arguments.source) if arguments.videos else (arguments.source, None)
+    options, pace = (arguments.projects, arguments.dry_run), ask_options(arguments)
+    print_lines(segment(footage, annotations, arguments.out, segmenter, *options, **pace), arguments.command)

@@ -1,10 +1,12 @@
 """What every annotation format is read into."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from mev_wan.errors import InputError
 from mev_wan.timeline import Event, Timeline
 from mev_wan.timeline.events import event_order
 from mev_wan.timeline.fields import as_mapping, text_field
@@ -72,6 +74,15 @@ class Skipped(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
+
+
+@contextmanager
+def skipping(place: str, skipped: list[Skipped]) -> Iterator[None]:
+    """An InputError ends the block, and is added to `skipped`."""
+    try:
+        yield
+    except InputError as error:
+        skipped.append(Skipped(place, str(error)))
 
 
 def global_captions(global_prompt: object) -> dict[str, str]:

@@ -165,6 +165,6 @@ def test_the_bunny_is_kept_and_the_cuts_in_bikes_are_found(tmp_path, cli):
 
 def test_a_video_that_is_too_long_is_not_decoded(tmp_path, cli, monkeypatch):
     write_video(tmp_path / "in" / "film.mp4", np.zeros((20, 16, 16, 3), np.uint8), 1)
-    monkeypatch.setattr("mev_wan.annotation.curating.measures.measure", lambda *_, **__: pytest.fail("decoded"))
+    monkeypatch.setattr("mev_wan.annotation.curating.run.measure", lambda *_, **__: pytest.fail("decoded"))
     _, output = cli("dataset", "curate", tmp_path / "in", "--out", tmp_path / "out.json", "--max-seconds=10")
     assert "Rejected film.mp4: too long (20 s, over 10)" in output.out
