@@ -32,8 +32,8 @@ def main() -> None:
         write_annotations(truth, takes)
         mev_wan(["dataset", "segment", scratch, "--out", str(found)])
         mev_wan(["dataset", "compare", str(truth), str(found)])
-        comparison = line_up(takes, {"embedded": read_input(found)})
-    for name, videos in comparison.segmenters.items():  # half a second is lenient in a take of three
+        _, segmenters = line_up(takes, {"embedded": read_input(found)})
+    for name, videos in segmenters.items():  # half a second is lenient in a take of three
         strict = BoundaryScores(0.125)
         for take in takes:
             strict.update(videos[take.id], spans_of(take))

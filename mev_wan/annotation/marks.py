@@ -15,6 +15,7 @@ from mev_wan.timeline import Event, Timeline
 LABELLED_BY = "labelled_by"
 TIMES = "times"
 PERSON = "person"
+CONFIRMED = "confirmed by a person"
 MODEL = "model-labelled"
 
 Span = tuple[float, float]

@@ -97,10 +97,7 @@ class Footage:
 
     def unfilmed_seconds(self, take: Take, start: float, end: float) -> float:
         """How much of this stretch lies between per-event files, where `read` can only hold a frame."""
-        missing, reached = 0.0, start
-        for event in take.timeline.events:
-            missing += max(0.0, min(event.start, end) - reached)
-            reached = max(reached, event.end)
+        missing = take.unannotated_seconds(start, min(end, take.timeline.duration))
         return 0.0 if not missing or self.is_whole(take) else missing
 
     def _whole_video(self, take: Take) -> Media:

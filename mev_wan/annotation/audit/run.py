@@ -3,41 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from jinja2 import Environment, PackageLoader
 from scipy.cluster.hierarchy import DisjointSet
 
-from mev_wan.annotation.audit.review import PairSheet, Video, render_page
-from mev_wan.annotation.audit.search import THRESHOLD, Pair, find_pairs, video_features
+from mev_wan.annotation.audit.review import PairSheet, save_picture
+from mev_wan.annotation.audit.search import Pair, find_pairs, video_features
 from mev_wan.annotation.marks import spans_of
 from mev_wan.annotation.stage import Stage, list_failures, unpack
 from mev_wan.data import Footage, Skipped, Splits, Take
-from mev_wan.data.splits import Split, content_of, join_copies
+from mev_wan.data.splits import content_of, join_copies
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import FrameEncoder
 from mev_wan.files.atomic import write_text
 from mev_wan.files.stored import read_stored
+from mev_wan.progress import track
 
 SHEET, PAGE = "pairs.csv", "pairs.html"
 
 
-class Audit(NamedTuple):
-    videos: int  # that were compared
-    frames: int
-    pairs: list[Pair]  # to review
-    within: int  # further pairs, whose videos are all in one split
-    moved: dict[str, tuple[Split, Split]]  # from and to
-
-
 def audit(
-    takes: Sequence[Take],
-    footage: Footage,
-    manifest: Path,
-    out: Path,
-    encoder: FrameEncoder,
-    threshold: float = THRESHOLD,
-) -> Audit | None:
-    """None on a rank that finished before the others."""
+    takes: Sequence[Take], footage: Footage, manifest: Path, out: Path, encoder: FrameEncoder, threshold: float
+) -> list[str]:
     if not 0 < threshold <= 1:
         raise InputError(f"the threshold is a cosine above 0 and up to 1, not {threshold}")
     if out.exists() and not out.is_dir():
@@ -56,7 +43,7 @@ def audit(
 
     encoder.load()
     if not (results := stage.run(members, lambda take: video_features(footage, take, encoder), key)):
-        return None
+        return []
     features = {id: unpack(found.pop("vectors")) for id, found in results.done.items() if found["times"]}
     absent = [Skipped(take.id, f"is not in {manifest}") for take in takes if ids[take.id] not in splits]
     blank = [Skipped(id, "every frame is blank, or nearly") for id in results.done if id not in features]
@@ -70,12 +57,20 @@ def audit(
     pairs = crossing_pairs(found, splits, confirmed)
     numbers = PairSheet(out / SHEET, splits).update(pairs, splits)  # read afresh: it may have been saved meanwhile
 
-    shown = {id for pair in pairs for id in (pair.first, pair.second)}
-    videos = {id: Video(members[id], results.done[id]["times"], key(members[id])) for id in shown}
-    page = render_page(out, list(zip(numbers, pairs, strict=True)), videos, footage, splits)
-    stage.write(out / PAGE, write_text, page)
-    moves = {id: (before, splits.of(id)) for id, before in moved.items()}
-    return Audit(len(features), sum(map(len, features.values())), pairs, len(found) - len(pairs), moves)
+    def side(id: str, frame: int) -> dict[str, object]:
+        time = results.done[id]["times"][frame]
+        picture = save_picture(out, footage, members[id], time, key(members[id]))
+        return {"video": id, "split": splits.of(id), "time": time, "picture": picture}
+
+    sides = [list(map(side, (pair.first, pair.second), pair.frames)) for pair in track(pairs, "Drawing pairs", delay=2)]
+    template = Environment(loader=PackageLoader(__package__, ""), autoescape=True).get_template("page.html")
+    stage.write(out / PAGE, write_text, template.render(rows=list(zip(numbers, pairs, sides, strict=True))))
+
+    lines = [f"Moved {id} from {before} to {splits.of(id)}" for id, before in moved.items()]
+    lines.append(f"Compared {sum(map(len, features.values())):,} frames of {len(features):,} videos")
+    lines.append(f"Pairs to review: {len(pairs):,}. Other pairs, within one split: {len(found) - len(pairs):,}")
+    advice = f"Look at {out / PAGE}, answer in {out / SHEET}, and run this command again"
+    return [*lines, advice] if pairs else lines
 
 
 def crossing_pairs(pairs: Sequence[Pair], splits: Splits, confirmed: Iterable[tuple[str, str]] = ()) -> list[Pair]:

@@ -8,14 +8,22 @@ from typing import Any, NamedTuple
 
 from mev_wan.annotation.answer_sheets import plain_text, short_digest
 from mev_wan.annotation.captioning.questions import EventLabels, VideoLabels
-from mev_wan.annotation.marks import MODEL, PERSON, Span, labelled_event, makers, spans_of, with_global_labels
+from mev_wan.annotation.marks import (
+    CONFIRMED,
+    MODEL,
+    PERSON,
+    Span,
+    labelled_event,
+    makers,
+    spans_of,
+    with_global_labels,
+)
 from mev_wan.annotation.stage import read_earlier
 from mev_wan.data import Take
 from mev_wan.data.annotations.labels import CAMERA, camera_name
 from mev_wan.data.annotations.takes import UNCAPTIONED
 from mev_wan.errors import InputError
 
-CONFIRMED = f"confirmed by a {PERSON}"
 MODEL_VALUES = "model_values"  # a hash of each value as the model gave it, to detect a person's edits
 
 

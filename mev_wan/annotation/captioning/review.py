@@ -3,20 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from mev_wan.annotation.answer_sheets import KEY, Row, read_sheet, row_key, short_digest, yes_or_no
 from mev_wan.annotation.captioning.camera import Check, Moves, check_label, describe_moves
-from mev_wan.annotation.captioning.labels import (
-    CONFIRMED,
-    Label,
-    all_labels,
-    cell_text,
-    event_labels,
-    video_labels,
-    with_labels,
-)
-from mev_wan.annotation.marks import PERSON
+from mev_wan.annotation.captioning.labels import Label, all_labels, cell_text, event_labels, video_labels, with_labels
+from mev_wan.annotation.marks import CONFIRMED, PERSON
 from mev_wan.data import Take
 from mev_wan.data.annotations.labels import CAMERA
 from mev_wan.errors import InputError
@@ -47,14 +39,10 @@ def sheet_rows(takes: Sequence[Take], flows: Mapping[str, Sequence[Moves | None]
 def write_sheet(path: Path, rows: Sequence[SheetRow]) -> None:
     def cells(take: str, label: Label, check: Check | None, moves: Moves | None) -> tuple[object, ...]:
         text = cell_text(label.field, label.value)
-        key = row_key(place_digest(take, label), short_digest(text))
+        key = row_key(short_digest(take, label.place), short_digest(text))
         return take, *(label.span or (None, None)), label.field, text, None, check, describe_moves(moves), key
 
     write_table(path, HEADER, (cells(*row) for row in rows))
-
-
-def place_digest(take: str, label: Label) -> str:
-    return short_digest(take, label.place)
 
 
 def _checked(take: str, label: Label, moves: Moves | None) -> SheetRow:
@@ -73,31 +61,13 @@ def _urgency(row: SheetRow) -> int:
     return len(checks) + (row.check != "disagrees" and row.label.value is not None)
 
 
-class Review(NamedTuple):
-    takes: list[Take]
-    reviewed: Counter[str]  # the model's labels that were ticked or changed, by field
-    corrected: Counter[str]
-    added: int  # labels that the model had not given
-    unreviewed: int
+def apply_sheets(takes: Sequence[Take], sheets: Sequence[Path]) -> tuple[list[Take], dict[str, Any]]:
+    """The corrected takes, and how many of the model's labels were reviewed and corrected, in all and by field.
 
-    def summary(self) -> dict[str, object]:
-        fields = {
-            field: {
-                "reviewed": count,
-                "corrected": self.corrected[field],
-                "accuracy": 1 - self.corrected[field] / count,
-            }
-            for field, count in sorted(self.reviewed.items())
-        }
-        reviewed, corrected = self.reviewed.total(), self.corrected.total()
-        counts = {"reviewed": reviewed, "corrected": corrected, "added": self.added, "unreviewed": self.unreviewed}
-        return counts | {"correction_rate": corrected / reviewed if reviewed else None, "fields": fields}
-
-
-def apply_sheets(takes: Sequence[Take], sheets: Sequence[Path]) -> Review:
-    """A row's key holds a digest of the value that it was written with, so a sheet outlives a rerun of the model."""
+    A row's key holds a digest of the value that it was written with, so a sheet outlives a rerun of the model.
+    """
     rows = [row for sheet in sheets for row in read_sheet(sheet, [VALUE, REVIEWED]).rows]
-    places = {place_digest(take.id, label): (take.id, label) for take in takes for label in all_labels(take)}
+    places = {short_digest(take.id, label.place): (take.id, label) for take in takes for label in all_labels(take)}
     verdicts: dict[str, tuple[Row, Label]] = {}
     for row in rows:
         if row.key[0] not in places:
@@ -118,9 +88,18 @@ def apply_sheets(takes: Sequence[Take], sheets: Sequence[Path]) -> Review:
         if row.key[1] != short_digest(""):
             reviewed[label.field] += 1
             corrected[label.field] += label.maker == PERSON
-    changed = [with_labels(take, changes[take.id]) if take.id in changes else take for take in takes]
-    unreviewed = len({row.key[0] for row in rows}) - len(verdicts)
-    return Review(changed, reviewed, corrected, len(verdicts) - reviewed.total(), unreviewed)
+    fields = {
+        field: {"reviewed": count, "corrected": corrected[field], "accuracy": 1 - corrected[field] / count}
+        for field, count in sorted(reviewed.items())
+    }
+    return [with_labels(take, changes[take.id]) if take.id in changes else take for take in takes], {
+        "reviewed": reviewed.total(),
+        "corrected": corrected.total(),
+        "added": len(verdicts) - reviewed.total(),  # labels that the model had not given
+        "unreviewed": len({row.key[0] for row in rows}) - len(verdicts),
+        "correction_rate": corrected.total() / reviewed.total() if reviewed else None,
+        "fields": fields,
+    }
 
 
 def _verdict(row: Row, label: Label) -> Label | None:

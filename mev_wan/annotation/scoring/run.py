@@ -1,9 +1,10 @@
 """The score stage: VBench-style scores for each event, and how well the global captions find their videos."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -16,13 +17,14 @@ from mev_wan.data import Footage, Skipped, Take, write_annotations
 from mev_wan.data.annotations.labels import SCORES, labels_of
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.evaluation.features import FrameEncoder
-from mev_wan.evaluation.quality import quality_scores
+from mev_wan.evaluation.quality import QUALITY_SCORES, quality_scores
 from mev_wan.files.stored import write_stored
 from mev_wan.timeline.frames import check_positive
 
 FPS = 8
 LONG_SIDE = 448  # pixels
 RETRIEVAL_FRAMES = 8
+_RECALL_HEADER = f"  Caption {'videos':>8}{'in pieces':>11}{'text to video':>21}{'video to text':>21}{'chance':>21}"
 
 
 class Recall(BaseModel):
@@ -31,6 +33,13 @@ class Recall(BaseModel):
     text_to_video: dict[int, float]
     video_to_text: dict[int, float]
 
+    def __str__(self) -> str:
+        """A row under `_RECALL_HEADER`."""
+        chance = [min(1, rank / self.videos) for rank in self.text_to_video]
+        columns = self.text_to_video.values(), self.video_to_text.values(), chance
+        figures = "".join("   " + "".join(f"{100 * share:6.1f}" for share in column) for column in columns)
+        return f"{self.videos:>8,}{self.in_pieces:>11,}{figures}"
+
 
 class Retrieval(BaseModel):
     format_version: Literal[1] = 1
@@ -38,30 +47,13 @@ class Retrieval(BaseModel):
     captions: dict[str, Recall]
 
 
-class Scored(NamedTuple):
-    scores: list[dict[str, float]]
-    kept: int  # events that came with scores of their own
-    retrieval: Retrieval | None
-
-
-def retrieval_path(out: Path) -> Path:
-    return out.parent / f"{out.stem}.retrieval.json"
-
-
 def score(
-    takes: Sequence[Take],
-    footage: Footage,
-    out: Path,
-    encoder: FrameEncoder,
-    joint: JointEncoder | None,
-    fps: float = FPS,
-) -> Scored | None:
-    """None on a rank that finished before the others."""
+    takes: Sequence[Take], footage: Footage, out: Path, encoder: FrameEncoder, joint: JointEncoder | None, fps: float
+) -> list[str]:
     check_positive(fps=fps)
-    stage = Stage(
-        out, "score", {"encoder": encoder.version, "size": encoder.size, "joint": joint and joint.version, "fps": fps}
-    )
-    stage.check(out, *([retrieval_path(out)] if joint else []))
+    settings = {"encoder": encoder.version, "size": encoder.size, "joint": joint and joint.version, "fps": fps}
+    stage, recall_file = Stage(out, "score", settings), out.parent / f"{out.stem}.retrieval.json"
+    stage.check(out, *([recall_file] if joint else []))
     by_id = with_reviews(map(with_metadata_merged, takes), out)
 
     def measure(take: Take) -> dict[str, Any]:
@@ -83,8 +75,8 @@ def score(
     for model in filter(None, (encoder, joint)):
         model.load()
     if not (results := stage.run(by_id, measure, key)):
-        return None
-    faults, given = list(results.failed), []
+        return []
+    faults, given, maker = list(results.failed), [], by_model(f"VBench-style, {encoder.model}")
     kept = sum(len(take.timeline.events) - len(_unscored(take)) for take in by_id.values())
     for id, found in results.done.items():
         for index, scores in zip(_unscored(by_id[id]), found["scores"], strict=True):
@@ -93,15 +85,21 @@ def score(
                 faults.append(Skipped(f"{id}, the event at {start:g} s", "the video ends before its second frame"))
             else:
                 given.append(scores)
-                maker = by_model(f"VBench-style, {encoder.model}")
                 by_id[id] = with_event_labels(by_id[id], index, {SCORES: scores}, maker)
     list_failures(faults, len(results.done))
-
     stage.write(out, write_annotations, by_id.values())
-    retrieval = Retrieval(model=joint.model, captions=_recalls(list(results.done.values()))) if joint else None
-    if retrieval:
-        stage.write(retrieval_path(out), write_stored, retrieval)
-    return Scored(given, kept, retrieval)
+
+    lines = [f"{out}: scored {len(given):,} events; {kept:,} keep the scores that they came with"]
+    for name in QUALITY_SCORES if given else ():
+        values = [scores[name] for scores in given]
+        lines.append(f"  {name:<24} mean {fmean(values):.3f}, from {min(values):.3f} to {max(values):.3f}")
+    if joint:
+        recalls = dict(_recalls(results.done.values()))
+        stage.write(recall_file, write_stored, Retrieval(model=joint.model, captions=recalls))
+        lines += ["", f"{recall_file}: recall at 1, 5 and 10, in per cent"]
+        lines.append(_RECALL_HEADER if recalls else "  No video has a global caption")
+        lines += [f"  {length:<8}{recall}" for length, recall in recalls.items()]
+    return lines
 
 
 def _unscored(take: Take) -> list[int]:
@@ -120,16 +118,11 @@ def _scores(clip: Clip, fps: float, size: tuple[int, int], encoder: FrameEncoder
     return {name: round(value, 5) for name, value in quality_scores(chain(opening, frames), encoder).items()}
 
 
-def _recalls(results: list[dict[str, Any]]) -> dict[str, Recall]:
-    recalls = {}
+def _recalls(results: Collection[dict[str, Any]]) -> Iterator[tuple[str, Recall]]:
     for length in PROMPT_KEYS:
         if having := [found for found in results if length in found.get("texts", ())]:
             videos = unpack([found["video"] for found in having])
             texts = unpack([found["texts"][length] for found in having])
-            recalls[length] = Recall(
-                videos=len(having),
-                in_pieces=sum(length in found["in_pieces"] for found in having),
-                text_to_video=recall_at(texts, videos),
-                video_to_text=recall_at(videos, texts),
-            )
-    return recalls
+            cut = sum(length in found["in_pieces"] for found in having)
+            to_video, to_text = recall_at(texts, videos), recall_at(videos, texts)
+            yield length, Recall(videos=len(having), in_pieces=cut, text_to_video=to_video, video_to_text=to_text)

@@ -1,7 +1,7 @@
 """The merge stage: several annotators' files in, and the events that most of them agree on out."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -14,15 +14,19 @@ from mev_wan.annotation.marks import LABELLED_BY, MODEL, TIMES, Span, by_model, 
 from mev_wan.annotation.segmenting.boundaries import EPSILON, boundaries, match, match_times, temporal_iou
 from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.annotation.segmenting.projects import unopened
-from mev_wan.annotation.stage import read_input
-from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take
+from mev_wan.annotation.stage import Outputs, list_failures, read_input
+from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take, write_annotations
 from mev_wan.data.annotations.formats.entries import stated_length
+from mev_wan.data.annotations.takes import skipping
 from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline import Event, Timeline
 
 TOLERANCE = 0.5
+TABLES = (".csv", ".tsv", ".txt")
+
+Files = list[tuple[str, list[Take]]]
 
 
 class Consensus(NamedTuple):
@@ -30,8 +34,7 @@ class Consensus(NamedTuple):
     agreed: list[float]
     disputed: list[float]  # boundaries with too few votes
     unanimous: int
-    pair_matches: int  # summed over all pairs of annotators
-    pair_boundaries: int
+    marks: list[list[float]]  # each annotator's boundaries
 
 
 def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE) -> Consensus:
@@ -58,7 +61,8 @@ def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE)
         times_by = by_model(times_by)
     events: list[tuple[Event, EventRecord]] = []
     for span in pairwise([start, *agreed, end]):
-        if start < end and sum(_covers(own, span) for own in spans) >= needed:
+        half = (span[1] - span[0]) / 2 + EPSILON  # a stretch that most leave over half unmarked stays a gap
+        if start < end and sum(take.unannotated_seconds(*span) <= half for take in takes) >= needed:
             caption, marked = _caption(takes, span)
             fields = {"event_id": len(events) + 1, LABELLED_BY: {TIMES: times_by} | marked}
             events.append((Event(caption, *span), EventRecord(str(len(events) + 1), None, fields)))
@@ -69,15 +73,8 @@ def find_consensus(id: str, takes: Sequence[Take], tolerance: float = TOLERANCE)
     video: dict[str, Any] = {**described.fields, "uuid": id, "consensus": summary}
     if (stated_length(video) or end) < end:
         del video["duration"]
-    pairs = list(combinations(marks, 2))
-    return Consensus(
-        Take.from_events(id, described.timeline.prompt, events, video),
-        agreed,
-        disputed,
-        unanimous=sum(votes == len(takes) and time in agreed for time, votes in clusters),
-        pair_matches=sum(len(match_times(left, right, tolerance)) for left, right in pairs),
-        pair_boundaries=sum(len(left) + len(right) for left, right in pairs),
-    )
+    unanimous = sum(votes == len(takes) and time in agreed for time, votes in clusters)
+    return Consensus(Take.from_events(id, described.timeline.prompt, events, video), agreed, disputed, unanimous, marks)
 
 
 def _around(times: list[float], centre: float, tolerance: float) -> float:
@@ -105,15 +102,6 @@ def _cluster(marks: list[list[float]], tolerance: float) -> list[list[float]]:
     return [list(times.values()) for times in joined]
 
 
-def _covers(spans: list[Span], span: Span) -> bool:
-    """Whether an annotator has events over half of `span`. If most do not, it is a gap."""
-    covered, reached = 0.0, span[0]
-    for start, end in spans:
-        covered += max(0.0, min(end, span[1]) - max(start, reached))
-        reached = max(reached, end)
-    return covered + EPSILON >= (span[1] - span[0]) / 2
-
-
 def _caption(takes: Sequence[Take], span: Span) -> tuple[str, dict[str, str]]:
     """The commonest wording, or else the best-fitting. An annotator's events inside `span` are told in order."""
     offers = []
@@ -131,25 +119,9 @@ def _caption(takes: Sequence[Take], span: Span) -> tuple[str, dict[str, str]]:
     return text, {"caption": maker} if maker else {}
 
 
-TABLES = (".csv", ".tsv", ".txt")
-
-Files = list[tuple[str, list[Take]]]
-
-
-class Merged(NamedTuple):
-    videos: list[Consensus]
-    skipped: list[Skipped]
-    assumed: list[str]  # tables that name no video, and were taken to describe the only one
-
-    @property
-    def agreement(self) -> float:
-        """Boundary F1 between annotators, pooled over their pairs and the videos."""
-        marked = sum(video.pair_boundaries for video in self.videos)
-        return 2 * sum(video.pair_matches for video in self.videos) / marked if marked else 1.0
-
-
-def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: str | None = None) -> Merged:
+def merge(paths: Sequence[Path], out: Path, tolerance: float, drop_disputed: bool, time_unit: str | None) -> list[str]:
     """Each path is one annotator's file or folder, of any number of videos. A video needs two annotators."""
+    Outputs(out, "merge").check(out)
     if not 0 <= tolerance < float("inf"):
         raise InputError(f"the tolerance must be 0 seconds or more, not {tolerance}")
     if twice := [path for path, count in Counter(map(Path.resolve, paths)).items() if count > 1]:
@@ -173,13 +145,32 @@ def merge_files(paths: Sequence[Path], tolerance: float = TOLERANCE, time_unit: 
         )
     videos = []
     for id, takes in track(groups.items(), "Merging", delay=2):
-        try:
+        with skipping(id, skipped):
             if len(takes) < 2:
                 raise InputError(f"only {files[min(takes)][0]} annotates it")
             videos.append(find_consensus(id, list(takes.values()), tolerance))
-        except InputError as error:
-            skipped.append(Skipped(id, str(error)))
-    return Merged(videos, skipped + unseen, assumed)
+    list_failures(skipped := skipped + unseen, len(videos))
+    kept = [video.take for video in videos if not (drop_disputed and video.disputed)]
+    Outputs(out, "merge").write(out, write_annotations, kept)
+
+    lines = [f"No video is named in {', '.join(assumed)}: taken to describe {videos[0].take.id}"] if assumed else []
+    for video in videos:
+        if drop_disputed and video.disputed:
+            lines.append(f"Filtered {video.take.id}: no agreement at {', '.join(f'{t:g}' for t in video.disputed)} s")
+    lines += _agreement(videos, tolerance)
+    lines += [f"Not merged: {len(skipped):,}, such as {skipped[0]}"] if skipped else []
+    return [*lines, f"{out}: {len(kept):,} videos, {sum(len(take.timeline.events) for take in kept):,} events"]
+
+
+def _agreement(videos: list[Consensus], tolerance: float) -> Iterator[str]:
+    """Boundary F1 is pooled over the pairs of annotators and the videos."""
+    pairs = [pair for video in videos for pair in combinations(video.marks, 2)]
+    marked = sum(len(left) + len(right) for left, right in pairs)
+    f1 = 2 * sum(len(match_times(*pair, tolerance)) for pair in pairs) / marked if marked else 1.0
+    yield f"Agreement: boundary F1 {f1:.3f} between annotators, within {tolerance:g} s"
+    agreed, disputed = sum(len(video.agreed) for video in videos), sum(len(video.disputed) for video in videos)
+    yield f"Boundaries: {agreed:,} stand ({sum(one.unanimous for one in videos):,} unanimous), {disputed:,} disputed"
+    yield f"Videos: {sum(not video.disputed for video in videos):,} of {len(videos):,} have no dispute"
 
 
 def _name_tables(files: Files) -> tuple[Files, list[str]]:

@@ -1,7 +1,6 @@
 """Score segmenters' events against a reference, beside uniform boundaries."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -22,16 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     check_plot_name(arguments.plot)
-
-    reference = read_input(arguments.reference, arguments.time_unit)
-    comparison = line_up(reference, {str(path): read_input(path, arguments.time_unit) for path in arguments.files})
-    for note in comparison.notes:
-        print(note, file=sys.stderr)
-    scores = score(comparison)
+    takes = {str(path): read_input(path, arguments.time_unit) for path in arguments.files}
+    reference, segmenters = line_up(read_input(arguments.reference, arguments.time_unit), takes)
+    scores = {name: score(reference, name, videos) for name, videos in segmenters.items()}
     if arguments.json:
         print(json.dumps({"videos": len(reference), "scores": scores}, indent=1))
     else:
         rows = [(name, *(f"{row[name]:.3f}" for row in scores.values())) for name in next(iter(scores.values()))]
         print_table((f"Videos: {len(reference):,}", *scores), rows)
     if arguments.plot:
-        save(draw(comparison), arguments.plot)
+        save(draw(reference, segmenters), arguments.plot)

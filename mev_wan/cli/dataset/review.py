@@ -22,20 +22,18 @@ def run(arguments: Namespace) -> None:
     out = arguments.out or arguments.annotations
     if not arguments.dry_run:
         Outputs(out).check(out)
-    review = apply_sheets(read_input(arguments.annotations), arguments.sheets)
+    takes, summary = apply_sheets(read_input(arguments.annotations), arguments.sheets)
     if not arguments.dry_run:
-        Outputs(out).write(out, write_annotations, with_reviews(review.takes, out).values())
+        Outputs(out).write(out, write_annotations, with_reviews(takes, out).values())
     if arguments.json:
-        print(json.dumps(review.summary(), indent=1))
+        print(json.dumps(summary, indent=1))
         return
-    reviewed, corrected = review.reviewed.total(), review.corrected.total()
-    print(
-        f"{reviewed:,} of the model's labels reviewed, {review.unreviewed:,} not; {review.added:,} missing ones added"
-    )
+    reviewed, corrected, added, unreviewed, rate, fields = summary.values()
+    print(f"{reviewed:,} of the model's labels reviewed, {unreviewed:,} not; {added:,} missing ones added")
     if not reviewed:
         print("A row counts as reviewed once its value is changed, or it has an x under reviewed")
         return
-    print(f"Correction rate: {corrected / reviewed:.1%} ({corrected:,} of {reviewed:,})\n")
+    print(f"Correction rate: {rate:.1%} ({corrected:,} of {reviewed:,})\n")
     print(f"{'Field':<26}{'reviewed':>9}{'corrected':>11}{'accuracy':>10}")
-    for field, count in sorted(review.reviewed.items()):
-        print(f"{field:<26}{count:>9,}{review.corrected[field]:>11,}{1 - review.corrected[field] / count:>10.1%}")
+    for name, field in fields.items():
+        print(f"{name:<26}{field['reviewed']:>9,}{field['corrected']:>11,}{field['accuracy']:>10.1%}")

@@ -60,6 +60,14 @@ class Take:
         """A take that was built without records gets empty ones."""
         return list(zip(self.timeline.events, self.records or repeat(EventRecord()), strict=False))
 
+    def unannotated_seconds(self, start: float, end: float) -> float:
+        """How much of this stretch lies in no event."""
+        missing, reached = 0.0, start
+        for event in self.timeline.events:
+            missing += max(0.0, min(event.start, end) - reached)
+            reached = max(reached, event.end)
+        return missing + max(0.0, end - reached)
+
     @property
     def prompts(self) -> dict[str, str]:
         """Those of the "short", "middle" and "long" global captions that the take has. Never an empty dict."""
