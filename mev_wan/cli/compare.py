@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_method_options, methods_from, show_list
+from mev_wan.cli.evaluation_options import add_method_options, methods_from
+from mev_wan.cli.messages import show_list
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.protocol.scoring import label
 from mev_wan.evaluation.report import PAGE, write_report

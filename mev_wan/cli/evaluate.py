@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts, show_list
+from mev_wan.cli.evaluation_options import add_prompt_options, read_prompts
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.score import show_summary
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from

@@ -1,10 +1,10 @@
 """What the evaluation commands share: their options, reading what those name, and listing what was left out."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_time_unit_option
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, named_sources, read_methods
@@ -12,8 +12,6 @@ from mev_wan.evaluation.protocol.prompts import Asked, Prompt, place_events, rea
 from mev_wan.evaluation.protocol.records import Record, read_records
 from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
 from mev_wan.evaluation.results.read import check_judged_videos, read_results
-
-SHOWN = 10
 
 
 def add_subcommands(parser: ArgumentParser, **runs: Callable[[Namespace], int | None]) -> list[ArgumentParser]:
@@ -36,7 +34,7 @@ def read_prompts(records: Sequence[Record], arguments: Namespace) -> list[Prompt
     if arguments.equal_shares:
         return place_events(records, None)
     takes, skipped = read_durations(arguments.annotations, arguments.time_unit)
-    show_list("Annotations left out", list(map(str, skipped)), "`mev-wan inspect --json`")
+    show_list("Annotations left out", skipped, "`mev-wan inspect --json`")
     with located(arguments.annotations):
         return place_events(records, takes)
 
@@ -82,13 +80,3 @@ def videos_from(arguments: Namespace) -> dict[Path, Asked]:
     if eventless := [video for video, asked in videos.items() if not asked.events]:
         print(f"No events are known for {len(eventless):,} of the videos, such as {eventless[0]}: they are taken whole")
     return videos
-
-
-def show_list(title: str, lines: Sequence[str], rest_in: Path | str | None = None) -> None:
-    """All of the lines, or the first few if a file has the rest."""
-    if rest_in and len(lines) > SHOWN:
-        shown = [*lines[:SHOWN], f"and {len(lines) - SHOWN:,} more, in {rest_in}"]
-    else:
-        shown = list(lines)
-    if lines:
-        logging.getLogger(__name__).warning("\n  ".join([f"{title} ({len(lines):,}):", *shown]))

@@ -1,18 +1,18 @@
 """Print a dataset's statistics, and draw them."""
 
 import json
-import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_time_unit_option
 from mev_wan.data import UNCAPTIONED, Skipped, Take, read_annotations
+from mev_wan.data.annotations.formats.entries import Uncaptioned
 from mev_wan.data.annotations.statistics import draw, measure, save
 from mev_wan.errors import InputError
 
-SKIPS_SHOWN = 10
 PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -27,18 +27,12 @@ def add_annotation_arguments(parser: ArgumentParser) -> None:
     add_time_unit_option(parser)
 
 
-def read_takes(arguments: Namespace, uncaptioned: bool | Literal["marked"] = False) -> tuple[list[Take], list[Skipped]]:
+def read_takes(arguments: Namespace, uncaptioned: Uncaptioned = False) -> tuple[list[Take], list[Skipped]]:
     """Lists the first few entries that were left out on standard error."""
-    skipped: list[Skipped] = []
-    takes = read_annotations(
-        arguments.annotations, skipped.append, time_unit=arguments.time_unit, uncaptioned=uncaptioned
-    )
-    if not takes:
+    source, skipped = arguments.annotations, list[Skipped]()
+    if not (takes := read_annotations(source, skipped.append, time_unit=arguments.time_unit, uncaptioned=uncaptioned)):
         raise InputError(f"no event is usable. The first fault: {skipped[0]}")
-    if skipped:
-        hint = "; `mev-wan inspect --json` lists all" if len(skipped) > SKIPS_SHOWN else ""
-        lines = f"Left out {len(skipped):,}{hint}:", *map(str, skipped[:SKIPS_SHOWN])
-        logging.getLogger(__name__).warning("\n  ".join(lines))
+    show_list("Left out", skipped, "`mev-wan inspect --json`")
     return takes, skipped
 
 

@@ -3,9 +3,10 @@
 import logging
 import re
 from argparse import ArgumentParser
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+SHOWN = 10
 _KEYWORD = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
 
 
@@ -46,3 +47,11 @@ def showing_remarks(command: ArgumentParser) -> Iterator[None]:
 def print_lines(lines: Iterable[str], command: ArgumentParser) -> None:
     for line in lines:
         print(with_flags(line, command))
+
+
+def show_list(title: str, items: Sequence[object], rest_in: object = None) -> None:
+    """A warning that lists all of the items, or the first few if a file or a command has the rest."""
+    if items:
+        cut = rest_in and len(items) > SHOWN
+        shown = [*items[:SHOWN], f"and {len(items) - SHOWN:,} more, in {rest_in}"] if cut else items
+        logging.getLogger(__name__).warning("\n  ".join([f"{title} ({len(items):,}):", *map(str, shown)]))

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_video_options, show_list, videos_from
+from mev_wan.cli.evaluation_options import add_video_options, videos_from
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_device_option
 from mev_wan.errors import InputError
 from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder

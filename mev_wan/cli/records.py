@@ -4,9 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_prompt_options, add_subcommands, read_prompts, show_list
+from mev_wan.cli.evaluation_options import add_prompt_options, add_subcommands, read_prompts
 from mev_wan.cli.generate import showing_progress
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.data.splits import Splits, content_of
 from mev_wan.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mev_wan.cli.evaluation_options import SHOWN, show_list
+from mev_wan.cli.messages import SHOWN, show_list
 from mev_wan.errors import InputError
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.results.read import check_judged_videos, read_results

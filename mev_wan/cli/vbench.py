@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mev_wan.cli.evaluation_options import add_subcommands, add_video_options, show_list, videos_from
+from mev_wan.cli.evaluation_options import add_subcommands, add_video_options, videos_from
+from mev_wan.cli.messages import show_list
 from mev_wan.cli.quality import save_and_show
 from mev_wan.evaluation.quality.measurements import VBENCH
 from mev_wan.evaluation.quality.vbench import LAYOUT, command, lay_out, read_back

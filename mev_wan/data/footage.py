@@ -1,7 +1,7 @@
 """A take's pixels, whether it is stored as one video or as one file for each event."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 
@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mev_wan.data.annotations.mev_metadata import Member, read_members
-from mev_wan.data.annotations.takes import SOURCE_VIDEO, Take
+from mev_wan.data.annotations.takes import SOURCE_VIDEO, Skipped, Take, skipping
 from mev_wan.data.video.catalog import Catalog
 from mev_wan.data.video.decoding import video_seconds
 from mev_wan.data.video.media import VIDEO_SUFFIXES, Media
 from mev_wan.data.video.picture import corrections
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
+from mev_wan.progress import track
 from mev_wan.timeline import Timeline, frame_event_indices
 from mev_wan.timeline.frames import check_positive
 
@@ -77,6 +78,14 @@ class Footage:
         """The SHA-256 of the take's one file, or of its files' digests. Paths and dates do not affect it."""
         digests = [media.sha256() for media in self.media(take)]
         return hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest() if digests[1:] else digests[0]
+
+    def fingerprints(self, takes: Iterable[Take]) -> tuple[dict[str, str], list[Skipped]]:
+        """By id, and the takes whose files cannot be read."""
+        hashes, faults = {}, list[Skipped]()
+        for take in track(takes, "Hashing videos"):
+            with skipping(take.id, faults):
+                hashes[take.id] = self.fingerprint(take)
+        return hashes, faults
 
     def size(self, take: Take) -> tuple[int, int]:
         """The height and width at which a player shows the take's first frame."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 CAMERA_EXAMPLES = (
     "static, pan-left, pan-right, tilt-up, tilt-down, zoom-in, zoom-out, truck-left, truck-right, dolly-in, dolly-out, "
@@ -22,11 +22,7 @@ def _text(description: str, shape: dict[str, Any]) -> Any:
     return Field(min_length=1, description=description, json_schema_extra=shape)
 
 
-class _Labels(BaseModel):
-    model_config = ConfigDict(str_strip_whitespace=True)
-
-
-class VideoLabels(_Labels):
+class VideoLabels(BaseModel, str_strip_whitespace=True):
     """MEV's `global_prompt`."""
 
     short_caption: str = _text("what happens, in one sentence of about 20 words", SENTENCE)
@@ -42,7 +38,7 @@ class VideoLabels(_Labels):
     long_caption: str = _text("all of the above in about 200 words", PAGE)
 
 
-class EventLabels(_Labels):
+class EventLabels(BaseModel, str_strip_whitespace=True):
     caption: str = _text("one sentence in the present tense: who does what to which object", SENTENCE)
     focus_object: str = _text("the person, animal or thing that the action centres on", PHRASE)
     camera_motion_label: str = _text(f"the camera's own main move, such as {CAMERA_EXAMPLES}", HYPHENATED)
@@ -61,12 +57,10 @@ class EventLabels(_Labels):
 
 def _prompt(schema: type[BaseModel], request: str) -> str:
     """Not every service shows the model its schema. The request comes last, or a small model describes the last key."""
-    keys = [
-        f'"{name}": {"true if " if field.annotation is bool else ""}{field.description}'
-        if field.description
-        else f'"{name}": true or false'
-        for name, field in schema.model_fields.items()
-    ]
+    keys = []
+    for name, field in schema.model_fields.items():
+        meaning = f"true if {field.description}" if field.annotation is bool else field.description
+        keys.append(f'"{name}": {meaning if field.description else "true or false"}')
     return "\n".join(["Answer in JSON with these keys:", *keys, "", request])
 
 

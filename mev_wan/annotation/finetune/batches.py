@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from mev_wan.annotation.finetune.examples import Example
+from mev_wan.annotation.finetune.corpus import Example
 from mev_wan.annotation.segmenting.prompts import FPS
 from mev_wan.data import Footage
 from mev_wan.errors import InputError
@@ -53,10 +53,9 @@ class AnswerBatches(Dataset[AnswerBatch]):
 
     def batch(self, example: Example) -> AnswerBatch:
         take, start, end, prompt, value = example
-        size = self.footage.size(take)
-        frames = Frames.spread(
-            lambda times: self.footage.stream(take, times, *size), start, end - start, FPS, self.max_frames
-        )
+        height, width = self.footage.size(take)
+        read = partial(self.footage.stream, take, height=height, width=width)
+        frames = Frames.spread(read, start, end - start, FPS, self.max_frames)
         inputs, answer = self.chat.inputs(frames, prompt), torch.tensor(self.chat.answer_tokens(value))
         question, given = inputs["input_ids"], answer[None, :-1]
         if (length := question.shape[1] + len(answer)) > self.context:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from mev_wan.annotation.segmenting.prompts import SCHEMAS, Target
 from mev_wan.training.engine import recipes
@@ -32,16 +32,11 @@ class SegmenterRecipe(RunRecipe):
     videos: Folder
     split: Folder | None = None
     time_unit: str | None = None
-    targets: list[Target] = Field(default=list(SCHEMAS), min_length=1)
+    targets: Annotated[list[Target], BeforeValidator(listed)] = Field(default=list(SCHEMAS), min_length=1)
     fsdp: bool = False
     save_every: PositiveInt = 250
     data: DataSettings = DataSettings()
     optimizer: SegmenterOptimizerSettings = SegmenterOptimizerSettings()
-
-    @field_validator("targets", mode="before")
-    @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return listed(value)
 
 
 def read_recipe(name: str | Path, overrides: Sequence[str] = ()) -> SegmenterRecipe:

@@ -6,7 +6,7 @@ Three targets: `status` says only whether there is one event or several, `timest
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from mev_wan.data.annotations.takes import UNCAPTIONED, Take
 from mev_wan.errors import InputError
@@ -23,11 +23,7 @@ RULE = (
 )
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-
-class Span(_Strict):
+class Span(BaseModel, allow_inf_nan=False):
     start: float
     end: float
 
@@ -36,7 +32,7 @@ class ExplainedSpan(Span):
     explanation: str
 
 
-class StatusAnswer(_Strict):
+class StatusAnswer(BaseModel):
     status: Status
 
 
@@ -80,7 +76,7 @@ def segment_answer(take: Take, target: Target, start: float = 0.0, end: float | 
         if round(last - start, 2) > round(first - start, 2)
     ]
     if not events:
-        raise InputError(f"take {take.id}: has no event between {start:g} s and {end:g} s")
+        raise InputError(f"has no event between {start:g} s and {end:g} s")
     if target == "explanation" and any(event["explanation"] == UNCAPTIONED for event in events):
-        raise InputError(f"take {take.id}: an event has no caption yet, which the explanation target needs")
+        raise InputError("an event has no caption yet, which the explanation target needs")
     return SCHEMAS[target].model_validate({"status": "multiple" if events[1:] else "single", "events": events})

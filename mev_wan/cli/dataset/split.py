@@ -1,14 +1,13 @@
 """Assign videos to the train, validation and test sets."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from mev_wan.cli.inspect import add_annotation_arguments, read_takes
+from mev_wan.cli.messages import show_list
 from mev_wan.data import Footage, read_exclusions, update_splits
 from mev_wan.data.splits import refuse_unmatched, split_shares
 from mev_wan.errors import InputError
-from mev_wan.progress import track
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,31 +25,15 @@ def run(arguments: Namespace) -> None:
     fractions = arguments.fractions and split_shares(arguments.fractions)  # before the slow hashing
     excluded, restored = (read_exclusions(file) if file else set() for file in (arguments.exclude, arguments.restore))
     takes, _ = read_takes(arguments, "marked")
-    hashes = {}
-    if arguments.videos:
-        footage = Footage(arguments.videos)
-        faults = []
-        for take in track(takes, "Hashing"):
-            try:
-                hashes[take.id] = footage.fingerprint(take)
-            except InputError as error:
-                faults += [] if take.id in excluded else [f"take {take.id}: {error}"]
-        if faults and not hashes:
-            raise InputError(f"none of the videos can be read. The first fault: {faults[0]}")
-        if faults:
-            print(f"Split {len(faults):,} without hashing their video:", *faults, sep="\n  ", file=sys.stderr)
+    hashes, unread = Footage(arguments.videos).fingerprints(takes) if arguments.videos else ({}, [])
+    faults = [f"take {skip}" for skip in unread if skip.place not in excluded]
+    if faults and not hashes:
+        raise InputError(f"none of the videos can be read. The first fault: {faults[0]}")
+    show_list("Split without hashing their video", faults)
 
     unmatched: list[str] = []
-    splits = update_splits(
-        arguments.out,
-        takes,
-        hashes,
-        excluded,
-        fractions,
-        arguments.seed,
-        restored=restored,
-        on_unmatched=unmatched.append,
-    )
+    options = {"fractions": fractions, "seed": arguments.seed, "restored": restored, "on_unmatched": unmatched.append}
+    splits = update_splits(arguments.out, takes, hashes, excluded, **options)
     print(f"{arguments.out}: {', '.join(f'{count:,} {name}' for name, count in splits.counts().items())}")
     if withdrawn := sum(take.id not in splits for take in takes):
         print(f"Excluded {withdrawn:,} of {len(takes):,} takes, until --restore names them")
