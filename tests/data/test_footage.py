@@ -10,6 +10,7 @@ import pytest
 
 from mev_wan.data import EventRecord, Footage, Take, clips, read_annotations, read_video
 from mev_wan.data.video import catalog, decoding
+from mev_wan.data.video.media import find_media
 from mev_wan.errors import InputError
 from mev_wan.timeline import Event, Timeline
 from tests.fixtures import delay_picture
@@ -315,3 +316,12 @@ def test_a_video_is_found_as_people_spell_it(tmp_path, name, found):
     for wrong, cause in (("a.MP4", "could be .*A.mp4 or .*a.mp4"), ("IMG_0001.mp4", "it has IMG_0001.MOV")):
         with pytest.raises(InputError, match=cause):
             footage.media(take_of((0, 1, None), id=wrong))
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi"])
+def test_a_member_too_large_to_copy_reads_as_the_loose_file_does(tmp_path, encode, monkeypatch, suffix):
+    video = encode(tmp_path / f"a{suffix}", FIRST)
+    shard = pack(tmp_path / "s.tar", {"before": video, video.name: video, "after": video})
+    monkeypatch.setattr("mev_wan.data.video.media.MAX_COPIED", 0)
+    assert np.array_equal(read_video(f"{shard}::{video.name}"), read_video(video))
+    assert find_media(f"{shard}::{video.name}").sha256() == hashlib.sha256(video.read_bytes()).hexdigest()

@@ -46,8 +46,8 @@ class Catalog:
     def _index(self, path: Path) -> tuple["_Names", str | None]:
         with self._lock:
             if path not in self._shards:
-                shard = index_shard(path)
-                self._shards[path] = _Names(shard.members), shard.fault
+                members, fault = index_shard(path)
+                self._shards[path] = _Names(members), fault
             return self._shards[path]
 
 

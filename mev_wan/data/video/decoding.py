@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import av
 from av import VideoStream
 from av.container import InputContainer
+from av.stream import Disposition
 
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
@@ -54,21 +55,19 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with media.open() as file:
         try:
             # With no protocol allowed, a playlist cannot pull in other files or URLs.
-            options = {"protocol_whitelist": "none"}
-            with av.open(file.native(), "r", container_options=options, **_ANY_TAGS) as container:
-                streams = [
-                    s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition
-                ]
+            options, size = {"protocol_whitelist": "none"}, media.byte_count()
+            with av.open(file, "r", container_options=options, **_ANY_TAGS) as container:
+                streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
                 if not streams:
                     raise InputError("has no video stream")
                 stream = min(streams, key=lambda s: s.frames == 1)  # an animated AVIF starts with a still
-                if stream.frames == 1 and any(av.stream.Disposition.dependent in s.disposition for s in streams):
+                if stream.frames == 1 and any(Disposition.dependent in s.disposition for s in streams):
                     raise InputError("it is a picture stored in tiles, not a video; save it as PNG or JPEG")
                 if stream.codec_context is None:
                     raise InputError("its video codec is not supported")
                 if stream.codec_context.name == "webp" and not stream.codec_context.width:
                     raise InputError("animated WebP is not supported; save the video as MP4")
-                if any(entry.pos + entry.size > file.size for entry in stream.index_entries):
+                if any(entry.pos + entry.size > size for entry in stream.index_entries):
                     raise InputError("truncated: its index lists frames past the end of the file")
                 # Decoders hide damage by default. H.264's marks it, and this option would reject a clean cut.
                 if stream.codec_context.name != "h264":
@@ -81,7 +80,7 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 def sound_stream(container: InputContainer) -> av.AudioStream | None:
     """The track that a player would choose, of those that can be decoded."""
     tracks = [stream for stream in container.streams.audio if stream.codec_context and stream.codec_context.channels]
-    return max(tracks, key=lambda stream: av.stream.Disposition.default in stream.disposition, default=None)
+    return max(tracks, key=lambda stream: Disposition.default in stream.disposition, default=None)
 
 
 class Shown(NamedTuple):
@@ -182,33 +181,29 @@ def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
             yield frame
 
 
-class _GapCheck:
+def _gapless(packets: Iterator[av.Packet], stream: av.VideoStream) -> Iterator[av.Packet]:
     """FFmpeg silently skips from damage in Matroska to the next cluster, which looks like a variable frame rate.
 
     Only damage leaves both unread bytes and a gap in time between two frames.
     """
-
-    def __init__(self) -> None:
-        self._position = self._time = -math.inf  # how far the packets so far reach, in bytes and seconds
-
-    def check(self, packet: av.Packet, stream: av.VideoStream) -> None:
-        if packet.stream.index == stream.index and packet.pts is not None and packet.pos is not None:
+    position = time = -math.inf  # how far the packets so far reach, in bytes and seconds
+    for packet in packets:
+        if packet.size and packet.stream.index == stream.index and packet.pts is not None and packet.pos is not None:
             start = packet.pts * float(stream.time_base or 0)
-            if packet.pos > self._position + _CLUSTER_HEADER and start > self._time + _period(stream) / 2 > 0:
-                raise InputError(f"corrupt: the frames from {self._time:.2f} to {start:.2f} s are missing")
-            self._position, self._time = packet.pos, max(self._time, start + _duration(stream, packet))
-        self._position += _BLOCK_HEADER + packet.size + sum(data.data_size for data in packet.iter_sidedata())
+            if packet.pos > position + _CLUSTER_HEADER and start > time + _period(stream) / 2 > 0:
+                raise InputError(f"corrupt: the frames from {time:.2f} to {start:.2f} s are missing")
+            position, time = packet.pos, max(time, start + _duration(stream, packet))
+        position += _BLOCK_HEADER + packet.size + sum(data.data_size for data in packet.iter_sidedata())
+        yield packet
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    reached, gaps = 0.0, _GapCheck()
+    reached, packets = 0.0, container.demux()  # every stream, since the header's length may be the sound's
     with suppress(IndexError):  # PyAV raises it after the last packet, if a stream first appeared in mid-file
-        for packet in container.demux():  # every stream, since the header's length may be the sound's
+        for packet in _gapless(packets, stream) if "matroska" in container.format.name else packets:
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None and (tick := packet.time_base):
                 reached = max(reached, (stamp + (packet.duration or 0)) * float(tick))
-            if "matroska" in container.format.name and packet.size:
-                gaps.check(packet, stream)
             if packet.stream.index == stream.index:
                 if packet.is_corrupt:
                     raise InputError(f"corrupt near {reached:.2f} s")

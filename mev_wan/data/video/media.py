@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 from unicodedata import normalize
 
 from mev_wan.errors import InputError, located
@@ -52,69 +52,39 @@ class Media:
         with self.open() as file:
             return hash_stream(file)
 
+    def byte_count(self) -> int:
+        return self.path.stat().st_size if self.size is None else self.size
+
     @contextmanager
-    def open(self) -> Iterator["ByteRange"]:
-        """A handle of its own, so threads share nothing. Errors raised while it is open name this media."""
+    def open(self) -> Iterator[Any]:
+        """A binary file of its own, so threads share nothing. Errors raised while it is open name this media.
+
+        But for a large member, the file is implemented in C: in a Python `read`, PyAV swallows Ctrl-C and then reports
+        damage. It has no name, so FFmpeg goes by content and not by suffix.
+        """
         with located(self):
             try:
                 with self.path.open("rb") as file:
-                    available = self.path.stat().st_size - self.offset
-                    size = available if self.size is None else self.size
+                    size, available = self.byte_count(), self.path.stat().st_size - self.offset
                     if size > available:
                         raise InputError(f"truncated: the shard holds {available:,} of its {size:,} bytes")
                     if size == 0:
                         raise InputError("the file is empty")
-                    yield ByteRange(file, self.offset, size)
+                    if self.member is None:
+                        yield io.FileIO(file.fileno(), closefd=False)
+                    elif size <= MAX_COPIED:
+                        file.seek(self.offset)
+                        yield io.BytesIO(file.read(size))
+                    else:
+                        member = tarfile.TarInfo()
+                        member.offset_data, member.size = self.offset, size
+                        yield tarfile.TarFile(fileobj=file, ignore_zeros=True).extractfile(member)
             except OSError as error:
                 raise InputError(f"cannot be read: {error.strerror}") from None
 
 
-class ByteRange(io.RawIOBase):
-    """`size` bytes of `file` from `offset` on, as a file of their own."""
-
-    def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
-        self._file, self._offset, self.size, self._position = file, offset, size, 0
-
-    def native(self) -> BinaryIO:
-        """These bytes as a file implemented in C. In a Python `read`, PyAV swallows Ctrl-C and then reports damage."""
-        if self._offset == 0:
-            return io.FileIO(self._file.fileno(), closefd=False)  # no name, so FFmpeg goes by content, not suffix
-        self._file.seek(self._offset)
-        return io.BytesIO(self._file.read(self.size)) if self.size <= MAX_COPIED else cast(BinaryIO, self)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
-            return -1  # FFmpeg probes with such seeks, and expects C's answer
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self.size:
-            return 0
-        self._file.seek(self._offset + self._position)
-        data = self._file.read(min(len(buffer), self.size - self._position))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
-@dataclass(frozen=True, slots=True)
-class Shard:
-    """A tar file's members by name. `fault` says why the list may be incomplete."""
-
-    members: dict[str, Media]
-    fault: str | None
-
-
-def index_shard(path: Path) -> Shard:
-    """Never raises: the members on either side of any damage stay readable."""
+def index_shard(path: Path) -> tuple[dict[str, Media], str | None]:
+    """A tar file's members by name, and why some may be missing. Those on either side of any damage stay readable."""
     members: dict[str, Media] = {}
     try:
         with tarfile.open(path, "r:", ignore_zeros=True) as shard:  # ignore_zeros also steps over a broken header
@@ -125,10 +95,10 @@ def index_shard(path: Path) -> Shard:
                 elif info.islnk() and (target := members.get(posixpath.normpath(info.linkname))):
                     members[name] = Media(path, name, target.offset, target.size)
     except OSError as error:
-        return Shard(members, f"cannot be read: {error.strerror}")
+        return members, f"cannot be read: {error.strerror}"
     except (tarfile.TarError, ValueError) as error:
-        return Shard(members, f"is a damaged tar file: {error}")
-    return Shard(members, None if members else "is empty, damaged or not an uncompressed tar file")
+        return members, f"is a damaged tar file: {error}"
+    return members, None if members else "is empty, damaged or not an uncompressed tar file"
 
 
 def find_media(source: str | Path) -> Media:
@@ -136,7 +106,7 @@ def find_media(source: str | Path) -> Media:
     stem, separator, member = str(source).partition(".tar::")
     if not separator:
         return Media(Path(source))
-    shard = index_shard(Path(f"{stem}.tar"))
-    if media := shard.members.get(posixpath.normpath(member)):
+    members, fault = index_shard(Path(f"{stem}.tar"))
+    if media := members.get(posixpath.normpath(member)):
         return media
-    raise InputError(f"{source}: the shard {shard.fault or 'has no such member'}")
+    raise InputError(f"{source}: the shard {fault or 'has no such member'}")

@@ -126,7 +126,7 @@ def original_mp4(media: Media, max_bytes: int) -> bytes | None:
         is_h264_mp4 = "mp4" in container.format.name and stream.codec_context.name == "h264"
         suitable = is_h264_mp4 and len(container.streams) == 1
     with media.open() as file:
-        return file.read(file.size) if suitable and file.size <= max_bytes else None
+        return file.read() if suitable and media.byte_count() <= max_bytes else None
 
 
 def encode_clip(frames: Frames, max_side: int) -> bytes:
