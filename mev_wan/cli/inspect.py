@@ -6,11 +6,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from rich.box import SIMPLE_HEAD
+from rich.console import Console
+from rich.table import Column, Table
+
 from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_time_unit_option
 from mev_wan.data import UNCAPTIONED, Skipped, Take, read_annotations
 from mev_wan.data.annotations.formats.entries import Uncaptioned
-from mev_wan.data.annotations.statistics import draw, measure, save
+from mev_wan.data.annotations.statistics import draw, save, summarise
 from mev_wan.errors import InputError
 
 PICTURES = (".png", ".svg", ".pdf")
@@ -44,18 +48,15 @@ def check_plot_name(plot: Path | None) -> None:
 def run(arguments: Namespace) -> None:
     check_plot_name(arguments.plot)
     takes, skipped = read_takes(arguments, "marked")
-
-    found = measure(takes)
-    captions = [event.caption for take in takes for event in take.timeline.events]
-    if waiting := captions.count(UNCAPTIONED):
-        found.caption_words["event"] = [len(caption.split()) for caption in captions if caption != UNCAPTIONED]
+    summary = summarise(takes)
+    if waiting := sum(event.caption == UNCAPTIONED for take in takes for event in take.timeline.events):
         print(f"{waiting:,} events have no caption yet; `mev-wan dataset caption` gives them one", file=sys.stderr)
     if arguments.json:
-        print(json.dumps(found.summary() | {"skipped": [skip._asdict() for skip in skipped]}, indent=1))
+        print(json.dumps(summary | {"skipped": [skip._asdict() for skip in skipped]}, indent=1))
     else:
-        _print_tables(found.summary())
+        _print_tables(summary)
     if arguments.plot:
-        save(draw(found, arguments.annotations.absolute().name), arguments.plot)
+        save(draw(takes, summary, arguments.annotations.absolute().name), arguments.plot)
 
 
 def _print_tables(summary: dict[str, Any]) -> None:
@@ -71,18 +72,12 @@ def _print_tables(summary: dict[str, Any]) -> None:
     print_table(("Camera label", "events", "share"), rows)
     rows = [(name, f"{flag['events']:,}", f"{flag['share']:.1%}") for name, flag in summary["attributes"].items()]
     print_table(("Attribute", "events", "share"), rows)
-    rows = [
-        (name, f"{count:,}", *(f"{value:.4g}" for value in figures))
-        for name, (count, *figures) in ((name, score.values()) for name, score in summary["scores"].items())
-    ]
+    scores = {name: score.values() for name, score in summary["scores"].items()}
+    rows = [(name, f"{count:,}", *(f"{value:.4g}" for value in figures)) for name, (count, *figures) in scores.items()]
     print_table(("Score", "events", "mean", "variance within", "between videos"), rows)
 
 
 def print_table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
-    from rich.box import SIMPLE_HEAD
-    from rich.console import Console
-    from rich.table import Column, Table
-
     print()
     if not rows:
         print(f"{header[0]}s: none in these annotations")

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -13,71 +12,66 @@ import numpy as np
 
 from mev_wan.data.annotations.formats.entries import stated_length
 from mev_wan.data.annotations.labels import labels_of
-from mev_wan.data.annotations.takes import PROMPT_KEYS, Take
+from mev_wan.data.annotations.takes import PROMPT_KEYS, UNCAPTIONED, Take
 from mev_wan.files.atomic import atomic_path
+from mev_wan.timeline import Event
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-
-@dataclass
-class Measurements:
-    """A value for each video or event. `summary` condenses them, and `draw` plots them."""
-
-    video_seconds: list[float] = field(default_factory=list)
-    event_seconds: list[float] = field(default_factory=list)
-    events_per_video: list[int] = field(default_factory=list)
-    caption_words: dict[str, list[int]] = field(default_factory=lambda: {name: [] for name in ("event", *PROMPT_KEYS)})
-    with_overlaps: int = 0
-    with_gaps: int = 0
-    camera_labels: Counter[str] = field(default_factory=Counter)
-    flags: dict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
-    scores: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))  # (video, score)
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "takes": len(self.video_seconds),
-            "events": len(self.event_seconds),
-            "hours": sum(self.video_seconds) / 3600,
-            "takes_with_overlaps": self.with_overlaps,
-            "takes_with_gaps": self.with_gaps,
-            "video_seconds": _spread(self.video_seconds),
-            "event_seconds": _spread(self.event_seconds),
-            "events_per_video": _spread(self.events_per_video),
-            "takes_by_event_count": dict(sorted(Counter(self.events_per_video).items())),
-            "caption_words": {name: _spread(words) for name, words in self.caption_words.items() if words},
-            "camera_labels": dict(self.camera_labels.most_common()),
-            "attributes": {
-                name: {"events": sum(values), "labelled": len(values), "share": sum(values) / len(values)}
-                for name, values in sorted(self.flags.items())
-            },
-            "scores": {name: _variances(pairs) for name, pairs in sorted(self.scores.items())},
-        }
+MOST_BARS, MOST_BINS = 15, 40
 
 
-def measure(takes: Sequence[Take]) -> Measurements:
-    found = Measurements()
+def summarise(takes: Sequence[Take]) -> dict[str, Any]:
+    video_seconds, event_seconds, event_counts, words = _lengths(takes)
+    cameras, flags, scores = Counter[str](), defaultdict(list), defaultdict(list)
     for video, take in enumerate(takes):
-        events = take.timeline.events
-        found.video_seconds.append(stated_length(take.fields) or take.timeline.duration)
-        found.event_seconds += [event.duration for event in events]
-        found.events_per_video.append(len(events))
-        found.caption_words["event"] += [len(event.caption.split()) for event in events]
-        for name, prompt in take.prompts.items():
-            found.caption_words[name] += [len(prompt.split())] if prompt else []
-        reached = accumulate((event.end for event in events), max)
-        pauses = [event.start - end for event, end in zip(events[1:], reached, strict=False)]
-        found.with_overlaps += any(pause < -1e-6 for pause in pauses)
-        found.with_gaps += any(pause > 1e-6 for pause in pauses)
         for labels in map(labels_of, take.records):
             if labels.camera:
-                found.camera_labels[labels.camera] += 1
+                cameras[labels.camera] += 1
             for name, flag in labels.flags.items():
-                found.flags[name].append(flag)
+                flags[name].append(flag)
             for name, score in labels.scores.items():
-                found.scores[name].append((video, score))
-    return found
+                scores[name].append((video, score))
+    pauses = [_pauses(take.timeline.events) for take in takes]
+    return {
+        "takes": len(takes),
+        "events": len(event_seconds),
+        "hours": sum(video_seconds) / 3600,
+        "takes_with_overlaps": sum(min(own, default=0) < -1e-6 for own in pauses),
+        "takes_with_gaps": sum(max(own, default=0) > 1e-6 for own in pauses),
+        "video_seconds": _spread(video_seconds),
+        "event_seconds": _spread(event_seconds),
+        "events_per_video": _spread(event_counts),
+        "takes_by_event_count": dict(sorted(Counter(event_counts).items())),
+        "caption_words": {name: _spread(counts) for name, counts in words.items()},
+        "camera_labels": dict(cameras.most_common()),
+        "attributes": {
+            name: {"events": sum(values), "labelled": len(values), "share": sum(values) / len(values)}
+            for name, values in sorted(flags.items())
+        },
+        "scores": {name: _variances(pairs) for name, pairs in sorted(scores.items())},
+    }
+
+
+def _lengths(takes: Sequence[Take]) -> tuple[list[float], list[float], list[int], dict[str, list[int]]]:
+    """Each video's seconds, each event's seconds, each video's number of events, and each caption's words by kind."""
+    events, prompts = [event for take in takes for event in take.timeline.events], [take.prompts for take in takes]
+    words = {"event": [len(event.caption.split()) for event in events if event.caption != UNCAPTIONED]}
+    words |= {length: [len(own[length].split()) for own in prompts if own.get(length)] for length in PROMPT_KEYS}
+    return (
+        [stated_length(take.fields) or take.timeline.duration for take in takes],
+        [event.duration for event in events],
+        [len(take.timeline.events) for take in takes],
+        {kind: counts for kind, counts in words.items() if counts},
+    )
+
+
+def _pauses(events: Sequence[Event]) -> list[float]:
+    """Before each event but the first; negative where it overlaps an earlier one."""
+    reached = accumulate((event.end for event in events), max)
+    return [event.start - end for event, end in zip(events[1:], reached, strict=False)]
 
 
 def _spread(values: Sequence[float]) -> dict[str, float]:
@@ -98,24 +92,20 @@ def _variances(pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
     }
 
 
-MOST_BARS = 15
-MOST_BINS = 40
-
-
-def draw(found: Measurements, title: str) -> "Figure":
+def draw(takes: Sequence[Take], summary: Mapping[str, Any], title: str) -> "Figure":
     """A panel for each thing that the dataset has."""
     from matplotlib.figure import Figure
 
-    summary = found.summary()
-    prompts = {name: words for name, words in found.caption_words.items() if words and name != "event"}
+    video_seconds, event_seconds, event_counts, words = _lengths(takes)
+    captions = {"": words.pop("event")} if "event" in words else {}
     shares = {name: 100 * attribute["share"] for name, attribute in summary["attributes"].items()}
     panels: list[tuple[str, str, Mapping, Callable[[Axes, Mapping], None]]] = [
-        ("Video length", "seconds", {"": found.video_seconds}, partial(_histogram, counted="videos")),
-        ("Event length", "seconds", {"": found.event_seconds}, partial(_histogram, counted="events")),
-        ("Events in a video", "events", {"": found.events_per_video}, partial(_histogram, counted="videos")),
-        ("Event captions", "words", {"": found.caption_words["event"]}, partial(_histogram, counted="events")),
-        ("Global captions", "words", prompts, partial(_histogram, counted="videos")),
-        ("Camera labels", "events", found.camera_labels, _bars),
+        ("Video length", "seconds", {"": video_seconds}, partial(_histogram, counted="videos")),
+        ("Event length", "seconds", {"": event_seconds}, partial(_histogram, counted="events")),
+        ("Events in a video", "events", {"": event_counts}, partial(_histogram, counted="videos")),
+        ("Event captions", "words", captions, partial(_histogram, counted="events")),
+        ("Global captions", "words", words, partial(_histogram, counted="videos")),
+        ("Camera labels", "events", summary["camera_labels"], _bars),
         ("Attributes", "% of labelled events", shares, _bars),
         ("Score variance", "% of each score's variance", summary["scores"], _variance_bars),
     ]
