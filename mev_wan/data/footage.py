@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mev_wan.data.annotations.mev_metadata import Member, read_members
+from mev_wan.data.annotations.mev_metadata import read_members
 from mev_wan.data.annotations.takes import SOURCE_VIDEO, Skipped, Take, skipping
 from mev_wan.data.video.catalog import Catalog
 from mev_wan.data.video.decoding import video_seconds
@@ -115,18 +115,15 @@ class Footage:
 
     def _event_files(self, take: Take) -> list[Media]:
         """One for each event, or none when the take is one whole video."""
-        members = [
-            self._members.get((take.id, record.event_id or ""), Member(record.filename or "", None))
-            for record in take.records
-        ]
-        if not any(member.name for member in members):
+        members = [self._members.get((take.id, one.event_id), (one.filename, "")) for one in take.records]
+        if not any(name for name, _ in members):
             return []
         files = []
         starts: dict[Media, float] = {}
-        for event, record, member in zip(take.timeline.events, take.records, members, strict=True):
-            if not member.name:
+        for (event, record), (name, shard) in zip(take.events_with_records, members, strict=True):
+            if not name:
                 raise InputError(f"take {take.id}: the event at {event.start} s names no file, though others do")
-            media = self._catalog.find(member.name, member.shard, record.filename)
+            media = self._catalog.find(name, shard, record.filename)
             if starts.setdefault(media, event.start) != event.start:
                 raise InputError(
                     f"{media}: named by the events at {starts[media]} s and {event.start} s, but a file starts with "

@@ -1,41 +1,35 @@
 """What the MEV release's `metadata/` tables add to its annotations: tar members, labels and content hashes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
-from mev_wan.data.annotations.formats.columns import UUID, Column, column_named
+from mev_wan.data.annotations.formats.columns import Column
 from mev_wan.data.annotations.formats.entries import Fields, id_field
-from mev_wan.data.annotations.formats.sheets import needing, open_sheet
-from mev_wan.data.annotations.formats.tables import event_fields, read_columns
-from mev_wan.data.annotations.labels import CAMERA, SCORE_PREFIX, SCORES
-from mev_wan.data.annotations.takes import RELEASE_HASH, EventRecord, Skipped, Take
+from mev_wan.data.annotations.formats.tables import read_rows
+from mev_wan.data.annotations.labels import CAMERA, SCORES
+from mev_wan.data.annotations.takes import RELEASE_HASH, Skipped, Take, skipping
 from mev_wan.errors import InputError, located
 from mev_wan.timeline.fields import text_field
 
-_EVENT_KEY = ("uuid", "event_id")
 
-Key = tuple[str | None, str | None]
-
-
-class Member(NamedTuple):
-    name: str
-    shard: str | None
-
-
-def read_members(path: Path) -> dict[tuple[str, str], Member]:
-    """Each event's tar member, by (uuid, event_id), from a CSV or Parquet table."""
-    members: dict[tuple[str, str], Member] = {}
+def read_members(path: Path) -> dict[tuple[str | None, str | None], tuple[str, str]]:
+    """Each event's tar member and its shard, by (uuid, event_id), from a CSV or Parquet table."""
+    members: dict[tuple[str | None, str | None], tuple[str, str]] = {}
+    names = "tar_member", "shard_path"
     with located(path):
-        for line, (uuid, event_id), row in _rows(path, (*_EVENT_KEY, "tar_member"), lambda c: c.key == "shard_path"):
-            member = Member(text_field(row, "tar_member"), text_field(row, "shard_path") or None)
-            if member.name and members.setdefault((uuid or "", event_id or ""), member) != member:
+        for line, row in read_rows(path, ("uuid", "event_id", "tar_member"), lambda column: column.key in names):
+            (uuid, event_id), member = _pop_key(row), (text_field(row, "tar_member"), text_field(row, "shard_path"))
+            if member[0] and members.setdefault((uuid, event_id), member) != member:
                 raise InputError(f"line {line}: event {event_id} of {uuid} is listed twice")
     return members
 
 
-def add_metadata(takes: list[Take], path: Path) -> Iterator[Skipped]:
-    """Complete `takes`, which were read from `path`, in place. Yields the tables that could not be read."""
+def add_metadata(takes: list[Take], path: Path) -> list[Skipped]:
+    """Complete `takes`, which were read from `path`. Returns the tables that could not be read.
+
+    The takes are frozen, but no caller has seen them yet, so they are changed in place.
+    """
+    skipped: list[Skipped] = []
     for name, add in (("events", _add_labels), ("videos", _add_hashes)):
         tables = [
             table
@@ -44,59 +38,37 @@ def add_metadata(takes: list[Take], path: Path) -> Iterator[Skipped]:
             for table in sorted((root / "metadata").glob(f"*{name}.{suffix}"), key=lambda file: len(file.name))
         ]
         if tables and not any(table.samefile(path) for table in tables):
-            try:
-                add(takes, tables[0])
-            except InputError as error:
-                yield Skipped(str(tables[0]), str(error))
+            with skipping(str(tables[0]), skipped):
+                add({take.id: take for take in takes}, tables[0])
+    return skipped
 
 
-def _add_labels(takes: list[Take], path: Path) -> None:
+def _add_labels(takes: Mapping[str | None, Take], path: Path) -> None:
     def is_missing(column: Column) -> bool:
-        records = (record.fields for take in takes for record in take.records)
+        records = (record.fields for take in takes.values() for record in take.records)
         if column.owner == "scores":
             return any(not isinstance(scores := f.get(SCORES), dict) or scores.get(column.key) is None for f in records)
         is_label = column.kind == "flag" or column.key == CAMERA
         return is_label and any(fields.get(column.key) is None for fields in records)
 
-    by_id = {take.id: take for take in takes}
     listed = {}
-    for _, (uuid, event_id), row in _rows(path, _EVENT_KEY, is_missing):
-        if take := by_id.get(uuid or ""):
+    for _, row in read_rows(path, ("uuid", "event_id"), is_missing):
+        uuid, event_id = _pop_key(row)
+        if take := takes.get(uuid):
             listed[take.id] = take
             for record in take.records:
                 if record.event_id == event_id:
-                    _attach(record, row)
+                    object.__setattr__(record, "metadata", row)
     if lost := [id for id, take in listed.items() if all(record.metadata is None for record in take.records)]:
         raise InputError(f"no event_id matches in {len(lost):,} takes, such as {lost[0]}, so they lack labels")
 
 
-def _add_hashes(takes: list[Take], path: Path) -> None:
-    by_id = {take.id: take for take in takes}
-    for _, (uuid, _), row in _rows(path, ("uuid",), lambda column: column.key == RELEASE_HASH):
-        if take := by_id.get(uuid or ""):
-            _attach(take, row)
+def _add_hashes(takes: Mapping[str | None, Take], path: Path) -> None:
+    for _, row in read_rows(path, ["uuid"], lambda column: column.key == RELEASE_HASH):
+        if take := takes.get(_pop_key(row)[0]):
+            object.__setattr__(take, "metadata", row)
 
 
-def _attach(owner: Take | EventRecord, row: Fields) -> None:
-    """Mutates a frozen object, which is safe because no caller has seen it yet."""
-    object.__setattr__(owner, "metadata", row)
-
-
-def _flat(column: Column) -> Column:
-    return Column("event", SCORE_PREFIX + column.key if column.owner == "scores" else column.key)
-
-
-def _rows(path: Path, needed: Sequence[str], wants: Callable[[Column], bool]) -> Iterator[tuple[int, Key, Fields]]:
-    """The needed and the wanted columns of each row; nothing at all if those are only its key."""
-    required = list(map(column_named, needed))
-    with open_sheet(path, needing(*needed)) as sheet:
-        columns = [column for column in sheet.columns if column and (column in required or wants(column))]
-        if all(column.key in _EVENT_KEY for column in columns):
-            return
-        for lines, table, skipped in read_columns(sheet, columns):
-            if skipped:
-                raise InputError(str(skipped[0]))
-            flat = {_flat(column): values for column, values in table.items()}
-            for line, row in zip(lines, event_fields(flat, len(lines)), strict=True):
-                key = id_field(row, UUID.key), id_field(row, "event_id")
-                yield line, key, {name: value for name, value in row.items() if name not in _EVENT_KEY}
+def _pop_key(row: Fields) -> tuple[str | None, str | None]:
+    key = {name: row.pop(name, None) for name in ("uuid", "event_id")}
+    return id_field(key, "uuid"), id_field(key, "event_id")

@@ -3,11 +3,11 @@
 import random
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mev_wan.data.annotations.formats.cells import read_number
-from mev_wan.data.annotations.formats.sheets import needing, open_sheet
+from mev_wan.data.annotations.formats.tables import read_rows
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, check_comparable
@@ -90,7 +90,8 @@ def read_filled(path: Path, key: Key) -> dict[Item, float]:
     """The questions that have an answer. Rows may be in any order, and other columns are passed over."""
     items, answers, lines = key.items(), dict[Item, float](), dict[Item, int]()
     with located(path):
-        for line, name, text in _rows(path):
+        for line, row in read_rows(path, _NEEDED, lambda column: column.key in _NEEDED):
+            name, text = (str(row.get(column, "")).strip() for column in _NEEDED)
             with located(f"line {line}"):
                 if not text:
                     continue  # unanswered, or a rater's own note
@@ -103,17 +104,6 @@ def read_filled(path: Path, key: Key) -> dict[Item, float]:
         if not answers:
             raise InputError("its answer column is empty")
     return answers
-
-
-def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
-    with open_sheet(path, needing(*_NEEDED)) as sheet:
-        keys = [column and column.key for column in sheet.columns]
-        for batch in sheet.batches([keys.index(name) for name in _NEEDED]):
-            if batch.skipped:
-                raise InputError(str(batch.skipped[0]))
-            for line, *cells in zip(batch.lines, *batch.cells, strict=True):
-                name, text = ("" if cell is None else str(cell).strip() for cell in cells)
-                yield line, name, text
 
 
 def _answer(text: str, item: Item) -> float | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path, PureWindowsPath
@@ -25,9 +25,9 @@ from mev_wan.data.annotations.formats.columns import (
     lacking,
 )
 from mev_wan.data.annotations.formats.entries import Entry, Fields, add_event
-from mev_wan.data.annotations.formats.sheets import Rows, Sheet, open_sheet
+from mev_wan.data.annotations.formats.sheets import Rows, Sheet, needing, open_sheet
 from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
-from mev_wan.data.annotations.labels import SCORES, snake_case
+from mev_wan.data.annotations.labels import SCORE_PREFIX, SCORES, snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, Skipped
 from mev_wan.data.names import is_video_file
 from mev_wan.data.video.catalog import Catalog
@@ -96,11 +96,11 @@ def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: 
     units = units_of(columns)
     firsts: dict[object, tuple[Any, ...]] = {}
     faults: dict[object, Skipped] = {}
-    for lines, table, skipped in read_columns(sheet, columns):
+    for lines, table, skipped in _read_columns(sheet, columns):
         yield from skipped
         uuids = table.get(UUID) or [path.stem] * len(lines)
         others = zip(*(table[column] for column in shared), strict=True) if shared else [()] * len(lines)
-        for line, uuid, event, values in zip(lines, uuids, event_fields(table, len(lines)), others, strict=True):
+        for line, uuid, event, values in zip(lines, uuids, _event_fields(table, len(lines)), others, strict=True):
             uuid = uuid.strip().removesuffix(".eaf") if isinstance(uuid, str) else uuid
             if uuid is None or uuid == "" or isinstance(uuid, list | dict):
                 if event:
@@ -148,7 +148,19 @@ def _whole_clips(rows: list[Entry | Skipped], folder: Path) -> list[Entry | Skip
     return rows
 
 
-def read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequence[int], Table, Sequence[Skipped]]]:
+def read_rows(path: Path, needed: Sequence[str], wants: Callable[[Column], bool]) -> Iterator[tuple[int, Fields]]:
+    """Each row's line, and its cells in the needed and the wanted columns. No rows, if no column is wanted."""
+    with open_sheet(path, needing(*needed)) as sheet:
+        wanted = [column for column in sheet.columns if column and wants(column)]
+        columns = list(dict.fromkeys([*map(column_named, needed), *wanted]))
+        for lines, table, skipped in _read_columns(sheet, columns) if wanted else ():
+            if skipped:
+                raise InputError(str(skipped[0]))
+            cells = {SCORE_PREFIX * (column.owner == "scores") + column.key: table[column] for column in columns}
+            yield from zip(lines, _rows(cells, len(lines)), strict=True)
+
+
+def _read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequence[int], Table, Sequence[Skipped]]]:
     cells = Cells(sheet.delimiter)
     for batch in sheet.batches([sheet.columns.index(column) for column in columns]):
         pairs = zip(columns, batch.cells, strict=True)
@@ -156,7 +168,7 @@ def read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequ
     cells.check_notation()
 
 
-def event_fields(table: Table, count: int) -> list[Fields]:
+def _event_fields(table: Table, count: int) -> list[Fields]:
     """Each row's event, as MEV's JSON has it."""
     events = {column.key: values for column, values in table.items() if column.owner == "event"}
     if scores := {column.key: values for column, values in table.items() if column.owner == "scores"}:
