@@ -12,13 +12,16 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import mean
 
+import torch
+from diffusers import WanPipeline
 from matplotlib.figure import Figure
 
-from mev_wan.files.atomic import write_text
-from mev_wan.models.folder import ModelFolder
+from mev_wan.files.atomic import atomic_path, write_text
+from mev_wan.models.folder import NANO, ModelFolder
 from mev_wan.toy import world
 from mev_wan.toy.experiment import evaluate, make_cache, train_on
-from mev_wan.toy.nano.build import build_one_event_base
+from mev_wan.toy.nano.build import save_base, seeded
+from mev_wan.toy.nano.transformer import train_transformer
 
 WHOLE_BRANCH = "adapter.branch_rank=null", "adapter.captions_in_text=false", "adapter.given_frames=false"
 DESIGNS = {  # a recipe, which goes over `nano`, and further settings
@@ -32,6 +35,14 @@ DESIGNS = {  # a recipe, which goes over `nano`, and further settings
     "flat LoRA": ("ablation-flat", "base=nano"),
 }
 Curve = dict[int, float]  # the share of right frames, by step
+
+
+def build_one_event_base(out: Path, steps: int) -> None:
+    """nano with a transformer that has never seen one event follow another, which is the paper's premise."""
+    nano = WanPipeline.from_pretrained(NANO, dtype=torch.float32)
+    transformer = train_transformer(nano, steps, seeded(1), max_events=1)
+    with atomic_path(out) as draft:
+        save_base(draft, nano, transformer)
 
 
 def right_frames(model: ModelFolder, adapter: Path | None, timelines: int, folder: Path) -> float:

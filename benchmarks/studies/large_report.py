@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.studies.toy_faults import FAULTS, render_fault
 from mev_wan.data import write_video
 from mev_wan.evaluation.methods import read_methods
 from mev_wan.evaluation.report import write_report
 from mev_wan.progress import track
 from mev_wan.toy import world
-from mev_wan.toy.faults import FAULTS, render_fault
 from mev_wan.toy.protocol import judge_toy_videos
 
 VIDEOS = 640

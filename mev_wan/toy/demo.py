@@ -27,9 +27,8 @@ RETAKES = 32
 
 def run_demo(out: Path, takes: int = 768, steps: int | None = None, test_timelines: int = 128) -> None:
     nano = ModelFolder.find("nano")
-    adapter = train_on(
-        make_cache(nano, out, takes), out / "run", [] if steps is None else [f"--trainer.max_steps={steps}"]
-    )
+    overrides = [] if steps is None else [f"trainer.max_steps={steps}"]
+    adapter = train_on(make_cache(nano, out, takes), out / "run", overrides)
     timelines = world.held_out_timelines(test_timelines)
     methods = {
         name: evaluate(title, nano, weights, timelines, out / "videos" / name, flat=name == "flat")

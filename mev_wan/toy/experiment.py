@@ -34,7 +34,7 @@ class Method:
 def make_cache(model: ModelFolder, out: Path, takes: int, baselines: bool = False) -> Path:
     """Write toy clips under `out`, and prepare them."""
     annotations = write_dataset(out / "data", takes)
-    # Whole takes only: part of one, stretched to the same length, would slow the ball.
+    # Only complete videos: part of one, stretched to the same length, would slow the ball.
     plan = plan_groups(annotations, model.info.sampling, min_events=1, longest_only=True, baselines=baselines)
     prepare(plan, Footage(out / "data"), model, out / "cache")
     return out / "cache"
@@ -56,7 +56,5 @@ def evaluate(
     requests = [(timeline, {"seed": seed, "flat": flat}) for seed, timeline in enumerate(timelines)]
     for index, frames in sample_frames(pipe, requests, title):
         write_video(videos[index], frames, world.FPS)
-    verdicts = [
-        judge(read_video(video, world.FPS), timeline) for video, timeline in zip(videos, timelines, strict=True)
-    ]
-    return Method(title, videos, verdicts)
+    written = (read_video(video, world.FPS) for video in videos)
+    return Method(title, videos, list(map(judge, written, timelines)))

@@ -27,7 +27,6 @@ class Track:
 class Verdict:
     """What each frame of one video shows, against its timeline."""
 
-    seen: list[str | None]  # a caption for each frame, or None where no one ball moves
     right: list[bool]  # for each frame in an event: does it show that event?
     grounded: list[bool]  # for each event: do most of its frames show it?
 
@@ -38,12 +37,8 @@ class Score:
     tga: float
 
 
-def read_captions(frames: np.ndarray) -> list[str | None]:
-    """The caption that each of the uint8 [T,H,W,3] frames shows."""
-    return track_ball(frames).captions
-
-
 def track_ball(frames: np.ndarray) -> Track:
+    """`frames` is uint8 [T,H,W,3]."""
     palette = np.array(list(world.COLOURS.values())) - world.BACKGROUND
     light = (frames.astype(np.float32) - world.BACKGROUND) / palette.max()
     glow = np.clip(light.max(-1) - GLOW_FLOOR, 0, None)
@@ -68,13 +63,13 @@ def track_ball(frames: np.ndarray) -> Track:
 
 
 def judge(frames: np.ndarray, timeline: Timeline) -> Verdict:
-    seen = read_captions(frames)
+    seen = track_ball(frames).captions
     timeline = timeline.scaled_to(len(frames) / world.FPS)
     owners = frame_event_indices(timeline, pixel_frame_times(len(frames), world.FPS)).tolist()
     outcomes = [(n, shown == timeline.events[n].caption) for n, shown in zip(owners, seen, strict=True) if n >= 0]
     tally = Counter(outcomes)
     grounded = [tally[n, True] > tally[n, False] for n in range(len(timeline.events))]
-    return Verdict(seen, [right for _, right in outcomes], grounded)
+    return Verdict([right for _, right in outcomes], grounded)
 
 
 def score(verdicts: Sequence[Verdict]) -> Score:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from itertools import combinations, groupby, pairwise
+from itertools import combinations, groupby, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,19 +73,12 @@ def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:
             {"event_id": number, "executed": run is not None, "evidence": _sighting(run, event, found, track)}
             for (number, run), event in zip(found.items(), timeline.events, strict=True)
         ],
-        "event_order": {
-            "pairwise_order": [
-                {"before_event_id": i, "after_event_id": j} | _order(i, j, found) for i, j in combinations(found, 2)
-            ]
-        },
+        "event_order": {"pairwise_order": [_order(i, j, found) for i, j in combinations(found, 2)]},
         "temporal_grounding": [
             {"event_id": number, "grounded": ok, "evidence": _coverage(event, track)}
             for number, event, ok in zip(found, timeline.events, grounded, strict=True)
         ],
-        "boundary_transition": [
-            {"boundary_id": f"{i}-{j}"} | dict(zip(("score", "evidence"), _rate(i, j, found, track), strict=True))
-            for i, j in pairwise(found)
-        ],
+        "boundary_transition": [{"boundary_id": f"{i}-{j}"} | _rate(i, j, found, track) for i, j in pairwise(found)],
         "overall_notes": "; ".join(f"{run.caption} at {run}" for run in runs) or "No one ball moves.",
     }
 
@@ -103,16 +96,14 @@ def _runs(captions: Sequence[str | None]) -> list[Run]:
 
 def _assign(events: Sequence[Event], runs: Sequence[Run]) -> list[Run | None]:
     """The run that shows each event, whose times are in frames. Only neighbours with one caption share a run."""
-    from scipy.optimize import linear_sum_assignment
+    from scipy.optimize import linear_sum_assignment  # slow to import, and other judges do not need it
 
     episodes = [list(group) for _, group in groupby(events, lambda event: event.caption)]
     closeness = np.zeros((len(episodes), len(runs)))
-    for row, episode in enumerate(episodes):
-        for column, run in enumerate(runs):
-            if run.caption == episode[0].caption:  # their overlap, or minus the gap between them
-                closeness[row, column] = (
-                    events[-1].end + min(run.end, episode[-1].end) - max(run.first, episode[0].start)
-                )
+    for (row, episode), (column, run) in product(enumerate(episodes), enumerate(runs)):
+        if run.caption == episode[0].caption:
+            overlap = min(run.end, episode[-1].end) - max(run.first, episode[0].start)  # negative for a gap
+            closeness[row, column] = events[-1].end + overlap
     rows, columns = linear_sum_assignment(closeness, maximize=True)
     chosen = {row: runs[column] for row, column in zip(rows, columns, strict=True) if closeness[row, column]}
     return [chosen.get(row) for row, episode in enumerate(episodes) for _ in episode]
@@ -129,10 +120,10 @@ def _sighting(run: Run | None, event: Event, found: Found, track: Track) -> str:
 
 
 def _order(i: int, j: int, found: Found) -> dict[str, Any]:
-    before, after = found[i], found[j]
+    before, after, pair = found[i], found[j], {"before_event_id": i, "after_event_id": j}
     if before is None or after is None:
-        return {"correct": False, "evidence": f"Event {j if before else i} does not happen."}
-    return {"correct": before.first <= after.first, "evidence": f"Seen at {before} and at {after}."}
+        return pair | {"correct": False, "evidence": f"Event {j if before else i} does not happen."}
+    return pair | {"correct": before.first <= after.first, "evidence": f"Seen at {before} and at {after}."}
 
 
 def _coverage(event: Event, track: Track) -> str:
@@ -140,18 +131,19 @@ def _coverage(event: Event, track: Track) -> str:
     return f"{shown.count(event.caption)} of its {len(shown)} frames show it."
 
 
-def _rate(i: int, j: int, found: Found, track: Track) -> tuple[int, str]:
+def _rate(i: int, j: int, found: Found, track: Track) -> dict[str, Any]:
     before, after = found[i], found[j]
     if before is None or after is None or after.first < before.first:
-        return 1, f"The video never goes from event {i} to event {j}."
+        return {"score": 1, "evidence": f"The video never goes from event {i} to event {j}."}
     frames = slice(before.first, before.end) if before == after else slice(before.end - EDGE, after.first + EDGE)
     visible = track.visible[frames]
     steps = np.linalg.norm(np.diff(track.centres[frames], axis=0), axis=1)[visible[1:] & visible[:-1]]
     between = max(0, after.first - before.end)
     if steps.max(initial=0) > JUMP:
-        return 2, f"The ball jumps {steps.max():.0f} pixels."
+        return {"score": 2, "evidence": f"The ball jumps {steps.max():.0f} pixels."}
     if (lost := np.count_nonzero(~visible)) > 1:
-        return 2, f"For {lost} frames there is no one ball."
+        return {"score": 2, "evidence": f"For {lost} frames there is no one ball."}
     if between >= MIN_RUN:
-        return 3 if between >= world.MIN_EVENT_FRAMES else 4, f"{between} frames between them show neither event."
-    return 5, "The ball carries straight on."
+        score = 3 if between >= world.MIN_EVENT_FRAMES else 4
+        return {"score": score, "evidence": f"{between} frames between them show neither event."}
+    return {"score": 5, "evidence": "The ball carries straight on."}

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.studies.toy_faults import FAULTS, render_fault
 from mev_wan.data import write_video
 from mev_wan.evaluation import Judgement, summarise
 from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
-from mev_wan.toy.faults import FAULTS, render_fault
 from mev_wan.toy.judge import judge, score
 from mev_wan.toy.pixel_judge import answer
 from mev_wan.toy.protocol import judge_toy_videos

@@ -5,7 +5,7 @@ from mev_wan import Event, Timeline
 from mev_wan.data import Footage, read_annotations
 from mev_wan.timeline import pixel_frame_times
 from mev_wan.toy import world
-from mev_wan.toy.judge import judge, read_captions, score
+from mev_wan.toy.judge import judge, score, track_ball
 
 RED_LEFT, BLUE_UP = "the red ball moves left", "the blue ball moves up"
 
@@ -53,7 +53,7 @@ def test_the_judge_sees_no_event_in_a_blank_frozen_noisy_or_doubled_video():
     noise = np.random.default_rng(0).integers(0, 256, frames.shape, np.uint8)
     doubled = np.maximum(frames, np.roll(frames, 16, 1))
     for video in (np.full_like(frames, world.BACKGROUND), frames[[0] * 49], noise, doubled):
-        assert set(read_captions(video)) == {None}
+        assert set(track_ball(video).captions) == {None}
 
 
 def test_the_written_dataset_shows_what_its_annotations_say(toy_release):

@@ -1,6 +1,6 @@
 """nano's tokenizer and UMT5 encoder.
 
-A real text encoder tells each word's place and company. This one is taught just that, from the prompts alone: for each
+A real text encoder gives each word's position and context. This one learns just that, from the prompts alone: for each
 token, its word, its clause's colour, direction and position, and the number of clauses. It never sees a time.
 """
 

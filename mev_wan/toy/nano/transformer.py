@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from diffusers import WanPipeline, WanTransformer3DModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import mse_loss, pad
-from transformers import PreTrainedTokenizerFast, UMT5EncoderModel
 
 from mev_wan.models.vae import encode_frames
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
@@ -23,24 +22,19 @@ USES_OF_A_CLIP = 24
 
 
 def train_transformer(
-    vae: AutoencoderKLWan,
-    tokenizer: PreTrainedTokenizerFast,
-    text_encoder: UMT5EncoderModel,
-    steps: int,
-    rng: np.random.Generator,
-    max_events: int = world.MAX_EVENTS,
+    encoders: WanPipeline, steps: int, rng: np.random.Generator, max_events: int = world.MAX_EVENTS
 ) -> WanTransformer3DModel:
+    """`encoders` holds the VAE, the tokenizer and the text encoder."""
     count = BATCH_SIZE * (steps // USES_OF_A_CLIP + 1)
     timelines = [world.random_timeline(rng, max_events=max_events) for _ in range(count)]
-    batches = [timelines[first : first + BATCH_SIZE] for first in range(0, len(timelines), BATCH_SIZE)]
-    latents = torch.cat(
-        [encode_frames(vae, np.stack([world.render(t, rng) for t in batch])) for batch in track(batches, "nano: clips")]
-    )
+    firsts = track(range(0, count, BATCH_SIZE), "nano: clips")
+    clips = (np.stack([world.render(t, rng) for t in timelines[first : first + BATCH_SIZE]]) for first in firsts)
+    latents = torch.cat([encode_frames(encoders.vae, batch) for batch in clips])
 
     stock = WanTransformer3DModel(
         num_attention_heads=4,
         attention_head_dim=32,
-        text_dim=text_encoder.config.d_model,
+        text_dim=encoders.text_encoder.config.d_model,
         freq_dim=64,
         ffn_dim=384,
         num_layers=4,
@@ -57,9 +51,9 @@ def train_transformer(
 
     def loss_at(_: int) -> Tensor:
         picks = rng.integers(len(timelines), size=BATCH_SIZE)
-        batch = tokenizer([prompt_for(index) for index in picks], padding=True, return_tensors="pt")
+        batch = encoders.tokenizer([prompt_for(index) for index in picks], padding=True, return_tensors="pt")
         with torch.no_grad():
-            text = text_encoder(**batch).last_hidden_state * batch.attention_mask[..., None]
+            text = encoders.text_encoder(**batch).last_hidden_state * batch.attention_mask[..., None]
         flow = sample_flow(latents[picks], FLOW_SHIFT)
         with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):  # faster than flash at 52 tokens
             prediction = model(flow.noisy, flow.timestep, pad(text, (0, 0, 0, TEXT_LENGTH - text.shape[1]))).sample

@@ -40,10 +40,8 @@ def distil(base: Path, steps: int, rng: np.random.Generator) -> None:
 
     @torch.no_grad()
     def trajectories(text: Tensor) -> Tensor:
-        text, points = (
-            model.prepare(text),
-            [pipe.prepare_latents(len(text), 16, world.SIZE, world.SIZE, world.NUM_FRAMES, torch.float32)],
-        )
+        noise = pipe.prepare_latents(len(text), 16, world.SIZE, world.SIZE, world.NUM_FRAMES, torch.float32)
+        text, points = model.prepare(text), [noise]
         for first, last in pairwise(SIGMAS):
             x = points[-1]
             for now, later in pairwise(torch.linspace(first, last, TEACHER_STEPS + 1)):
