@@ -1,4 +1,4 @@
-"""Knowing files and values by their content, so that a result can say what it was made from.
+"""Hashes of files and values, so that a result can record what it was made from.
 
 A result stores `Sources`: a hash under a name that a user would know, such as "the adapter". Whoever reuses the result
 hashes the same things again, and `first_change` names what differs. Stored files hold these hashes, so they are fixed.
@@ -27,7 +27,7 @@ def hash_file(path: Path) -> str:
 
 
 def hash_weights(path: Path) -> str:
-    """`hash_file`, for a large file that is named again and again. It is read again if it has been written since."""
+    """`hash_file`, cached for large files. A file is read again if it has changed."""
     status = path.stat()
     return _hash_version(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
 

@@ -40,8 +40,44 @@ class RepeatedKey(dict[str, Any]):
     pairs: list[tuple[str, Any]]
 
 
-def load_json(path: Path, max_bytes: int) -> Any:
-    return parse_json(read_bytes(path, max_bytes))
+@contextmanager
+def open_checked(path: Path, max_bytes: int, advice: str) -> Iterator[io.BufferedReader]:
+    """A file that should hold text. What goes wrong in reading it is an InputError; `advice` says what is expected."""
+    try:
+        if path.is_dir():
+            raise InputError(f"is a folder; {advice}")
+        with path.open("rb") as file:
+            for signature, kind in _NOT_TEXT.items():  # "not UTF-8" would mislead the owner of such a file
+                if re.match(signature, file.peek(16), re.DOTALL):
+                    raise InputError(f"is {kind}; {advice}")
+            _check_size(path.stat().st_size, max_bytes)
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save the file as UTF-8") from None
+
+
+@contextmanager
+def open_text(path: Path, max_bytes: int = MAX_BYTES, newline: str | None = "") -> Iterator[TextIO]:
+    advice = "give annotations as JSON, or save a sheet as CSV (UTF-8)"
+    with open_checked(path, max_bytes, advice) as data, io.TextIOWrapper(data, "utf-8-sig", newline=newline) as file:
+        yield file
+
+
+def read_bytes(path: Path, max_bytes: int, advice: str = "write it as plain text, in YAML or JSON") -> bytes:
+    with open_checked(path, max_bytes, advice) as file:
+        data = file.read(max_bytes + 1)
+    _check_size(len(data), max_bytes)  # a pipe's size is known only now
+    if not data.strip():
+        raise InputError("the file is empty")
+    return data
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        limit = f"{max_bytes >> 20:,} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+        raise InputError(f"the file is larger than the limit of {limit}")
 
 
 def parse_json(data: bytes | str, first_line: int = 1) -> Any:
@@ -71,10 +107,6 @@ def _json_errors(first_line: int = 1) -> Iterator[None]:
         raise InputError("the JSON holds a number with too many digits") from None
 
 
-def load_yaml(path: Path, max_bytes: int) -> Any:
-    return parse_yaml(read_bytes(path, max_bytes))
-
-
 def parse_yaml(data: bytes, prose: bool = False) -> Any:
     """Scalars stay text (or None), so YAML 1.1 never turns `010` into 8 or the caption `no` into False.
 
@@ -95,29 +127,6 @@ def parse_yaml(data: bytes, prose: bool = False) -> Any:
         raise
     except (ValueError, OverflowError):  # PyYAML passes "\U99999999" straight to chr()
         raise InputError("not valid YAML: an escape or a number is out of range") from None
-
-
-def read_bytes(path: Path, max_bytes: int, advice: str = "write it as plain text, in YAML or JSON") -> bytes:
-    try:
-        if path.is_dir():
-            raise InputError(f"is a folder; {advice}")
-        with path.open("rb") as file:
-            refuse_other_files(file.peek(16), advice)
-            data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes)
-            if file.read(1):
-                raise InputError(f"the file is larger than the limit of {max_bytes >> 20} MiB")
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}") from None
-    if not data.strip():
-        raise InputError("the file is empty")
-    return data
-
-
-def refuse_other_files(head: bytes, advice: str) -> None:
-    """Say what a binary file is, since "not UTF-8" would send its owner the wrong way."""
-    for signature, kind in _NOT_TEXT.items():
-        if re.match(signature, head, re.DOTALL):
-            raise InputError(f"is {kind}; {advice}")
 
 
 def _mapping_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -177,18 +186,3 @@ class _ProseLoader(_TextLoader):
         if tag and tag.startswith("!"):
             raise InputError(f"line {end.line + 1}: YAML drops {tag[:30]!r} as a tag; put the text in quotes")
         return node
-
-
-@contextmanager
-def open_text(path: Path, max_bytes: int = MAX_BYTES, newline: str | None = "") -> Iterator[TextIO]:
-    try:
-        if path.stat().st_size > max_bytes:
-            limit = f"{max_bytes >> 20:,} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
-            raise InputError(f"the file is larger than the limit of {limit}")
-        with path.open("rb") as data, io.TextIOWrapper(data, "utf-8-sig", newline=newline) as file:
-            refuse_other_files(data.peek(16), "give annotations as JSON, or save a sheet as CSV (UTF-8)")
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError("not UTF-8 text; save the file as UTF-8") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mev_wan.errors import InputError, located
-from mev_wan.files.documents import RepeatedKey, load_yaml
+from mev_wan.files.documents import RepeatedKey, parse_yaml, read_bytes
 
 MAX_BYTES = 1 << 20
 MAX_BASES = 8
@@ -23,7 +23,7 @@ def read_layers(
 ) -> dict[str, Any]:
     """The file's settings over those of the file that it names as its `base`, which may be one in `shipped`."""
     with located(path):
-        tree = load_yaml(path, MAX_BYTES)
+        tree = parse_yaml(read_bytes(path, MAX_BYTES))
         _check(tree)
         # A section whose lines are all commented out changes nothing.
         tree = {key: value for key, value in tree.items() if value is not None or key not in sections}

@@ -18,7 +18,7 @@ _held: dict[Path, object] = {}  # the system's locks do not keep one process's t
 def locked(folder: Path, job: str) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as lock:
-        if not _take(lock):
+        if not _acquire(lock):
             raise InputError(f"{folder}: another {job} is writing to it")
         yield
 
@@ -32,7 +32,7 @@ def locked_name(target: Path, job: str) -> Iterator[None]:
     try:
         with path.open("a") as lock:
             # Its last holder may have deleted the file between our opening and our locking it.
-            if not (_take(lock) and path.exists() and os.path.samestat(path.stat(), os.fstat(lock.fileno()))):
+            if not (_acquire(lock) and path.exists() and os.path.samestat(path.stat(), os.fstat(lock.fileno()))):
                 raise InputError(f"{target}: {refusal}")
             try:
                 yield
@@ -44,7 +44,7 @@ def locked_name(target: Path, job: str) -> Iterator[None]:
         del _held[key]
 
 
-def _take(lock: IO[str]) -> bool:
+def _acquire(lock: IO[str]) -> bool:
     if sys.platform != "win32":
         import fcntl
 

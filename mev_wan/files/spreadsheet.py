@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from mev_wan.files.atomic import atomic_path
@@ -20,9 +21,7 @@ def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Sequence
         atomic_path(Path(path)) as draft,
         draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
-        writer = csv.writer(file)
-        writer.writerow(map(as_text, header))
-        writer.writerows(map(as_text, row) for row in rows)
+        csv.writer(file).writerows(map(as_text, row) for row in chain([header], rows))
 
 
 def as_text(cell: object) -> object:

@@ -8,21 +8,16 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from mev_wan.errors import InputError, Schema, describe
+from mev_wan.errors import InputError, Schema, describe, located
 from mev_wan.files.atomic import write_text
-
-MAX_BYTES = 1 << 30
+from mev_wan.files.documents import MAX_BYTES, open_checked
 
 
 def read_stored(path: Path, schema: type[Schema]) -> Schema:
+    with located(path), open_checked(path, MAX_BYTES, "this should be a JSON file that mev-wan wrote") as file:
+        text = file.read().decode("utf-8-sig")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: the file is larger than the limit of {MAX_BYTES >> 20:,} MiB")
-        return schema.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
+        return schema.model_validate_json(text)
     except ValidationError as error:
         for fault in error.errors():
             if fault["loc"] == ("format_version",) and type(fault["input"]) is int:

@@ -17,7 +17,7 @@ from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import Sources, first_change, hash_file
-from mev_wan.files.documents import load_json
+from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.generation.options import Setup
@@ -214,7 +214,7 @@ def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
 def _document(path: Path, max_bytes: int = MAX_LINES_BYTES) -> dict[str, Any]:
     """Empty for whatever is not a JSON file that holds a mapping."""
     try:
-        document = load_json(path, max_bytes) if path.suffix.lower() == ".json" and path.is_file() else None
+        document = path.suffix.lower() == ".json" and path.is_file() and parse_json(read_bytes(path, max_bytes))
     except InputError:
         return {}
     return document if isinstance(document, dict) else {}

@@ -19,7 +19,7 @@ from mev_wan.errors import InputError, first_line, located
 from mev_wan.evaluation.protocol.prompts import Prompt
 from mev_wan.evaluation.protocol.records import Identity
 from mev_wan.files.atomic import atomic_path, write_text
-from mev_wan.files.documents import load_yaml
+from mev_wan.files.documents import parse_yaml, read_bytes
 from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.progress import track
 from mev_wan.timeline import Timeline
@@ -79,7 +79,7 @@ def export_prompts(
 def read_config(path: Path) -> dict[str, Any]:
     """Numbers and flags keep their YAML types, because LongLive needs them."""
     with located(path):
-        as_mapping(load_yaml(path, MAX_CONFIG_BYTES), "LongLive's settings")  # checks the size and nesting
+        as_mapping(parse_yaml(read_bytes(path, MAX_CONFIG_BYTES)), "LongLive's settings")  # checks the limits
         try:
             return yaml.safe_load(path.read_bytes())
         except (yaml.YAMLError, ValueError) as error:
