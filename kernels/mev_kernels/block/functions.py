@@ -7,7 +7,7 @@ or "torch". Arithmetic is in float32 (float64 for such an x), and results have x
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Protocol
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -100,20 +100,8 @@ def _check_device(name: str, operand: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}.")
 
 
-class FusionBackend(Protocol):
-    def residual_norm(
-        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        eps: float,
-    ) -> Sequence[Tensor]:  # fmt: skip
-        """The residual sum if there is an update, then its norm if there is a weight."""
-
-    def rms_norm_rope(
-        self, x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, eps: float
-    ) -> Tensor: ...
-
-
-def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> FusionBackend:
-    """The back end called `name`, or for "auto" the one that suits these tensors."""
+def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> ModuleType:
+    """`op` for Triton or `portable`, which have the same two functions. "auto" picks what suits these tensors."""
     if name not in BACKENDS:
         raise BackendUnavailableError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}.")
     if name == "auto":

@@ -10,6 +10,7 @@ from mev_kernels.backends import accumulation_dtype
 def residual_norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
+    """The residual sum if there is an update, then its norm if there is a weight."""
     results, precise = [], accumulation_dtype(x.dtype)
     if update is not None:
         x = (x + update if gate is None else torch.addcmul(x, update, gate.to(precise))).to(x.dtype)
