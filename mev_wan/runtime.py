@@ -67,7 +67,7 @@ def in_slurm_shell() -> bool:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes that share one job. They trade only small objects, over gloo."""
+    """The processes that share one job. They exchange only small objects, over gloo."""
 
     rank: int = 0
     count: int = 1

@@ -15,7 +15,7 @@ from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
 from mev_wan.runtime import is_out_of_memory
 
-# Activations are counted at their least. Choosing an offload allows for this many times that, and for the allocator.
+# `activation_bytes` is a lower bound. The choice of offload allows this many times it, and a reserve for the allocator.
 HEADROOM = 2.5
 RESERVE = 1 << 30
 DECODER_BYTES_PER_PIXEL = 240  # of a frame, for each of `base_dim`'s channels: 8.5 GiB at 480×832, seen on an H200
@@ -92,7 +92,7 @@ def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_convert
 
 @contextmanager
 def plain_out_of_memory(largest: Sampling) -> Iterator[None]:
-    """The check rests on a lower bound, and other programs take memory too."""
+    """Explains running out of memory, which `check_memory` cannot rule out: its estimate is a lower bound."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -105,7 +105,7 @@ def plain_out_of_memory(largest: Sampling) -> Iterator[None]:
 
 
 def free_on_gpu(device: torch.device) -> int:
-    """With what torch has reserved and can use again, and within any cap that the process has set itself."""
+    """Free bytes, counting what torch has reserved and can reuse, within any cap that the process has set."""
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)

@@ -17,7 +17,7 @@ from mev_wan.models.adapters.weights import (
     load_adapter,
     save_adapter,
 )
-from mev_wan.models.hosts.branches import low_rank_branch, whole_branch
+from mev_wan.models.hosts.branches import full_rank_branch, low_rank_branch
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.descriptions import host_of, transformers_of
 from mev_wan.models.hosts.passes import accept_events
@@ -81,7 +81,7 @@ def _add_adapter(model: Any, design: AdapterDesign) -> None:
         raise InputError(f"{type(model).__name__} has no text cross-attention, so captions_in_text must be false")
     blocks = host.adapted_blocks(model)
     branches = [
-        whole_branch(block, host, model.config)
+        full_rank_branch(block, host, model.config)
         if rank is None
         else low_rank_branch(block, host, rank)
         if rank

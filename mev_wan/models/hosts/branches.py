@@ -17,7 +17,7 @@ def low_rank_branch(block: Any, host: Host, rank: int) -> LowRankEventAttention:
     return LowRankEventAttention(query.out_features, rank, device=query.weight.device, dtype=dtype)
 
 
-def whole_branch(block: Any, host: Host, config: Any) -> TemporalCrossAttention:
+def full_rank_branch(block: Any, host: Host, config: Any) -> TemporalCrossAttention:
     """A copy of the attention that reads the text: the cross-attention, or else the joint one."""
     name = next((name for name in (host.text_attention, "attn1", "attn") if _has(block, name)), host.text_attention)
     found = attention_sources(name)

@@ -14,19 +14,19 @@ _VIDEO, _TOKENS = "b c (f t) (h y) (w x)", "b (f h w) (c t y x)"
 def stock_arguments(
     model: Any, host: Host, latents: Tensor, timestep: Tensor, text: Tensor, text_mask: Tensor | None
 ) -> dict[str, Any]:
-    """For latents [B,C,F,H,W]. A host that takes no text mask gets zeros as its padding, as its pipeline gives it."""
-    takes = signature(type(model).forward).parameters
+    """For latents [B,C,F,H,W]. If the host accepts no text mask, the padding is zeroed, as in its pipeline."""
+    accepted = signature(type(model).forward).parameters
     arguments: dict[str, Any] = {"hidden_states": latents, "timestep": timestep, "encoder_hidden_states": text}
     if host.layout == "BFCHW":
         arguments["hidden_states"] = latents.transpose(1, 2)
     elif host.layout == "tokens":
         arguments["hidden_states"] = rearrange(latents, f"{_VIDEO} -> {_TOKENS}", **_patches(model, latents))
         arguments |= zip(("num_frames", "height", "width"), latents.shape[2:], strict=True)
-    if "encoder_attention_mask" in takes:
+    if "encoder_attention_mask" in accepted:
         arguments["encoder_attention_mask"] = text.new_ones(text.shape[:2]).bool() if text_mask is None else text_mask
     elif text_mask is not None:
         arguments["encoder_hidden_states"] = text * text_mask[..., None].bool()
-    if "sigma" in takes:  # LTX-2's name for each video's timestep
+    if "sigma" in accepted:  # LTX-2's name for each video's timestep
         arguments["sigma"] = timestep
     if model.config.get("guidance_embeds"):  # a distilled model: a guidance scale of 1, in its units
         arguments["guidance"] = timestep.new_full((len(latents),), 1000)

@@ -32,7 +32,7 @@ def encode_timelines(
 ) -> tuple[EventCondition, Tensor]:
     """The transformer's `events` and `frame_times` for timelines, each scaled to fill a video of `num_frames`.
 
-    `options` are the pipeline's own. Those that concern its text encoder apply to the captions.
+    `options` are arguments of the pipeline's call. Those that concern its text encoder apply to the captions.
     """
     fps = usual_rate(pipe) if fps is None else fps
     check_length(pipe, num_frames)
@@ -54,17 +54,17 @@ def defaults(pipe: Any) -> dict[str, Any]:
 
 
 def usual_rate(pipe: Any) -> float:
-    own, model = defaults(pipe), _model(pipe)
-    return next((own[name] for name in RATES if own.get(name)), None) or host_of(model).rate(model.config)
+    usual, model = defaults(pipe), _model(pipe)
+    return next((usual[name] for name in RATES if usual.get(name)), None) or host_of(model).rate(model.config)
 
 
 def frame_stride(pipe: Any) -> int:
     """How many pixel frames a latent frame holds."""
-    given = host_of(_model(pipe)).frame_stride
-    for name in _STRIDES if given is None else [given]:
+    named = host_of(_model(pipe)).frame_stride
+    for name in _STRIDES if named is None else [named]:
         if isinstance(stride := getattr(pipe, name, None), int):
             return stride
-    raise InputError(f"Host.frame_stride: {type(pipe).__name__} has no number {given or ' or '.join(_STRIDES)}")
+    raise InputError(f"Host.frame_stride: {type(pipe).__name__} has no number {named or ' or '.join(_STRIDES)}")
 
 
 def length_step(pipe: Any) -> int:
@@ -78,13 +78,13 @@ def check_length(pipe: Any, num_frames: int) -> None:
 
 @torch.no_grad()
 def _encode_captions(pipe: Any, captions: list[str], options: dict[str, Any]) -> dict[str, Tensor]:
-    """Each caption's own tokens. Some encoders read their padding, so it is as long as a prompt's."""
-    host, own = host_of(_model(pipe)), defaults(pipe)
-    settings = {name: options.get(name, own[name]) for name in _ENCODER_OPTIONS if name in own}
-    settings["max_sequence_length"] = options["max_sequence_length"] or own.get("max_sequence_length")
+    """Each caption's tokens, without padding. Some encoders attend to padding, so captions are padded like a prompt."""
+    host, usual = host_of(_model(pipe)), defaults(pipe)
+    settings = {name: options.get(name, usual[name]) for name in _ENCODER_OPTIONS if name in usual}
+    settings["max_sequence_length"] = options["max_sequence_length"] or usual.get("max_sequence_length")
     settings["do_classifier_free_guidance"] = False
-    takes = signature(pipe.encode_prompt).parameters
-    settings = {name: value for name, value in settings.items() if name in takes}
+    accepted = signature(pipe.encode_prompt).parameters
+    settings = {name: value for name, value in settings.items() if name in accepted}
     tokens: dict[str, Tensor] = {}
     for first in range(0, len(captions), CAPTIONS_AT_ONCE):
         batch = captions[first : first + CAPTIONS_AT_ONCE]
@@ -95,7 +95,7 @@ def _encode_captions(pipe: Any, captions: list[str], options: dict[str, Any]) ->
             mask = text.any(-1)  # the padding is zeros, or else the model reads it as it does a prompt's
         elif mask is None:
             mask = torch.arange(text.shape[1], device=text.device) < text.new_tensor(counts, dtype=torch.long)[:, None]
-        if host.after_encoder is not None:  # it gives each caption's own tokens first
+        if host.after_encoder is not None:  # it moves the padding to the end
             text, mask = host.after_encoder(pipe, text, mask), mask.sort(descending=True).values
         for caption, count, rows, kept in zip(batch, counts, text, mask.bool(), strict=True):
             if count > len(rows):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.weights import adapter_of
-from mev_wan.models.hosts.branches import whole_branch
+from mev_wan.models.hosts.branches import full_rank_branch
 from mev_wan.models.hosts.calls import stock_arguments
 from mev_wan.models.hosts.descriptions import BUILT_IN, Host, frames_a_patch, host_of
 from mev_wan.models.hosts.passes import TEXT, accepting_events
@@ -19,7 +19,8 @@ from mev_wan.nn import EventCondition
 
 FRAMES, SIDE = 3, 4  # frames of tokens, and the latents' height and width
 _TEXT_WIDTHS = ("text_dim", "caption_channels", "text_embed_dim", "cross_attention_dim")
-_tried: WeakSet[Host] = WeakSet(BUILT_IN)  # the tests try these
+_FACTORISED = "for a model that attends over space and time separately, use mev_wan.nn's layer directly"
+_tried: WeakSet[Host] = WeakSet(BUILT_IN)  # the test suite checks the built-in hosts
 
 
 def tried_host(transformer: nn.Module) -> Host:
@@ -48,9 +49,8 @@ def check_host(transformer: nn.Module, host: Host | None = None) -> None:
     _expect(counted == frames, "latent_frames", f"it gives {counted} for {frames} latent frames")
 
     tokens = passes[0][0]
-    advice = "; for a model that attends over space and time apart, use mev_wan.nn's layer directly"
     is_video = tokens.ndim == 3 and len(tokens) == batch and tokens.shape[1] % FRAMES == 0
-    _expect(is_video, "blocks", f"they take {list(tokens.shape)}, not the video's tokens [B, F·P, D]{advice}")
+    _expect(is_video, "blocks", f"they take {list(tokens.shape)}, not the video's tokens [B, F·P, D]; {_FACTORISED}")
     reached = (moved != tokens).unflatten(1, (FRAMES, -1)).flatten(2).any(2).any(0).tolist()
     _expect(reached == [False] * (FRAMES - 1) + [True], "blocks", "their tokens are not in the order of the frames")
     _expect(all(out.shape == tokens.shape for _, out in passes), "blocks", "they must return the video's tokens first")
@@ -61,7 +61,7 @@ def check_host(transformer: nn.Module, host: Host | None = None) -> None:
     if host.has_text_attention(model):
         _check_text_attention(model, host, arguments | {"events": events, "frame_times": times}, passes[0][1])
     if host.start_from or not host.has_text_attention(model):
-        _check_whole_branch(model, host, tokens, events, times[:, :FRAMES])
+        _check_full_rank_branch(model, host, tokens, events, times[:, :FRAMES])
 
 
 def _check_names(model: Any, host: Host) -> None:
@@ -78,22 +78,19 @@ def _check_names(model: Any, host: Host) -> None:
         _expect(isinstance(blocks, nn.ModuleList) and len(blocks) > 0, "blocks", f"{kind} has no list of blocks {name}")
     _expect(host.control_blocks in (None, *lists), "control_blocks", f"it is not among {', '.join(lists)}")
     for key in host.shape_keys:
-        _expect(isinstance(model.config.get(key), int), "shape_keys", f"{key} is no whole number in the config")
+        _expect(isinstance(model.config.get(key), int), "shape_keys", f"{key} is not an integer in the config")
     layers = [f".{name}" for name, _ in model.named_modules()]
     targets = tuple(f".{target}" for target in host.lora_targets)
     _expect(any(name.endswith(targets) for name in layers), "lora_targets", "no layer's name ends in one of them")
-    if host.text_projection is not None:
-        _expect(f".{host.text_projection}" in layers, "text_projection", f"{kind} has no {host.text_projection}")
     if host.norm_before_text is not None:
         has_norm = all(hasattr(block, host.norm_before_text) for block in host.all_blocks(model))
         _expect(has_norm, "norm_before_text", f"a block has no {host.norm_before_text}")
-    _expect(
-        host.has_text_attention(model) or host.text_projection is not None,
-        "text_attention",
-        f"not all of Host.blocks ({', '.join(lists)}) have {host.text_attention}. "
-        "For joint attention, give Host.text_projection instead; "
-        "for a model that attends over space and time apart, use mev_wan.nn's layer directly",
-    )
+    if host.text_projection is not None:
+        _expect(f".{host.text_projection}" in layers, "text_projection", f"{kind} has no {host.text_projection}")
+    else:
+        cause = f"not all of Host.blocks ({', '.join(lists)}) have {host.text_attention}"
+        advice = f"For joint attention, set Host.text_projection instead; {_FACTORISED}"
+        _expect(host.has_text_attention(model), "text_attention", f"{cause}. {advice}")
 
 
 def _tiny_inputs(model: Any, host: Host) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -137,26 +134,22 @@ def _blocks_at_work(model: Any, host: Host, arguments: dict[str, Any]) -> list[t
 
 
 def _check_text_attention(model: Any, host: Host, arguments: dict[str, Any], expected: Tensor) -> None:
-    """Each key twice over leaves a softmax as it was, so a caption that repeats the text must change nothing."""
-    if adapter_of(model) is not None:  # an adapter rightly changes it
+    """Duplicating every key leaves a softmax unchanged, so a caption that repeats the text must change nothing."""
+    if adapter_of(model) is not None:  # an adapter is meant to change the result
         return
     other = arguments["events"]._replace(tokens=-arguments["events"].tokens)
     with _blaming("text_attention", "a pass with events fails"), accepting_events(model, host):
-        same, moved = (
-            _blocks_at_work(model, host, given)[0][1] for given in (arguments, arguments | {"events": other})
-        )
-    error, change = ((x.float() - expected.float()).norm() for x in (same, moved))
-    _expect(bool(change > 0), "text_attention", "the captions change nothing")
-    rounding = 4 * torch.finfo(expected.dtype).eps * expected.float().norm()
-    _expect(
-        bool(error <= 0.01 * change + rounding), "text_attention", "it does more to its text than to_k, norm_k, to_v"
-    )
+        same, moved = (_blocks_at_work(model, host, x)[0][1] for x in (arguments, arguments | {"events": other}))
+    error, change = (float((x.float() - expected.float()).norm()) for x in (same, moved))
+    _expect(change > 0, "text_attention", "the captions change nothing")
+    rounding = 4 * torch.finfo(expected.dtype).eps * float(expected.float().norm())
+    _expect(error <= 0.01 * change + rounding, "text_attention", "it does more to its text than to_k, norm_k, to_v")
 
 
-def _check_whole_branch(model: Any, host: Host, tokens: Tensor, events: EventCondition, times: Tensor) -> None:
+def _check_full_rank_branch(model: Any, host: Host, tokens: Tensor, events: EventCondition, times: Tensor) -> None:
     for name in host.block_lists(model):
         with _blaming("start_from", "its layers do not make an attention"), torch.random.fork_rng(devices=[]):
-            branch = whole_branch(getattr(model, name)[0], host, model.config)
+            branch = full_rank_branch(getattr(model, name)[0], host, model.config)
         if not (host.has_text_attention(model) or branch.gate.is_meta):
             with _blaming("text_projection", "the branch cannot read what it makes of the text"):
                 embedded = model.get_submodule(host.text_projection)(events.tokens)
@@ -170,7 +163,7 @@ def _expect(holds: bool, field: str, otherwise: str) -> None:
 
 @contextmanager
 def _blaming(field: str, what: str) -> Iterator[None]:
-    """The host's own code may raise anything."""
+    """Reports any error as a fault in `field`, since the host's code may raise anything."""
     try:
         yield
     except Exception as error:
