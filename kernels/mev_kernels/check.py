@@ -42,18 +42,17 @@ class BackendCheck:
 
 
 def check_backends(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
-    """Run each back end forwards and backwards on captions of unequal length, with queries cut in mid-frame."""
+    """Run each back end forwards and backwards, on whole frames and on a slice that is cut in mid-frame."""
     # A GPU gets Wan's head size and several tiles a frame; the interpreter would take too long over that.
-    size, head_dim = (21, 32) if torch.device(device).type == "cpu" else (300, 128)
-    problems = [
-        ragged_problem(device, dtype, batch=1, tokens_per_frame=size, head_dim=head_dim, trim=(5, 3))
-        for dtype in dtypes
-    ]
-    return [
-        run_check(backend, problem.q.dtype, partial(relative_errors, problem, backend))
-        for backend in ("triton", "sdpa", "xformers")
-        for problem in problems
-    ]
+    size, heads, head_dim, count = (9, 1, 64, 3) if torch.device(device).type == "cpu" else (300, 2, 128, 5)
+
+    def errors(backend: str, dtype: torch.dtype) -> dict[str, float]:
+        make = partial(ragged_problem, device, dtype, batch=1, tokens_per_frame=size, heads=heads, head_dim=head_dim)
+        whole = relative_errors(make(frames=count, events=5, max_length=20), backend, timing=True)
+        return whole | {f"a slice's {name}": x for name, x in relative_errors(make(trim=(5, 3)), backend).items()}
+
+    names = "triton", "sdpa", "xformers"
+    return [run_check(name, dtype, partial(errors, name, dtype)) for name in names for dtype in dtypes]
 
 
 def check_window(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
@@ -152,13 +151,17 @@ def attend(problem: Problem, backend: str) -> Tensor:
     return event_attention(**problem._asdict(), backend=backend)
 
 
-def relative_errors(problem: Problem, backend: str) -> dict[str, float]:
-    """‖result − reference‖ / ‖reference‖ for "out", "dq", "dk" and "dv"; infinite for NaN."""
+def relative_errors(problem: Problem, backend: str, timing: bool = False) -> dict[str, float]:
+    """‖result − reference‖ / ‖reference‖ for "out" and each gradient, such as "dq"; infinite for NaN.
+
+    With `timing`, offset and bias get gradients too, which takes other kernels.
+    """
 
     def using(backend: str) -> Callable[..., Tensor]:
-        return lambda q, k, v: attend(problem._replace(q=q, k=k, v=v), backend)
+        return lambda **inputs: attend(problem._replace(**inputs), backend)
 
-    return compare(using(backend), using("reference"), q=problem.q, k=problem.k, v=problem.v)
+    inputs = {name: getattr(problem, name) for name in ("q", "k", "v", *("offset", "bias") * timing)}
+    return compare(using(backend), using("reference"), **{name: x for name, x in inputs.items() if x is not None})
 
 
 def run_check(backend: str, dtype: torch.dtype, measure: Callable[[], dict[str, float]]) -> BackendCheck:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mev_kernels.backends import ops_are_watched
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_MAX_PROGRAMS = 2**23  # HIP counts a grid's threads in 32 bits, and a program has up to 512
+MAX_PROGRAMS = 2**23  # HIP counts a grid's threads in 32 bits, and a program has up to 512
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +27,18 @@ class Launch(NamedTuple):
     options: dict[str, int]
 
     def run(self) -> None:
-        if self.programs >= _MAX_PROGRAMS:
+        if self.programs >= MAX_PROGRAMS:
             raise ValueError(f"{self.programs} tiles are too many for one Triton launch: split the batch.")
         with torch.cuda.device_of(next(x for x in self.arguments if isinstance(x, Tensor))):
             self.kernel[(self.programs,)](*self.arguments, **self.options)
+
+
+def registered(name: str, schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which is called as a registered op while ops are being watched."""
+    torch.library.define(f"mev_kernels::{name}", schema)
+    torch.library.impl(f"mev_kernels::{name}", "default", function)
+    op = getattr(torch.ops.mev_kernels, name).default
+    return lambda *arguments: (op if ops_are_watched() else function)(*arguments)
 
 
 def device_obstacle(device: torch.device) -> str | None:
@@ -69,6 +80,9 @@ def has_descriptors(architecture: str) -> bool:
     return architecture == "interpreter" or (architecture.startswith("sm_") and int(architecture[3:]) >= 90)
 
 
+empty_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)  # quicker than new_empty
+
+
 def packed(x: Tensor) -> Tensor:
     """x, or a copy of it, contiguous and aligned."""
     return x if x.is_contiguous() and aligned(x) else x.clone(memory_format=torch.contiguous_format)
@@ -83,7 +97,7 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _interpreted_range(*bounds: tl.tensor) -> range:
+def _interpreted_range(*bounds: tl.tensor, **_: Any) -> range:
     """Triton 3.6's interpreter cannot make a loop bound of a tensor under NumPy 2.4."""
     return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
 
@@ -95,7 +109,7 @@ span = _interpreted_range if INTERPRETED else tl.range
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to `dtype`, rounded to nearest."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
-        x = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+        x = (x.to(tl.float32).to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
     return x.to(dtype)
 
 

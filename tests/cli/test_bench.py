@@ -89,32 +89,43 @@ def test_tuning_keeps_the_fastest_right_tiles_and_later_calls_launch_them(tiles_
 
     def run(self, real=Launch.run):
         warps, large = self.options["num_warps"], self.options["BLOCK_N"] == 64
-        launched.append((self.options["BLOCK_M"], self.options["BLOCK_N"], warps))
-        if large and warps == unfit.warps and self.arguments[4] is None:  # only without rotation
+        if "BLOCK_M" in self.options:
+            launched.append((self.options["BLOCK_M"], self.options["BLOCK_N"], warps))
+        if large and warps == unfit.warps and self.arguments[2] is not None:  # only in training
             raise RuntimeError("out of shared memory")
         q = self.arguments[0] * (2 if large and warps == broken.warps else 1)
         real(self._replace(arguments=(q, *self.arguments[1:])))
 
     monkeypatch.setattr(Launch, "run", run)
-    monkeypatch.setattr(tune, "CANDIDATES", {"forward": [broken, unfit, fast], "query_grad": [], "key_grad": []})
+    monkeypatch.setattr(tune, "CANDIDATES", {"streaming": [broken, unfit, fast], "backward": []})
     monkeypatch.setattr(tune, "_sparse_tiles", lambda trial, rig: [])
     monkeypatch.setattr(tune, "_seconds", lambda timing: seconds.get(timing.name, 6))
     shutil.copy(V1 / "tiles.json", tiles_file)
     sizes = ["--frames=1", "--tokens-per-frame=4", "--heads=1", "--head-dim=16", "--events=2", "--rounds=1"]
     status, printed = cli("bench", "tune", *sizes, "--dtype=float32")
-    assert status == 0 and "forward: 64×64, 4 warps, 1 stage, at 2.00×" in printed.out
+    assert status == 0 and "streaming: 64×64, 4 warps, 1 stage, at 2.00×" in printed.out
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    built_in, earlier = launch.built_in_tiles("", torch.float32), tiles.read_tiles(V1 / "tiles.json")
+    built_in, earlier = launch.built_in_tiles("", torch.float32, 16), tiles.read_tiles(V1 / "tiles.json")
     key = tiles.tuning_key(architecture_of(device), torch.float32, 16)
-    assert len(earlier) == 1 and tiles.read_tiles(tiles_file) == earlier | {
-        key: built_in._replace(forward=fast)._asdict()
-    }
+    assert len(earlier) == 1 and tiles.read_tiles(tiles_file) == earlier | {key: built_in | {"streaming": fast}}
     launched.clear()
     problem = ragged_problem(device, torch.float32, batch=1, heads=1, tokens_per_frame=3, max_length=4, head_dim=16)
     assert max(relative_errors(problem, "triton").values()) < TOLERANCE[torch.float32]
-    assert launched == [tile[:3] for tile in built_in._replace(forward=fast)]
-    assert launch.tiles_for(architecture_of(device), torch.float32, 32) == built_in
+    assert launched == [fast[:3], built_in["backward"][:3]]
+    assert tiles.tuned_tiles(architecture_of(device), torch.float32, 32) == {}
+
+
+@pytest.mark.parametrize(("version", "applied"), [("v1", set()), ("v2", {"streaming", "backward"})])
+def test_stored_tiles_open_and_apply_only_to_their_own_kernels(version, applied, tiles_file, monkeypatch):
+    from mev_kernels.event import launch
+
+    shutil.copy(V1.parent / version / "tiles.json", tiles_file)
+    *_, key = tiles.read_tiles(tiles_file)
+    monkeypatch.setattr(tiles, "tuning_key", lambda *_: key)
+    stored = tiles.tuned_tiles("interpreter", torch.bfloat16, 16)
+    used = launch._tiles("interpreter", torch.empty(16, dtype=torch.bfloat16))
+    assert len(stored) >= 2 and {name for name, tile in used.items() if tile in stored.values()} == applied
 
 
 @pytest.mark.parametrize(

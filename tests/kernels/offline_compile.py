@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from unittest.mock import patch
 
 import torch
 import triton
@@ -16,8 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from mev_kernels.event.launch import plan_backward, plan_forward
+from mev_kernels.event import binding
+from mev_kernels.event import launch as event
 from mev_kernels.event.reference import Problem
+from mev_kernels.triton_base import Launch
 
 
 def gpu_target(name):
@@ -26,14 +29,27 @@ def gpu_target(name):
     return GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
 
 
-def launches(target, dtype, head_dim, rotation, batch=1, frames=21, size=1560, events=5, length=80, heads=12, skip=0):
+def launches(
+    target, dtype, head_dim, rotation, gradients=3, batch=1, frames=21, size=1560, events=5, length=80, heads=12, skip=0
+):
     """Wan 1.3B's shapes by default. The tensors are never touched, so they take no memory."""
     q = torch.empty(batch, frames * size - skip, heads, head_dim, dtype=dtype)
     k = torch.empty(batch, events, length, heads, head_dim, dtype=dtype)
     bias, lengths = torch.empty(batch, frames, events), torch.empty(batch, events, dtype=torch.long)
     problem = Problem(q, k, k, lengths, bias if rotation else None, bias, size, skip)
-    forward, out, lse = plan_forward(problem, target)
-    return [forward, *plan_backward(problem, out, out, lse, target)[0]]
+    calls = []
+    with (
+        patch.object(Launch, "run", lambda call: calls.append(call)),
+        patch.object(event, "architecture_of", lambda _: target),
+    ):
+        if not gradients:
+            times = torch.empty(batch, frames, dtype=torch.float64 if dtype == torch.float32 else torch.float32)
+            inputs = k.flatten(3), torch.empty(k.shape[:3], dtype=torch.bool), torch.empty(batch, events, 2), times
+            binding.bind(*inputs, 8.0, True, (0.35, 0.1, 1.0))
+        out, lse = event.forward(problem, gradients > 0)
+        if gradients:
+            event.backward(problem, out, out, lse, gradients == 5)
+    return list({call.kernel: call for call in calls}.values())
 
 
 def source(launch, target):
@@ -68,10 +84,13 @@ def compile_variants(argv=None):
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--head-dim", nargs="+", type=int, default=[128, 64, 32, 16])
     parser.add_argument("--rotation", nargs="+", type=int, default=[1, 0])
+    parser.add_argument(
+        "--gradients", nargs="+", type=int, default=[0, 3, 5], help="none; q, k and v; offset and bias too"
+    )
     args = vars(parser.parse_args(argv))
     for variant in itertools.product(*args.values()):
-        target, dtype, head_dim, rotation = variant
-        for launch in launches(target, getattr(torch, dtype), head_dim, rotation):
+        target, dtype, *switches = variant
+        for launch in launches(target, getattr(torch, dtype), *switches):
             row = {**dict(zip(args, variant, strict=True)), "kernel": launch.kernel.__name__}
             yield row | resources(launch, target)
 

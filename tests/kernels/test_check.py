@@ -25,8 +25,8 @@ def test_a_faulty_gradient_is_reported(monkeypatch, device, fault, reason):
     backward = FoldedBackend.backward
 
     def faulty(*arguments):
-        dq, dk, dv = backward(*arguments)
-        return dq, fault(dk), dv
+        dq, dk, *others = backward(*arguments)
+        return [dq, fault(dk), *others]
 
     monkeypatch.setattr(FoldedBackend, "backward", faulty)
     (check,) = (check for check in check_backends(device, [torch.float32]) if check.backend == "sdpa")

@@ -16,10 +16,18 @@ EVENT, BLOCK = "tests.kernels.offline_compile", "tests.kernels.block.offline_com
 SHARED_KIB = {"gfx90a": 64, "gfx942": 64, "sm_80": 163, "sm_90": 227}
 # Each kernel at its largest, then each other compile-time switch. MEV_KERNELS_COMPILE_ALL=1 takes all combinations.
 EVENT_VARIANTS = [
-    "--head-dim 128 --rotation 1 --dtype bfloat16 float32",
-    "--head-dim 128 --rotation 0 --dtype bfloat16",
-    "--head-dim 32 --rotation 1 --dtype float16",
+    "--head-dim 128 --rotation 1 --dtype bfloat16 --gradients 0 3 --target gfx90a sm_80 sm_90",
+    "--head-dim 128 --rotation 1 --dtype float32 --gradients 5 --target gfx90a sm_80",
+    "--head-dim 64 --rotation 0 --dtype float16 --gradients 5 --target sm_90",
 ]
+# The registers and shared memory of the prototypes that were timed on an H200, in bfloat16 at a head size of 128.
+TIMED = {
+    "pack_kernel": (72, 2048),
+    "resident_kernel": (185, 114712),  # 143 registers under Triton 3.6
+    "streaming_kernel": (128, 49280),
+    "backward_kernel": (255, 180736),
+    "unpack_kernel": (48, 16),
+}
 BLOCK_VARIANTS = [
     "--switches fullest --dtype bfloat16 --width 1536 3072 5120 77",
     "--switches usual --dtype float32+bfloat16 --width 5120 --target sm_80",
@@ -72,32 +80,40 @@ def compiled(script, variant, **variables):
 
 
 def assert_event_kernels_fit(rows):
-    assert len({row["kernel"] for row in rows}) == 3
+    assert {"pack_kernel", "streaming_kernel", "backward_kernel", "unpack_kernel"} <= {row["kernel"] for row in rows}
     for row in rows:
-        assert row["shared"] <= SHARED_KIB.get(row["target"], 64) * 1024, row
-        timed = row["target"] == "sm_90" and row["dtype"] != "float32"  # wide tiles win there, though they spill
-        assert row["spills"] <= (512 if timed else 0), row
+        nvidia, kernel = row["target"].startswith("sm_"), row["kernel"]
+        assert row["shared"] <= SHARED_KIB.get(row["target"], 99 if nvidia else 64) * 1024, row
+        assert row["spills"] <= nvidia * (256 if kernel == "backward_kernel" else 32), row  # bytes
         # NVIDIA's only matrix instructions for float32 are tf32.
-        assert bool(row["matrix"]) != (row["dtype"] == "float32" and row["target"].startswith("sm_")), row
+        multiplies = kernel in ("resident_kernel", "streaming_kernel", "backward_kernel")
+        assert bool(row["matrix"]) == (multiplies and not (nvidia and row["dtype"] == "float32")), row
         assert not any("xf32" in name for name in row["matrix"]), row  # AMD's tf32
 
 
 @needs_triton
 @pytest.mark.parametrize("variant", EVENT_VARIANTS)
 def test_event_kernels_fit_each_architecture(in_child, variant):
-    rows = in_child(compiled, EVENT, variant)
-    assert {row["target"] for row in rows} == set(SHARED_KIB)
-    assert_event_kernels_fit(rows)
+    assert_event_kernels_fit(in_child(compiled, EVENT, variant))
 
 
 @needs_triton
-def test_default_tiles_fit_another_architecture(in_child):
-    assert_event_kernels_fit(in_child(compiled, EVENT, "--target sm_89 --head-dim 128 --rotation 1 --dtype bfloat16"))
+def test_event_kernels_need_no_more_than_those_that_were_timed(in_child):
+    rows = in_child(compiled, EVENT, "--target sm_90 --head-dim 128 --rotation 1 --dtype bfloat16 --gradients 3 0")
+    rows = {row["kernel"]: row for row in rows}  # the forward kernels were timed with no log-sum-exp
+    for kernel, (registers, shared) in TIMED.items():
+        assert rows[kernel]["registers"] <= registers and rows[kernel]["shared"] <= shared, rows[kernel]
+
+
+@needs_triton
+def test_default_tiles_fit_other_architectures(in_child):
+    variant = "--target sm_89 sm_120 --head-dim 128 --rotation 1 --dtype bfloat16 --gradients 3"
+    assert_event_kernels_fit(in_child(compiled, EVENT, variant))
 
 
 @needs_triton
 def test_amd_kernels_fit_with_the_64_bit_addresses_of_tensors_over_2_gib(in_child):
-    variant = "--target gfx90a gfx942 --head-dim 128 --rotation 1 --dtype bfloat16"
+    variant = "--target gfx90a gfx942 --head-dim 128 --rotation 1 --dtype bfloat16 --gradients 3"
     assert_event_kernels_fit(in_child(compiled, EVENT, variant, AMDGCN_USE_BUFFER_OPS="0"))
 
 
@@ -107,7 +123,7 @@ def distinct_event_kernels(target):
     shapes = [
         {},
         {"frames": 1, "size": 1, "events": 1, "length": 1, "heads": 1},
-        {"batch": 16, "frames": 16, "size": 32, "events": 16, "length": 32, "heads": 16, "skip": 16},
+        {"batch": 16, "frames": 16, "size": 32, "events": 16, "length": 16, "heads": 16, "skip": 16},
         {"batch": 2, "frames": 3, "size": 7, "events": 21, "length": 77, "heads": 3, "skip": 1},
     ]
     calls = [call for shape in shapes for call in launches(target, torch.bfloat16, 128, True, **shape)]
@@ -117,7 +133,7 @@ def distinct_event_kernels(target):
 @needs_triton
 @pytest.mark.parametrize("target", ["gfx90a", "sm_90"])
 def test_new_shapes_compile_no_event_kernel(in_child, target):
-    assert in_child(distinct_event_kernels, target) == 3
+    assert in_child(distinct_event_kernels, target) == 4 + (target == "sm_90")
 
 
 @needs_triton

@@ -4,7 +4,6 @@ x is [B,N,D]. A weight, bias or gate is [D], [B,1,D] or [B,N,D], in any floating
 or "torch". Arithmetic is in float32 (float64 for such an x), and results have x's dtype, under autocast too.
 """
 
-import importlib
 import os
 from collections.abc import Sequence
 from types import ModuleType
@@ -12,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BackendUnavailableError, kernel_obstacle
+from mev_kernels.backends import BackendUnavailableError, dtype_obstacle, kernel_obstacle, load
 from mev_kernels.block import portable
 
 BACKENDS = ("auto", "triton", "torch")
@@ -76,9 +75,9 @@ def _check_operands(x: Tensor, **operands: Tensor | None) -> None:
 
 
 def _broadcasts_to(operand: Tensor, x: Tensor) -> bool:
-    if operand.ndim not in (1, 3) or operand.shape[-1] != x.shape[-1]:
-        return False
-    return all(operand.shape[axis] == 1 or operand.shape[axis] == x.shape[axis] for axis in range(operand.ndim - 1))
+    shape, (batch, tokens, width) = operand.shape, x.shape
+    rows_fit = len(shape) == 3 and (shape[0] == 1 or shape[0] == batch) and (shape[1] == 1 or shape[1] == tokens)
+    return (len(shape) == 1 or rows_fit) and shape[-1] == width
 
 
 def _check_rotation(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
@@ -109,7 +108,7 @@ def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> ModuleType
     if name == "triton" or (name == "auto" and x.is_cuda):
         obstacle = _triton_obstacle(x, operands)
         if obstacle is None:
-            return importlib.import_module("mev_kernels.block.op")
+            return load("mev_kernels.block.op")
         if name == "triton":
             raise BackendUnavailableError(f"The triton back end cannot run: {obstacle}.")
     return portable
@@ -125,9 +124,9 @@ def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None
         return f"above {MAX_ODD_WIDTH} it takes widths that are multiples of 16, not {width}"
     if batch * tokens > MAX_TRITON_ROWS:
         return f"it takes up to {MAX_TRITON_ROWS} tokens in a batch, not {batch * tokens}"
-    tensors = [tensor for tensor in (x, *operands) if tensor is not None]
-    for tensor in tensors:
+    for tensor in (x, *(operand for operand in operands if operand is not None)):
         if type(tensor) not in (Tensor, torch.nn.Parameter):  # a sharded or fake tensor has no memory of its own
             return f"it takes plain tensors, not a {type(tensor).__name__}"
-    one_of_each_dtype = {tensor.dtype: tensor for tensor in tensors}.values()
-    return next(filter(None, map(kernel_obstacle, one_of_each_dtype)), None)
+        if obstacle := dtype_obstacle(tensor):
+            return obstacle
+    return kernel_obstacle(x)

@@ -1,30 +1,35 @@
 """The host's side of the kernels: layouts, grids and buffers. Nothing here waits for the device."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from mev_kernels.block import kernels
-from mev_kernels.triton_base import Launch, aligned, architecture_of, packed
+from mev_kernels.triton_base import Launch, aligned, architecture_of, cdiv, empty_like, packed
 
 _SUMMING_PROGRAMS = 1024  # several for each of a large GPU's processors
 _MIN_RUN = 8  # tokens for a program: with fewer, writing its partial sums would cost more than it saves
 
 
+class Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 def residual_norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
-    y, out = (None if operand is None else x.new_empty(x.shape) for operand in (update, weight))
+    y, out = (None if operand is None else empty_like(x) for operand in (update, weight))
     arguments = (*_strided(x, update, gate, weight, bias), y, out, x.shape[1], eps)
     _run(kernels.residual_norm_kernel, x, 1, arguments)
     return [result for result in (y, out) if result is not None]
 
 
 def residual_norm_grad(
-    saved: Sequence[Tensor | None], dy: Tensor | None, dout: Tensor | None, wanted: Sequence[Tensor | None], eps: float
+    saved: Sequence[Tensor | None], dy: Tensor | None, dout: Tensor | None, wanted: Sequence[Like | None], eps: float
 ) -> list[Tensor | None]:
     """The gradients of x, update, gate, weight and bias, each like its entry in `wanted`.
 
@@ -46,14 +51,14 @@ def residual_norm_grad(
 
 
 def rms_norm_rope(x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, eps: float) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = empty_like(x)
     arguments = (*_strided(x, weight), *_packed(cos, sin), out, x.shape[1], eps)
     _run(kernels.rms_norm_rope_kernel, x, 1, arguments, HEAD_DIM=_head_dim(cos))
     return out
 
 
 def rms_norm_rope_grad(
-    saved: Sequence[Tensor], dout: Tensor, wanted: Sequence[Tensor | None], eps: float
+    saved: Sequence[Tensor], dout: Tensor, wanted: Sequence[Like | None], eps: float
 ) -> list[Tensor | None]:
     """The gradients of x and weight, each like its entry in `wanted`."""
     (x, weight, cos, sin), (like_x, like_weight) = saved, wanted
@@ -65,14 +70,19 @@ def rms_norm_rope_grad(
 
 def _run(kernel: Any, x: Tensor, run: int, arguments: tuple[Any, ...], **constants: int) -> None:
     """Give each program `run` of x's tokens."""
-    (batch, tokens, width), architecture = x.shape, architecture_of(x.device)
-    block = max(64, next_power_of_2(width))
+    batch, tokens, width = x.shape
+    Launch(kernel, batch * cdiv(tokens, run), arguments, _options(width, architecture_of(x.device)) | constants).run()
+
+
+@functools.cache
+def _options(width: int, architecture: str) -> dict[str, int]:
+    block = max(64, 1 << (width - 1).bit_length())
     warps = min(max(block // 512, 1), 16)  # 16 numbers a thread on NVIDIA and 8 in AMD's waves of 64
-    options = {"WIDTH": width, "BLOCK": block, "num_warps": warps, "num_stages": 1, **constants}
+    options = {"WIDTH": width, "BLOCK": block, "num_warps": warps, "num_stages": 1}
     if architecture.startswith("sm_"):
         # More warps would leave each too few registers, and without a limit ptxas may spill to use fewer.
         options |= {"num_warps": min(warps, 8), "maxnreg": 255}
-    Launch(kernel, batch * cdiv(tokens, run), arguments, options).run()
+    return options
 
 
 def _strided(*operands: Tensor | None) -> list[Any]:
@@ -89,11 +99,11 @@ def _strided(*operands: Tensor | None) -> list[Any]:
 
 def _steps(operand: Tensor) -> list[int] | None:
     """The two strides in rows, or None if the operand does not consist of whole, aligned rows."""
-    width = operand.shape[-1]
-    *outer, inner = (0 if size == 1 else step for size, step in zip(operand.shape, operand.stride(), strict=True))
-    if (width > 1 and inner != 1) or any(step % width for step in outer) or not aligned(operand):
+    shape, strides = operand.shape, operand.stride()
+    sample, token = (0, 0) if len(shape) == 1 else (strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1))
+    if ((width := shape[-1]) > 1 and strides[-1] != 1) or sample % width or token % width or not aligned(operand):
         return None
-    return [step // width for step in outer or (0, 0)]
+    return [sample // width, token // width]
 
 
 def _packed(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -104,21 +114,21 @@ def _head_dim(cos: Tensor | None) -> int:
     return 0 if cos is None else cos.shape[-1]
 
 
-def _empty_like(like: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if like is None else x.new_empty(x.shape, dtype=like.dtype)
+def _empty_like(like: Like | None, x: Tensor) -> Tensor | None:
+    return None if like is None else empty_like(x, dtype=like.dtype)
 
 
-def _partial_sums(x: Tensor, wanted: Sequence[Tensor | None]) -> tuple[int, list[Tensor | None]]:
+def _partial_sums(x: Tensor, wanted: Sequence[Like | None]) -> tuple[int, list[Tensor | None]]:
     """How many tokens each program sums over, and a buffer of partial sums for each wanted parameter."""
     batch, tokens, width = x.shape
-    per_token = [like.ndim == 3 and like.shape[1] > 1 for like in wanted if like is not None]
+    per_token = [len(like.shape) == 3 and like.shape[1] > 1 for like in wanted if like is not None]
     run = max(_MIN_RUN, cdiv(batch * tokens, _SUMMING_PROGRAMS)) if per_token and not any(per_token) else 1
     shape = batch, cdiv(tokens, run), width
     return run, [None if like is None else x.new_empty(shape, dtype=torch.float32) for like in wanted]
 
 
-def _total(parts: Tensor | None, like: Tensor | None) -> Tensor | None:
+def _total(parts: Tensor | None, like: Like | None) -> Tensor | None:
     if parts is None or like is None:
         return None
-    axes = [axis for axis in (0, 1) if like.ndim == 1 or like.shape[axis] == 1]
-    return (parts.sum(axes, dtype=torch.float32) if axes else parts).reshape(like.shape).to(like.dtype)
+    axes = [axis for axis in (0, 1) if len(like.shape) == 1 or like.shape[axis] == 1]
+    return (parts.sum(axes, len(like.shape) > 1, dtype=torch.float32) if axes else parts).to(like.dtype)

@@ -1,30 +1,31 @@
-"""The Triton back end under autograd. It is imported only when a call selects it.
+"""The Triton back end under autograd. It is imported only when a call selects it."""
 
-The forward launches are registered ops, so that a dispatch mode, such as a checkpoint policy, sees one op with
-finished results and not only the empty buffers that the kernel then fills.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mev_kernels.backends import wants_grad
 from mev_kernels.block import launch
+from mev_kernels.triton_base import registered
 
-for _name, _schema in {
-    "residual_norm": "(Tensor x, Tensor? update, Tensor? gate, Tensor? weight, Tensor? bias, float eps) -> Tensor[]",
-    "rms_norm_rope": "(Tensor x, Tensor weight, Tensor? cos, Tensor? sin, float eps) -> Tensor",
-}.items():
-    torch.library.define(f"mev_kernels::{_name}", _schema)
-    torch.library.impl(f"mev_kernels::{_name}", "default", getattr(launch, _name))
+_residual_norm = registered(
+    "residual_norm",
+    "(Tensor x, Tensor? update, Tensor? gate, Tensor? weight, Tensor? bias, float eps) -> Tensor[]",
+    launch.residual_norm,
+)
+_rms_norm_rope = registered(
+    "rms_norm_rope", "(Tensor x, Tensor weight, Tensor? cos, Tensor? sin, float eps) -> Tensor", launch.rms_norm_rope
+)
 
 
 class _ResidualNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         x, update, gate, weight, _, ctx.eps = arguments
-        results = torch.ops.mev_kernels.residual_norm.default(*arguments)
+        results = _residual_norm(*arguments)
         ctx.wanted, ctx.adds, ctx.norms = _wanted(ctx, arguments[:5]), update is not None, weight is not None
         ctx.save_for_backward(
             (results[0] if ctx.adds else x) if ctx.norms else None,
@@ -51,7 +52,7 @@ class _RmsNormRope(torch.autograd.Function):
         *tensors, ctx.eps = arguments
         ctx.wanted = _wanted(ctx, arguments[:2])
         ctx.save_for_backward(*tensors)
-        return torch.ops.mev_kernels.rms_norm_rope.default(*arguments)
+        return _rms_norm_rope(*arguments)
 
     @staticmethod
     @once_differentiable
@@ -59,11 +60,15 @@ class _RmsNormRope(torch.autograd.Function):
         return *launch.rms_norm_rope_grad(ctx.saved_tensors, dout, ctx.wanted, ctx.eps), None, None, None
 
 
-def _wanted(ctx: Any, inputs: tuple[Any, ...]) -> list[Tensor | None]:
+def _wanted(ctx: Any, inputs: tuple[Any, ...]) -> list[launch.Like | None]:
     """The shape and dtype of each input that needs a gradient, without keeping its memory."""
     pairs = zip(inputs, ctx.needs_input_grad, strict=False)
-    return [torch.empty(x.shape, dtype=x.dtype, device="meta") if needed else None for x, needed in pairs]
+    return [launch.Like(x.shape, x.dtype) if needed else None for x, needed in pairs]
 
 
-residual_norm = _ResidualNorm.apply
-rms_norm_rope = _RmsNormRope.apply
+def residual_norm(*arguments: Any) -> Sequence[Tensor]:
+    return (_ResidualNorm.apply if wants_grad(*arguments[:5]) else _residual_norm)(*arguments)
+
+
+def rms_norm_rope(*arguments: Any) -> Tensor:
+    return (_RmsNormRope.apply if wants_grad(*arguments[:2]) else _rms_norm_rope)(*arguments)

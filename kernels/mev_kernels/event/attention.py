@@ -35,7 +35,7 @@ def event_attention(
         token_offset: where that slice starts, which may be in mid-frame.
 
     Returns:
-        [B,N,H,d], zero in frames that reach no key. Gradients go to q, k and v.
+        [B,N,H,d], zero in frames that reach no key. Gradients go to q, k, v, offset and bias.
     """
     backend = _backend_name(backend)
     device = q.device.type
@@ -90,8 +90,6 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, offset: Ten
     for name, x in (("k", k), ("v", v), ("lengths", lengths), ("offset", offset), ("bias", bias)):
         if x is not None and x.device != q.device:
             raise ValueError(f"{name} is on {x.device}, but q is on {q.device}.")
-    if torch.is_grad_enabled() and (bias.requires_grad or (offset is not None and offset.requires_grad)):
-        raise ValueError("event_attention has no gradient for offset or bias: detach them.")
 
 
 def _frame_size(tokens: int, frames: int, tokens_per_frame: int | None, token_offset: int) -> int:

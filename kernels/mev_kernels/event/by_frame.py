@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mev_kernels.event.portable import rotate_
-from mev_kernels.event.reference import Gradients, Problem, angles
+from mev_kernels.event.reference import Gradients, Problem, angles, offset_grad
 
 _LARGE_FRAME = 2**16  # numbers in a frame's queries: with fewer, the loop costs more than it saves
 _QUERIES_AT_ONCE = 512  # bounds the scores that are held
@@ -32,6 +32,7 @@ class _Caption(NamedTuple):
 
 class _Frame(NamedTuple):
     sample: int
+    number: int
     runs: list[slice]  # of its queries
     captions: list[_Caption]  # those in reach
     keys: Tensor  # [H,K,d], rotated
@@ -80,10 +81,10 @@ def _frames(problem: Problem) -> Iterator[_Frame]:
             held, start, stop = reach, max(frame * size - skipped, 0), min((frame + 1) * size - skipped, tokens)
             runs = [slice(first, min(first + _QUERIES_AT_ONCE, stop)) for first in range(start, stop, _QUERIES_AT_ONCE)]
             frame_keys, frame_values = (x[: len(key_biases)].transpose(0, 1) for x in (keys, values))
-            yield _Frame(sample, runs, captions, frame_keys, frame_values, bias.new_tensor(key_biases))
+            yield _Frame(sample, frame, runs, captions, frame_keys, frame_values, bias.new_tensor(key_biases))
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Tensor]:
     out = problem.q.new_empty(problem.q.shape)
     for frame in _frames(problem):
         for q, result in frame.rows(problem.q, out):
@@ -92,11 +93,12 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 @torch.autocast("cpu", enabled=False)  # it may run inside a region that the forward pass did not
-def backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, timing: bool) -> Gradients:
     scale = problem.q.shape[-1] ** -0.5
     dq, dk, dv = out.new_empty(out.shape), out.new_zeros(problem.k.shape), out.new_zeros(problem.k.shape)
+    dtiming = out.new_zeros(*problem.bias.shape, 2) if timing else None
     for frame in _frames(problem):
-        dkeys, dvalues = (out.new_zeros(frame.keys.shape) for _ in range(2))
+        (dkeys, dvalues), dbias = out.new_zeros(2, *frame.keys.shape), torch.zeros_like(frame.bias)
         for q, dout, result in frame.rows(problem.q, grad, dq):
             weights = frame.weights(q)
             dscores = torch.bmm(dout, frame.values.mT).mul_(weights)
@@ -104,8 +106,14 @@ def backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradie
             torch.bmm(dscores, frame.keys, out=result)
             dkeys.baddbmm_(dscores.mT, q)
             dvalues.baddbmm_(weights.mT, dout)
+            if timing:
+                dbias += dscores.sum((0, 1)) / scale
         for tokens, slots, phase in frame.captions:
+            if dtiming is not None:
+                cell = dtiming[frame.sample, frame.number, tokens[1]]
+                cell[0] = 0 if phase is None else offset_grad(frame.keys[:, slots], dkeys[:, slots]).sum()
+                cell[1] = dbias[slots].sum()
             rotated = dkeys[:, slots] if phase is None else rotate_(dkeys[:, slots], phase.conj_physical())
             dk[tokens].add_(rotated.transpose(0, 1))
             dv[tokens].add_(dvalues[:, slots].transpose(0, 1))
-    return dq, dk, dv
+    return [dq, dk, dv] if dtiming is None else [dq, dk, dv, dtiming]

@@ -1,132 +1,163 @@
 """The host's side of the kernels: layouts, grids and buffers. Nothing here waits for the device."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mev_kernels.event.kernels import forward_kernel, key_grad_kernel, query_grad_kernel
+from mev_kernels.event import kernels
 from mev_kernels.event.reference import Gradients, Problem
 from mev_kernels.tiles import Tile, tuned_tiles
-from mev_kernels.triton_base import Launch, aligned, architecture_of, cdiv, packed
+from mev_kernels.triton_base import MAX_PROGRAMS, Launch, architecture_of, cdiv, empty_like, packed
 
-_MAX_TOKEN_STRIDE = 2**23  # offsets within a tile are 32-bit
-_KEY_GRAD_PROGRAMS = 512  # a few for each of a large GPU's processors
-_MIN_SHARE = 256  # queries in a split: with fewer, writing its partial dk and dv would cost more than it saves
+_PROGRAMS = 264  # two for each of a large GPU's processors: frames are split into runs to have this many
+_MIN_SHARE = 256  # queries in a run: with fewer, packing its keys would cost more than the split saves
+# A run needs room for all the keys, since the host does not know which are in reach. Past this, runs take turns.
+_PACKED_BYTES = 2**29
+_PACK, _UNPACK = Tile(0, 32, 8), Tile(0, 8, 4, registers=48)  # they hold no queries
 
-
-class Tiles(NamedTuple):
-    forward: Tile
-    query_grad: Tile
-    key_grad: Tile
-
-
-# Blocks of 32 keys waste little on captions of 20 to 80 tokens. Most tiles leave registers for a second
-# program on a processor, so that one's loads overlap the other's products.
-_CDNA = Tiles(Tile(128, 32, 4), Tile(64, 32, 4), Tile(32, 64, 8))
+# The sizes for sm_90 in half precision were timed in a prototype. The rest were chosen to spill few registers, or none.
+_CDNA = {"streaming": Tile(128, 32, 8), "backward": Tile(16, 64, 8)}
 _HALF = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,  # the same registers and LDS
-    "sm_80": Tiles(Tile(64, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4, stages=2)),
-    "sm_90": Tiles(Tile(128, 32, 4), Tile(64, 32, 4, registers=168), Tile(32, 64, 4, stages=3)),
+    "sm_80": {"streaming": Tile(64, 32, 4, stages=2), "backward": Tile(16, 128, 8, stages=2)},
+    "sm_90": {"streaming": Tile(64, 32, 4, stages=2, registers=128), "backward": Tile(64, 128, 8, stages=3)},
 }
-_DEFAULT = Tiles(Tile(64, 16, 4), Tile(32, 16, 4), Tile(16, 32, 4))
-_FLOAT32 = Tiles(Tile(32, 16, 4), Tile(16, 16, 8), Tile(16, 16, 4))  # IEEE products hold their operands in registers
+_NVIDIA = {"streaming": Tile(64, 32, 4, stages=2), "backward": Tile(16, 64, 8, stages=2)}
+_DEFAULT = {"streaming": Tile(64, 16, 4), "backward": Tile(16, 32, 8)}
+_FLOAT32 = {"streaming": Tile(32, 16, 8), "backward": Tile(16, 16, 8)}  # IEEE products hold operands in registers
+_RESIDENT = Tile(64, 64, 4, stages=3)
+_ROOM_FOR_RESIDENT = ("sm_90", "sm_100", "interpreter")  # tensor descriptors, and shared memory for two programs
 
 
-def built_in_tiles(architecture: str, dtype: torch.dtype) -> Tiles:
-    return _FLOAT32 if dtype == torch.float32 else _HALF.get(architecture, _DEFAULT)
+def built_in_tiles(architecture: str, dtype: torch.dtype, head_dim: int) -> dict[str, Tile]:
+    """For the kernels that can run. Through pointers, resident keys are hardly faster than streamed ones."""
+    if dtype == torch.float32:
+        return _FLOAT32
+    resident = architecture in _ROOM_FOR_RESIDENT and head_dim in (64, 128)
+    usual = _HALF.get(architecture, _NVIDIA if architecture.startswith("sm_") else _DEFAULT)
+    return usual | ({"resident": _RESIDENT} if resident else {})
 
 
-def tiles_for(architecture: str, dtype: torch.dtype, head_dim: int) -> Tiles:
-    tuned = tuned_tiles(architecture, dtype, head_dim)
-    return Tiles(*(tuned.get(name) or tile for name, tile in built_in_tiles(architecture, dtype)._asdict().items()))
-
-
-def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    launch, out, lse = plan_forward(problem, architecture_of(problem.q.device))
-    launch.run()
+def forward(problem: Problem, for_backward: bool = True, tiles: dict[str, Tile] | None = None) -> tuple[Tensor, Tensor]:
+    """The result, and a log-sum-exp that is filled only `for_backward`. `tiles` replaces the architecture's own."""
+    q, (batch, events, max_length, heads, head_dim) = packed(problem.q), problem.k.shape
+    out, lse, runs, architecture = empty_like(q), problem.empty_lse(), _runs(problem), architecture_of(q.device)
+    tiles, slots = tiles or _tiles(architecture, q), events * max_length
+    # A descriptor clips a tile at the end of a run only if all runs are equally long.
+    resident = tiles.get("resident") if runs.per_sample * runs.share == q.shape[1] else None
+    for count, _, scratch in _packed_runs(_inputs(problem), problem, runs, architecture):
+        shared = lse if for_backward else None, *scratch, heads, slots
+        if resident:
+            shape = [batch * runs.per_sample, runs.share, heads * head_dim]
+            layout = shape, [shape[1] * shape[2], shape[2], 1], [1, resident.queries, head_dim]
+            arguments = TensorDescriptor(q, *layout), TensorDescriptor(out, *layout), *shared, runs.share
+            options = _options(head_dim, resident, architecture, limit_registers=False)
+            Launch(kernels.resident_kernel, count * heads, arguments, options).run()
+        if not resident or slots > resident.keys * 3 // 2:
+            options = _options(head_dim, tiles["streaming"], architecture)
+            per_run = cdiv(runs.share, options["BLOCK_M"])
+            Launch(kernels.streaming_kernel, count * per_run * heads, (q, out, *shared, per_run), options).run()
     return out, lse
 
 
-def backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
-    launches, (dq, dk_parts, dv_parts) = plan_backward(problem, grad, out, lse, architecture_of(problem.q.device))
-    for launch in launches:
-        launch.run()
-    return dq, dk_parts.sum(2).to(dq.dtype), dv_parts.sum(2).to(dq.dtype)
+def backward(
+    problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, timing: bool, tiles: dict[str, Tile] | None = None
+) -> Gradients:
+    q, (batch, events, max_length, heads, head_dim), frames = packed(problem.q), problem.k.shape, problem.bias.shape[1]
+    inputs, runs, architecture = _inputs(problem), _runs(problem), architecture_of(q.device)
+    tile, slots = (tiles or _tiles(architecture, q))["backward"], events * max_length
+    dq, parts = empty_like(q), heads * cdiv(max_length, _UNPACK.keys)
+    dtype = q.dtype if runs.at_once == batch * runs.per_sample else torch.float32  # several launches add to them
+    dk, dv = (empty_like(x, dtype=dtype) for x in inputs[:2])
+    dkey_bias = dtiming = None
+    if timing:
+        dkey_bias = lse.new_empty(runs.at_once, heads, slots)
+        dtiming = lse.new_zeros(batch, frames, runs.splits, events, parts, 2)
+        tile = tile._replace(queries=max(tile.queries // 2, 16))  # leaves registers for one more sum
+    by_query, sizes = (q, packed(grad), packed(out), lse.contiguous(), dq), (heads, frames, events, max_length)
+    attending = _options(head_dim, tile, architecture)
+    unpacking = _options(head_dim, _UNPACK, architecture, limit_registers=architecture == "sm_90" and not timing)
+    for count, first, scratch in _packed_runs(inputs, problem, runs, architecture):
+        Launch(kernels.backward_kernel, count * heads, (*by_query, *scratch, dkey_bias, heads, slots), attending).run()
+        place = runs.splits, runs.per_sample, first, first + count, problem.token_offset // problem.tokens_per_frame
+        arguments = inputs[0], *inputs[2:], scratch[0], dkey_bias, dk, dv, dtiming, *sizes, *place
+        Launch(kernels.unpack_kernel, batch * events * parts, arguments, unpacking).run()
+    grads = [dq, dk, dv] if dtype == q.dtype else [dq, dk.to(q.dtype), dv.to(q.dtype)]
+    return grads if dtiming is None else [*grads, dtiming.sum((2, 4))]
 
 
-def plan_forward(problem: Problem, architecture: str, tiles: Tiles | None = None) -> tuple[Launch, Tensor, Tensor]:
-    """The launch, and the output and log-sum-exp that it will fill. `tiles` replaces the architecture's own."""
-    q, head_dim = problem.q, problem.q.shape[-1]
-    tile = (tiles or tiles_for(architecture, q.dtype, head_dim)).forward
-    out, lse = q.new_empty(q.shape), problem.empty_lse()
-    arguments, options = (*_shared_arguments(problem), out, lse), _options(head_dim, tile, architecture)
-    return Launch(forward_kernel, _query_tiles(problem, tile), arguments, options), out, lse
+class _Runs(NamedTuple):
+    share: int  # the most queries in one
+    splits: int  # of a frame
+    per_sample: int
+    at_once: int
 
 
-def plan_backward(
-    problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, architecture: str, tiles: Tiles | None = None
-) -> tuple[list[Launch], Gradients]:
-    """The launches in order, and the dq and the parts of dk and dv that they will fill."""
-    q, (batch, events, max_length, heads, head_dim) = problem.q, problem.k.shape
-    _, query_tile, key_tile = tiles or tiles_for(architecture, q.dtype, head_dim)
-    shared, grad, out, lse = _shared_arguments(problem), packed(grad), packed(out), lse.contiguous()
-    # Count one block of keys for each caption, since its other blocks may be padding and do no work.
-    splits = min(cdiv(_KEY_GRAD_PROGRAMS, batch * events * heads), cdiv(q.shape[1], _MIN_SHARE))
-    dq, delta = q.new_empty(q.shape), torch.empty_like(lse)
-    dk = lse.new_empty((batch, events, splits, max_length, heads, head_dim))
-    dv = torch.empty_like(dk)
-    query_grad = Launch(
-        query_grad_kernel,
-        _query_tiles(problem, query_tile),
-        (*shared, grad, out, lse, delta, dq),
-        _options(head_dim, query_tile, architecture),
+def _runs(problem: Problem) -> _Runs:
+    return _split(problem.q.shape[1], problem.k.shape, problem.k.nbytes, *problem[6:])
+
+
+@functools.lru_cache(256)
+def _split(tokens: int, keys: torch.Size, key_bytes: int, size: int, token_offset: int) -> _Runs:
+    batch, events, _, heads, _ = keys
+    if batch * tokens >= 2**31:
+        raise ValueError(f"{batch * tokens} tokens are too many for the Triton kernels: split the batch.")
+    frames, longest = cdiv(token_offset % size + tokens, size), min(size, tokens)
+    most = max(min(_PROGRAMS // (batch * frames * heads), longest // _MIN_SHARE), 1)
+    splits = next((count for count in range(most, most // 2, -1) if longest % count == 0), most)
+    share = cdiv(longest, splits)
+    fit = min(_PACKED_BYTES * batch // (2 * key_bytes), (MAX_PROGRAMS - 1) // (heads * max(events, cdiv(share, 16))))
+    return _Runs(share, splits, frames * splits, min(max(fit, 1), kernels.MAX_RUNS.value, batch * frames * splits))
+
+
+def _inputs(problem: Problem) -> tuple[Any, ...]:
+    _, k, v, lengths, offset, bias, *_ = problem
+    offset = None if offset is None else offset.contiguous()
+    return packed(k), packed(v), lengths.long().contiguous(), offset, bias.contiguous()
+
+
+def _packed_runs(
+    inputs: tuple[Any, ...], problem: Problem, runs: _Runs, architecture: str
+) -> Iterator[tuple[int, int, tuple[Tensor, ...]]]:
+    """Packs as many runs as fit, and yields their number, the first one's index and the buffers, until none is left."""
+    q, k, _, _, _, bias, size, token_offset = problem
+    (batch, events, max_length, heads, head_dim), step = k.shape, kernels.BIAS_STEP.value
+    scratch = (
+        k.new_empty(runs.at_once, heads, 2, events * max_length, head_dim),
+        bias.new_empty(runs.at_once, cdiv(events * max_length, step) * step),
+        bias.new_empty(runs.at_once, 4, dtype=torch.int32),
     )
-    key_grad = Launch(
-        key_grad_kernel,
-        batch * events * splits * heads * cdiv(max_length, key_tile.keys),
-        (*shared, grad, lse, delta, dk, dv, splits),
-        _options(head_dim, key_tile, architecture),
-    )
-    return [query_grad, key_grad], (dq, dk, dv)
+    sizes = heads, bias.shape[1], events, max_length, runs.splits, runs.per_sample
+    options = _options(head_dim, _PACK, architecture, limit_registers=False)
+    for first in range(0, batch * runs.per_sample, runs.at_once):
+        count = min(runs.at_once, batch * runs.per_sample - first)
+        arguments = *inputs, *scratch, *sizes, first, q.shape[1], size, token_offset, runs.share
+        Launch(kernels.pack_kernel, count * events * heads, arguments, options).run()
+        yield count, first, scratch
 
 
-def _shared_arguments(problem: Problem) -> tuple[Any, ...]:
-    q, k, v, lengths, offset, bias, tokens_per_frame, token_offset = problem
-    _, tokens, heads, head_dim = q.shape
-    q = q if _readable_in_place(q) else packed(q)
-    tables = lengths.long().contiguous(), None if offset is None else offset.contiguous(), bias.contiguous()
-    strides = q.stride(0) // head_dim, q.stride(1) // head_dim
-    sizes = tokens, heads, *bias.shape[1:], k.shape[2], tokens_per_frame, token_offset
-    return q, packed(k), packed(v), *tables, *strides, *sizes
-
-
-def _readable_in_place(q: Tensor) -> bool:
-    """Whether the kernels can read q without a copy, as for a slice of the sequence or of a fused projection."""
-    (batch_stride, token_stride, *inner), head_dim = q.stride(), q.shape[-1]
-    in_rows = inner == [head_dim, 1] and batch_stride % head_dim == token_stride % head_dim == 0
-    return in_rows and token_stride < _MAX_TOKEN_STRIDE and aligned(q)
-
-
-def _query_tiles(problem: Problem, tile: Tile) -> int:
-    (batch, tokens, heads, _), size = problem.q.shape, problem.tokens_per_frame
-    frames = cdiv(problem.token_offset % size + tokens, size)
-    return batch * frames * cdiv(min(size, tokens), tile.queries) * heads
+def _tiles(architecture: str, q: Tensor) -> dict[str, Tile]:
+    setting = architecture, q.dtype, q.shape[-1]
+    tuned = tuned_tiles(*setting)
+    return {name: tuned.get(name, tile) for name, tile in built_in_tiles(*setting).items()}
 
 
 @functools.cache
-def _options(head_dim: int, tile: Tile, architecture: str) -> dict[str, int]:
+def _options(head_dim: int, tile: Tile, architecture: str, limit_registers: bool = True) -> dict[str, int]:
     options = {
         "HEAD_DIM": head_dim,
-        "BLOCK_D": max(16, 1 << (head_dim - 1).bit_length()),
-        "BLOCK_M": tile.queries,
         "BLOCK_N": tile.keys,
         "num_warps": tile.warps,
         "num_stages": tile.stages if head_dim > 32 else 1,  # Triton 3.6 spills when it pipelines narrow heads
     }
-    if architecture.startswith("sm_"):
+    if tile.queries:
+        options["BLOCK_M"] = tile.queries
+    if architecture.startswith("sm_") and limit_registers:
         options["maxnreg"] = tile.registers
     elif architecture.startswith("gfx9"):
         options["matrix_instr_nonkdim"] = 16  # 32×32 instructions would leave waves idle on tiles this small

@@ -3,20 +3,31 @@
 It is registered piece by piece because `torch.library.custom_op` imports torch._dynamo at the first call.
 """
 
-import importlib
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BackendUnavailableError, dtype_obstacle, import_obstacle, kernel_obstacle
+from mev_kernels.backends import (
+    BackendUnavailableError,
+    dtype_obstacle,
+    import_obstacle,
+    kernel_obstacle,
+    load,
+    ops_are_watched,
+    wants_grad,
+)
 from mev_kernels.event import by_frame
 from mev_kernels.event.portable import CpuAttention, FoldedBackend, MaskedAttention, torch_sdpa, xformers_attention
 from mev_kernels.event.reference import Gradients, Problem
+from mev_kernels.first_use import use_triton
 
 BACKENDS = ("auto", "triton", "sdpa", "xformers", "reference")
 MAX_TRITON_HEAD_DIM = 128
 
+_TRITON = "mev_kernels.event.launch"
+_PORTABLE = FoldedBackend(MaskedAttention(torch_sdpa))
 _FORWARD = "mev_kernels::event_attention"
 _BACKWARD = "mev_kernels::event_attention_backward"
 _PROBLEM = (
@@ -28,32 +39,55 @@ _PROBLEM = (
 class EventBackend(Protocol):
     """Both passes of the op. Results are contiguous, and `lse` means something only to the back end that made it."""
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]: ...
+    def forward(self, problem: Problem, for_backward: bool) -> tuple[Tensor, Tensor]: ...
 
-    def backward(self, problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients: ...
+    def backward(self, problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, timing: bool) -> Gradients: ...
 
 
-def select_backend(name: str, problem: Problem) -> EventBackend:
-    """The back end called `name`, or for "auto" the fastest that can take this problem."""
+def select_backend(name: str, problem: Problem, for_backward: bool, timing: bool | None = None) -> EventBackend:
+    """The back end called `name`, or for "auto" the fastest that can take this problem.
+
+    `timing` is None in the forward pass, which should not wait for the backward kernels to compile.
+    """
     q = problem.q
-    if name == "auto":
-        name = "triton" if q.is_cuda and not triton_obstacle(q) else "sdpa"
-    if name == "sdpa" and by_frame.suits(problem):
-        return by_frame
-    if name == "sdpa":
-        return FoldedBackend(CpuAttention() if q.is_cpu else MaskedAttention(torch_sdpa))
-    if obstacle := {"triton": triton_obstacle, "xformers": _xformers_obstacle}[name](q):
-        raise BackendUnavailableError(f"The {name} back end cannot run: {obstacle}.")
+    variant = q.shape[-1], problem.offset is not None, for_backward
+    if use_triton("event attention", name, q, _probe, *variant, None, obstacle=_width_obstacle(q)):
+        if timing is None or use_triton("event attention's gradients", name, q, _probe, *variant, timing):
+            return load(_TRITON)
+        return _PORTABLE  # it needs no log-sum-exp of its own
     if name == "xformers":
+        if obstacle := _xformers_obstacle(q):
+            raise BackendUnavailableError(f"The xformers back end cannot run: {obstacle}.")
         return FoldedBackend(MaskedAttention(xformers_attention))
-    return importlib.import_module("mev_kernels.event.launch")
+    if by_frame.suits(problem):
+        return by_frame
+    return FoldedBackend(CpuAttention()) if q.is_cpu else _PORTABLE
+
+
+def _probe(
+    randn: Callable[..., Tensor], fused: bool, head_dim: int, rotation: bool, for_backward: bool, timing: bool | None
+) -> list[Tensor]:
+    """Keys that stay resident, then more than any block holds. The first frame reaches two captions of three."""
+    backend = load(_TRITON) if fused else _PORTABLE
+    results: list[Tensor] = []
+    (q, grad), (k, v) = randn(2, 1, 2 * 72, 2, head_dim), randn(2, 1, 3, 70, 2, head_dim)
+    offset, bias = randn(2, 1, 2, 3).float()
+    bias[0, 0, 1] = -torch.inf
+    for lengths in ([50, 9, 30], [70, 70, 21]):
+        problem = Problem(q, k, v, torch.tensor([lengths], device=q.device), offset if rotation else None, bias, 72, 0)
+        out, lse = backend.forward(problem, for_backward)
+        results += [out] if timing is None else backend.backward(problem, grad, out, lse, timing)
+    return results
 
 
 def triton_obstacle(q: Tensor) -> str | None:
     """Why the Triton kernels cannot take queries like these, if they cannot."""
-    if q.shape[-1] > MAX_TRITON_HEAD_DIM:
-        return f"it takes head sizes up to {MAX_TRITON_HEAD_DIM}, not {q.shape[-1]}"
-    return kernel_obstacle(q)
+    return _width_obstacle(q) or kernel_obstacle(q)
+
+
+def _width_obstacle(q: Tensor) -> str | None:
+    too_wide = q.shape[-1] > MAX_TRITON_HEAD_DIM
+    return f"it takes head sizes up to {MAX_TRITON_HEAD_DIM}, not {q.shape[-1]}" if too_wide else None
 
 
 def _xformers_obstacle(q: Tensor) -> str | None:
@@ -64,34 +98,33 @@ def _xformers_obstacle(q: Tensor) -> str | None:
     return dtype_obstacle(q) or import_obstacle("xformers.ops")
 
 
-def _forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward(backend: str, for_backward: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*arguments)
-    implementation = select_backend(backend, problem)
+    implementation = select_backend(backend, problem, for_backward)
     if not (problem.q.numel() and problem.k.numel()):
         return problem.q.new_zeros(problem.q.shape), problem.empty_lse().zero_()
-    return implementation.forward(problem)
+    return implementation.forward(problem, for_backward)
 
 
-def _backward(backend: str, grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> Gradients:
+def _backward(backend: str, timing: bool, grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> Gradients:
     problem = Problem(*arguments)
     if not (problem.q.numel() and problem.k.numel()):
-        dq, dk, dv = (x.new_zeros(x.shape) for x in problem[:3])
-        return dq, dk, dv
-    return select_backend(backend, problem).backward(problem, grad, out, lse)
+        return [x.zero_() for x in _fake_backward(backend, timing, grad, out, lse, *arguments)]
+    return select_backend(backend, problem, True, timing).backward(problem, grad, out, lse, timing)
 
 
-def _fake_forward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(backend: str, for_backward: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*arguments)
     return problem.q.new_empty(problem.q.shape), problem.empty_lse()
 
 
-def _fake_backward(backend: str, grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> Gradients:
-    dq, dk, dv = (x.new_empty(x.shape) for x in arguments[:3])
-    return dq, dk, dv
+def _fake_backward(backend: str, timing: bool, grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> Gradients:
+    grads, bias = [x.new_empty(x.shape) for x in arguments[:3]], Problem(*arguments).bias
+    return [*grads, bias.new_empty(*bias.shape, 2)] if timing else grads
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.backend, *tensors, ctx.tokens_per_frame, ctx.token_offset = inputs
+    ctx.backend, _, *tensors, ctx.tokens_per_frame, ctx.token_offset = inputs
     ctx.save_for_backward(*output, *tensors)
 
 
@@ -102,22 +135,26 @@ def _save_registered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Tensor, direct: bool = False) -> tuple[Tensor | None, ...]:
     backward = _backward if direct else torch.ops.mev_kernels.event_attention_backward.default
-    grads = backward(ctx.backend, grad, *ctx.saved_tensors, ctx.tokens_per_frame, ctx.token_offset)
-    return None, *grads, None, None, None, None, None
+    wanted, place = ctx.needs_input_grad[6:8], (ctx.tokens_per_frame, ctx.token_offset)  # of offset and bias
+    dq, dk, dv, *dtiming = backward(ctx.backend, any(wanted), grad, *ctx.saved_tensors, *place)
+    doffset, dbias = (dtiming[0][..., index] if wanted[index] else None for index in range(2))
+    return None, None, dq, dk, dv, None, doffset, dbias, None, None
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError('event_attention has second derivatives only with backend="reference".')
 
 
-torch.library.define(_FORWARD, f"(str backend, {_PROBLEM}) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag])
+torch.library.define(
+    _FORWARD, f"(str backend, bool for_backward, {_PROBLEM}) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag]
+)
 torch.library.impl(_FORWARD, "default", _forward)
 torch.library.register_fake(_FORWARD, _fake_forward)
 torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save_registered)
 
 torch.library.define(
     _BACKWARD,
-    f"(str backend, Tensor grad, Tensor out, Tensor lse, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+    f"(str backend, bool timing, Tensor grad, Tensor out, Tensor lse, {_PROBLEM}) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 torch.library.impl(_BACKWARD, "default", _backward)
@@ -127,15 +164,17 @@ torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)
 _forward_op = torch.ops.mev_kernels.event_attention.default
 
 
-class _Eager(torch.autograd.Function):
-    """The registered op's gradient with less Python around it: on a GPU, that Python takes longer than the kernels.
+def _eager_forward(backend: str, for_backward: bool, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    direct = (q.is_cuda or backend == "triton") and not ops_are_watched()
+    return (_forward if direct else _forward_op)(backend, for_backward, q, *rest)
 
-    The forward pass still calls the op, so that a dispatch mode, such as a checkpoint policy, sees it as one step.
-    """
+
+class _Eager(torch.autograd.Function):
+    """The registered op's gradient with less Python around it: on a GPU, that takes longer than the kernels."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward_op(*inputs)
+        output = _eager_forward(*inputs)
         _save(ctx, inputs, output)
         return output[0]
 
@@ -150,7 +189,9 @@ def _is_eager(x: Tensor) -> bool:
 
 
 def run_op(backend: str, problem: Problem) -> Tensor:
-    q, k, v = problem[:3]
-    if _is_eager(q) and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return _Eager.apply(backend, *problem)
-    return _forward_op(backend, *problem)[0]
+    q, k, v, _, offset, bias, *_ = problem
+    if not _is_eager(q):  # an exported program may be trained later
+        return _forward_op(backend, True, *problem)[0]
+    if wants_grad(q, k, v, offset, bias):
+        return _Eager.apply(backend, True, *problem)
+    return _eager_forward(backend, False, *problem)[0]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mev_kernels.event.reference import Gradients, Problem, angles
+from mev_kernels.event.reference import Gradients, Problem, angles, offset_grad
 
 _FEW_PAIRS = 128  # of a frame's tokens and the events: below it, masking keys costs less than copying them
 _SLOT_STEP = 16  # fused attention is fastest, on CPUs too, when the number of keys is a multiple of this
@@ -87,13 +87,13 @@ class _Slots:
 
         group = torch.arange(len(ends), device=device)[:, None]
         row = (group // bias.shape[1] * events + event) * size + slot - (ends - lengths).gather(1, event)
-        self.row = row.masked_fill_(spare, batch * events * size).flatten()
+        self.event, self.row = event, row.masked_fill_(spare, batch * events * size).flatten()
         self.bias = bias.flatten(0, 1).gather(2, event[:, None].expand(-1, frames, -1))
         self.bias.masked_fill_(spare[:, None], -torch.inf)
         self.bias[..., -1].masked_fill_(self.bias.amax(2) == -torch.inf, 0)
         if frames > 1:
             self.bias = self.bias.repeat_interleave(problem.tokens_per_frame, 1)
-        self.phase = None
+        self.frames, self.phase = frames, None
         if problem.offset is not None:
             angle = angles(-problem.offset[:, run.frames].flatten(0, 1).masked_fill(lengths == 0, 0), head_dim)
             self.phase = F.embedding(group * events + event, torch.complex(angle.cos(), angle.sin()).flatten(0, 1))
@@ -104,6 +104,19 @@ class _Slots:
         if self.phase is not None:
             k = rotate_(k, self.phase[:, :, None]).to(v.dtype)
         return k, v, self.bias
+
+    def timing_grad(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, dk: Tensor, events: int) -> Tensor:
+        """The gradients of offset and bias, [G,frames,E,2]. No fused attention gives a bias's, so this scores again."""
+        grad, q, k, v, dk = (x.to(self.bias.dtype) for x in (grad, q, k, v, dk))
+        dscores = q.new_zeros(*q.shape[:2], k.shape[1])
+        for head in range(q.shape[2]):  # one at a time, to bound the memory
+            weights = torch.baddbmm(self.bias, q[:, :, head], k[:, :, head].mT, alpha=q.shape[-1] ** -0.5).softmax(-1)
+            weighted = weights * (grad[:, :, head] @ v[:, :, head].mT)
+            dscores += weighted - weights * weighted.sum(-1, keepdim=True)
+        dbias = dscores.unflatten(1, (self.frames, -1)).sum(2)
+        doffset = torch.zeros_like(dbias) if self.phase is None else offset_grad(k, dk).sum(-1)[:, None]
+        in_event = F.one_hot(self.event, events).to(dbias.dtype)
+        return torch.stack([doffset @ in_event, dbias @ in_event], -1)
 
     def unfold_(self, dk_rows: Tensor, dv_rows: Tensor, dk: Tensor, dv: Tensor) -> None:
         """The transpose of `fold`: add each slot's gradient to its token's row."""
@@ -119,7 +132,7 @@ class FoldedBackend:
 
     attention: PlainAttention
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
+    def forward(self, problem: Problem, for_backward: bool = True) -> tuple[Tensor, Tensor]:
         rows = _rows(problem.k), _rows(problem.v)
         results = [
             self.attention.forward(run.grouped(problem.q), *_Slots(problem, run).fold(*rows))
@@ -128,18 +141,25 @@ class FoldedBackend:
         out, lse = (_join(list(parts), len(problem.q)) for parts in zip(*results, strict=True))
         return out, lse
 
-    def backward(self, problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
-        rows = _rows(problem.k), _rows(problem.v)
+    def backward(self, problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, timing: bool) -> Gradients:
+        rows, (batch, _, events) = (_rows(problem.k), _rows(problem.v)), problem.bias.shape
+        dtiming = [lse.new_zeros(*problem.bias.shape, 2)] if timing else []
         dk_rows, dv_rows = (x.new_zeros(x.shape, dtype=lse.dtype) for x in rows)
         dq_parts = []
         for run in _runs(problem, self.attention):
             slots = _Slots(problem, run)
             run_grad, q, run_out, run_lse = (run.grouped(x) for x in (grad, problem.q, out, lse))
-            dq, dk, dv = self.attention.backward(run_grad, q, *slots.fold(*rows), run_out, run_lse)
+            k, v, bias = slots.fold(*rows)
+            dq, dk, dv = self.attention.backward(run_grad, q, k, v, bias, run_out, run_lse)
+            if timing:
+                with torch.autocast(q.device.type, enabled=False):
+                    dtiming[0][:, run.frames] = slots.timing_grad(run_grad, q, k, v, dk, events).view(
+                        batch, -1, events, 2
+                    )
             slots.unfold_(dk_rows, dv_rows, dk, dv)
             dq_parts.append(dq)
         dk, dv = (x[:-1].view(problem.k.shape).to(problem.k.dtype) for x in (dk_rows, dv_rows))
-        return _join(dq_parts, len(problem.q)), dk, dv
+        return [_join(dq_parts, batch), dk, dv, *dtiming]
 
 
 _ALIGNMENT = 8  # fused GPU attention wants head sizes in multiples of this
@@ -166,8 +186,7 @@ class CpuAttention:
         grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_swap(*widened), 0.0, False, attn_mask=bias[:, None]
         )
-        dq, dk, dv = (x.to(q.dtype) for x in _swap(*grads))
-        return dq, dk, dv
+        return [x.to(q.dtype) for x in _swap(*grads)]
 
 
 @dataclass(frozen=True)
@@ -187,8 +206,7 @@ class MaskedAttention:
         autograd = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
         with autograd, torch.enable_grad():
             q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-            dq, dk, dv = torch.autograd.grad(self._attend(q, k, v, bias), (q, k, v), grad)
-        return dq, dk, dv
+            return list(torch.autograd.grad(self._attend(q, k, v, bias), (q, k, v), grad))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         _, queries, heads, head_dim = q.shape

@@ -9,7 +9,7 @@ from mev_kernels.backends import accumulation_dtype
 
 BASE = 10000.0  # RoPE turns the pair (2i, 2i+1) of each head at the frequency BASE^(−2i/d)
 
-Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
+Gradients = list[Tensor]  # of q, k and v; then, if `timing` asks for them, of offset and bias as one [B,F,E,2]
 
 
 class Problem(NamedTuple):
@@ -33,6 +33,12 @@ def angles(position: Tensor, head_dim: int) -> Tensor:
     """The angle by which each pair turns at `position`: [...] to [..., d/2]."""
     exponent = torch.arange(0, head_dim, 2, device=position.device, dtype=position.dtype) / head_dim
     return position[..., None] * BASE**-exponent
+
+
+def offset_grad(keys: Tensor, dkeys: Tensor) -> Tensor:
+    """Each key's share of its offset's gradient: [...,d] to [...]. A rotation's derivative is a quarter turn."""
+    turned = dkeys[..., 0::2] * keys[..., 1::2] - dkeys[..., 1::2] * keys[..., 0::2]
+    return (turned * angles(turned.new_ones(()), keys.shape[-1])).sum(-1)
 
 
 def reference_attention(problem: Problem) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor
 from mev_kernels import tiles
 from mev_kernels.check import TOLERANCE, attend, ragged_problem
 from mev_kernels.event import launch
-from mev_kernels.event.launch import Tiles
 from mev_kernels.event.reference import Problem
 from mev_kernels.sparse import launch as sparse
 from mev_kernels.tiles import Tile
@@ -30,11 +29,11 @@ from mev_wan.files.atomic import write_text
 BUILT_IN = "built-in"
 LEAST_GAIN = 1.03  # a smaller gain over the built-in tile may be noise
 CANDIDATES = {
-    kernel: [Tile(*sizes) for sizes in product(queries, keys, (4, 8), (1, 2))]
-    for kernel, queries, keys in (
-        ("forward", (32, 64, 128), (16, 32, 64)),
-        ("query_grad", (32, 64, 128), (16, 32, 64)),
-        ("key_grad", (16, 32, 64), (32, 64, 128)),
+    kernel: [Tile(*sizes) for sizes in product(queries, keys, (4, 8), stages)]
+    for kernel, queries, keys, stages in (
+        ("resident", (64, 128), (64,), (2, 3, 4)),
+        ("streaming", (32, 64, 128), (16, 32, 64), (1, 2)),
+        ("backward", (16, 32, 64), (32, 64, 128), (1, 3)),
     )
 }
 SPARSE_CANDIDATES = [Tile(*sizes) for sizes in product((32, 64, 128), (32, 64), (4, 8), (1, 2, 3))]
@@ -122,28 +121,21 @@ def _sparse_workload(arguments: tuple[Any, ...], tile: Tile) -> Workload:
 def _event_tiles(trial: Trial, rig: Rig) -> Iterator[Choice]:
     problem = inputs.op_problem(trial, rig)
     grad = torch.randn_like(problem.q)
-    for kernel, built_in in launch.built_in_tiles(architecture_of(rig.device), rig.dtype)._asdict().items():
+    for kernel, built_in in launch.built_in_tiles(architecture_of(rig.device), rig.dtype, grad.shape[-1]).items():
         workload, expected = partial(_workload, problem, grad, kernel), partial(_expected, problem, grad, kernel)
         hard_cases = partial(_handles_hard_cases, kernel, rig)
         yield fastest_tile(kernel, [built_in, *CANDIDATES[kernel]], workload, expected, hard_cases, trial, rig)
 
 
-def _workload(problem: Problem, grad: Tensor, kernel: str, tile: Tile) -> Workload:
-    """One kernel's launch, after those whose results it reads have run once."""
-    architecture = architecture_of(problem.q.device)
-    choice = launch.built_in_tiles(architecture, problem.q.dtype)._replace(**{kernel: tile})
-    forward, out, lse = launch.plan_forward(problem, architecture, choice)
-    backward, (dq, dk_parts, dv_parts) = launch.plan_backward(problem, grad, out, lse, architecture, choice)
-    *earlier, timed = [forward, *backward][: Tiles._fields.index(kernel) + 1]
-    for each in earlier:
-        each.run()
-    results = {"forward": [out], "query_grad": [dq], "key_grad": [dk_parts, dv_parts]}[kernel]
-
-    def run() -> Outputs:
-        timed.run()
-        return [x.sum(2) for x in results] if kernel == "key_grad" else results
-
-    return Workload(run, timed.arguments)
+def _workload(problem: Problem, grad: Tensor, kernel: str, tile: Tile, for_backward: bool = False) -> Workload:
+    """The whole pass that `kernel` belongs to."""
+    chosen = launch.built_in_tiles(architecture_of(grad.device), grad.dtype, grad.shape[-1]) | {kernel: tile}
+    if kernel == "streaming":
+        chosen.pop("resident", None)  # it would take the work
+    if kernel != "backward":
+        return Workload(lambda: launch.forward(problem, for_backward, chosen)[:1], problem)
+    out, lse = launch.forward(problem, True, chosen)
+    return Workload(partial(launch.backward, problem, grad, out, lse, False, chosen), (problem, grad, out, lse))
 
 
 def _expected(problem: Problem, grad: Tensor, kernel: str, backend: str = "sdpa") -> Outputs:
@@ -151,17 +143,18 @@ def _expected(problem: Problem, grad: Tensor, kernel: str, backend: str = "sdpa"
         return attend(problem._replace(q=q, k=k, v=v), backend)
 
     out, dq, dk, dv = tensor_workload(call, problem[:3], [grad]).run()
-    return {"forward": [out], "query_grad": [dq], "key_grad": [dk, dv]}[kernel]
+    return [dq, dk, dv] if kernel == "backward" else [out]
 
 
 def _handles_hard_cases(kernel: str, rig: Rig, tile: Tile) -> bool:
-    """Queries cut in mid-frame, and no rotation: text attention has none, and so compiles the tile a second time."""
-    make = partial(ragged_problem, rig.device, rig.dtype, batch=1, head_dim=rig.widths.head_dim, trim=(5, 3))
-    for rotation in (True, False):
-        problem = make(tokens_per_frame=300 if rig.on_gpu else 9, rotation=rotation)
+    """Whole frames with few keys, then a slice with many. Both as in training, which compiles the tile again."""
+    make = partial(ragged_problem, rig.device, rig.dtype, batch=1, head_dim=rig.widths.head_dim)
+    size, few, many = (300, 37, 150) if rig.on_gpu else (9, 5, 20)  # the interpreter is slow
+    for max_length, trim in ((few, (0, 0)), (many, (5, 3))):
+        problem = make(tokens_per_frame=size, max_length=max_length, trim=trim)
         grad = torch.randn_like(problem.q)
         try:
-            results = _workload(problem, grad, kernel, tile).run()
+            results = _workload(problem, grad, kernel, tile, for_backward=True).run()
         except Exception:  # compilers and drivers raise all sorts, and the next tile may do
             return False
         if relative_error(results, _expected(problem, grad, kernel, "reference")) > 2 * TOLERANCE[rig.dtype]:

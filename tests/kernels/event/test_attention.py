@@ -19,8 +19,6 @@ BAD_INPUT = {
     "offset must have the shape of bias": lambda p: {"offset": p.offset[:, :2]},
     "even head size": lambda p: {"q": p.q[..., :5], "k": p.k[..., :5], "v": p.v[..., :5]},
     "bias is on meta": lambda p: {"bias": p.bias.to("meta")},
-    "no gradient for offset": lambda p: {"offset": p.offset.requires_grad_()},
-    "or bias: detach": lambda p: {"bias": p.bias.requires_grad_()},
     "83 tokens do not divide into 4 frames": lambda p: {"q": p.q[:, 1:], "tokens_per_frame": None},
     "Tokens 1 to 85 do not lie within 4 frames": lambda p: {"token_offset": 1},
     "Tokens -1 to 83": lambda p: {"token_offset": -1},

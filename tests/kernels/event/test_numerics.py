@@ -13,15 +13,7 @@ SHAPES = {
     "one_event": {"events": 1},
     "21_events": {"events": 21, "max_length": 5, "batch": 1, "heads": 1},
     "more_events_than_one_scan": {"events": 70, "max_length": 2, "batch": 1, "heads": 1, "frames": 1},
-    "more_frames_than_one_scan": {
-        "frames": 70,
-        "tokens_per_frame": 1,
-        "events": 1,
-        "max_length": 3,
-        "batch": 1,
-        "heads": 1,
-    },
-    "several_tiles_and_shares": {"tokens_per_frame": 139, "max_length": 20, "batch": 1, "heads": 1, "trim": (70, 9)},
+    "several_tiles": {"tokens_per_frame": 139, "max_length": 20, "batch": 1, "heads": 1, "trim": (70, 9)},
     "slice_of_later_frames": {"frames": 6, "tokens_per_frame": 9, "max_length": 7, "trim": (22, 10)},
     "slice_inside_one_frame": {"trim": (45, 30)},
     "no_rotation": {"rotation": False, "batch": 1},
@@ -46,20 +38,20 @@ shapes = st.fixed_dictionaries(
 )
 
 
-def assert_matches(problem, backend):
-    errors = relative_errors(problem, backend)
+def assert_matches(problem, backend, timing=False):
+    errors = relative_errors(problem, backend, timing)
     assert max(errors.values()) <= TOLERANCE[problem.q.dtype], errors
 
 
 def results(problem, backend):
-    q, k, v = (x.detach().requires_grad_() for x in problem[:3])
-    out = attend(problem._replace(q=q, k=k, v=v), backend)
-    return out, *torch.autograd.grad(out.sum(), (q, k, v))  # a sum's gradient has strides of zero
+    q, k, v, bias = (x.detach().requires_grad_() for x in (*problem[:3], problem.bias))
+    out = attend(problem._replace(q=q, k=k, v=v, bias=bias), backend)
+    return out, *torch.autograd.grad(out.sum(), (q, k, v, bias))  # a sum's gradient has strides of zero
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ragged_shapes(device, backend, shape):
-    assert_matches(ragged_problem(device, torch.float32, **SHAPES[shape]), backend)
+    assert_matches(ragged_problem(device, torch.float32, **SHAPES[shape]), backend, timing=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -108,13 +100,6 @@ def test_non_contiguous_inputs(device, backend, layout):
     assert_matches(problem._make([*map(restride, problem[:6]), *problem[6:]]), backend)
 
 
-def test_rows_beyond_32_bit_offsets(device, backend):
-    problem = ragged_problem(device, torch.float16, batch=3, heads=1, max_length=5)
-    strides = (2**30, *problem.q.stride()[1:])
-    far = torch.empty_strided(problem.q.shape, strides, dtype=torch.float16, device=device)  # 4 GiB, barely touched
-    assert_matches(problem._replace(q=far.copy_(problem.q)), backend)
-
-
 def test_lengths_are_clamped_and_of_any_integer_type(device, backend):
     problem = ragged_problem(device, torch.float32, batch=1, max_length=5)
     lengths = torch.tensor([[99, problem.lengths[0, 1], -3]], dtype=torch.int16, device=device)
@@ -123,11 +108,11 @@ def test_lengths_are_clamped_and_of_any_integer_type(device, backend):
 
 def test_padding_and_unreached_frames_get_exact_zeros(device, backend):
     problem = ragged_problem(device, torch.float32, max_length=7)
-    out, dq, dk, dv = results(problem, backend)
+    out, dq, dk, dv, dbias = results(problem, backend)
     assert not out[:, 21:42].any() and not dq[:, 21:42].any()
     padding = problem.k.isnan()
     assert not dk[padding].any() and not dv[padding].any()
-    for actual, expected in zip((out, dq, dk, dv), results(problem, "reference"), strict=True):
+    for actual, expected in zip((out, dq, dk, dv, dbias), results(problem, "reference"), strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from mev_kernels.check import attend, ragged_problem
+from mev_kernels import BackendUnavailableError
+from mev_kernels.check import TOLERANCE, attend, ragged_problem, relative_errors
 
 
 def trainable(device, dtype=torch.float32, **shape):
@@ -28,12 +29,12 @@ def gradients(out, problem):
 def test_opcheck(device, backend, dtype, rotation):
     problem = trainable(device, dtype, rotation=rotation, trim=(2, 1))
     if rotation:
-        problem = problem._replace(offset=problem.offset.nan_to_num())  # opcheck takes NaN for a mutation
+        problem = problem._replace(offset=problem.offset.nan_to_num().requires_grad_())  # NaN would count as a change
     ops = torch.ops.mev_kernels
-    torch.library.opcheck(ops.event_attention.default, (backend, *problem))
-    problem = problem._make([*(x.detach() for x in problem[:3]), *problem[3:]])
-    out, lse = ops.event_attention(backend, *problem)
-    torch.library.opcheck(ops.event_attention_backward.default, (backend, out.cos(), out, lse, *problem))
+    torch.library.opcheck(ops.event_attention.default, (backend, True, *problem))
+    problem = problem._make(x.detach() if torch.is_tensor(x) else x for x in problem)
+    out, lse = ops.event_attention(backend, True, *problem)
+    torch.library.opcheck(ops.event_attention_backward.default, (backend, rotation, out.cos(), out, lse, *problem))
 
 
 def test_one_graph_serves_every_timeline(device, backend):
@@ -99,3 +100,45 @@ def test_second_derivatives_are_refused(device):
     (dq,) = torch.autograd.grad(attend(problem, "sdpa").sum(), problem.q, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         dq.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["offset", "bias"])
+def test_offset_or_bias_alone_can_learn_eagerly_or_compiled(device, backend, name):
+    problem = ragged_problem(device, torch.float32, batch=1, heads=1, tokens_per_frame=5, max_length=4)
+    leaf = getattr(problem, name).requires_grad_()
+    (expected,) = torch.autograd.grad(block(problem, "reference").sum(), leaf)
+    for run in (block, torch.compile(block, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(torch.autograd.grad(run(problem, backend).sum(), leaf)[0], expected)
+    assert expected.any() and not expected[problem.bias.isinf()].any()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "argument", "name"),
+    [
+        ("resident", "key_bias_ptr", "attention on"),
+        ("streaming", "q_ptr", "attention on"),
+        ("backward", "out_ptr", "gradients on"),  # read only where there are several blocks of keys
+        ("unpack", "offset_ptr", "gradients on"),
+    ],
+)
+@pytest.mark.usefixtures("first_use_checks")
+def test_a_wrong_kernel_gives_way_to_the_portable_path(device, monkeypatch, caplog, kernel, argument, name):
+    from mev_kernels.event.launch import built_in_tiles
+    from mev_kernels.triton_base import Launch, architecture_of
+
+    def run(launch, real=Launch.run):
+        if launch.kernel.__name__ == f"{kernel}_kernel":
+            pairs = zip(launch.kernel.arg_names, launch.arguments, strict=False)
+            launch = launch._replace(arguments=[x * 2 if each == argument else x for each, x in pairs])
+        real(launch)
+
+    problem = ragged_problem(device, torch.float16, batch=1, heads=1, head_dim=64)
+    if kernel == "resident" and kernel not in built_in_tiles(architecture_of(problem.q.device), torch.float16, 64):
+        pytest.skip("this card has no tensor descriptors")
+    monkeypatch.setattr(Launch, "run", run)
+    for _ in range(2):
+        assert max(relative_errors(problem, "auto").values()) <= TOLERANCE[torch.float16]
+    (line,) = caplog.messages
+    assert name in line and "off by" in line
+    with pytest.raises(BackendUnavailableError, match="off by"):
+        relative_errors(problem, "triton")

@@ -42,7 +42,7 @@ def test_large_frames_on_the_cpu_go_one_at_a_time_with_their_own_keys(dtype, rot
     problem.bias[:, 3] = problem.bias[:, 2] + 1  # the same captions twice, at other offsets
     if rotation:
         problem.offset[:, 3] = problem.offset[:, 2] + 1
-    assert max(relative_errors(problem, "sdpa").values()) <= TOLERANCE[dtype]
+    assert max(relative_errors(problem, "sdpa", timing=True).values()) <= TOLERANCE[dtype]
     reached = (problem.bias.isfinite() * problem.lengths[:, None]).sum(-1).flatten().tolist()
     assert 0 in reached and [len(f.bias) for f in by_frame._frames(problem)] == [n + -n % 8 for n in reached]
 
@@ -50,7 +50,7 @@ def test_large_frames_on_the_cpu_go_one_at_a_time_with_their_own_keys(dtype, rot
 @pytest.mark.usefixtures("public_sdpa")
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_public_sdpa_matches_the_reference(device, dtype):
-    errors = relative_errors(ragged_problem(device, dtype, trim=(4, 30)), "sdpa")
+    errors = relative_errors(ragged_problem(device, dtype, events=5, trim=(4, 30)), "sdpa", timing=True)
     assert max(errors.values()) <= TOLERANCE[dtype], errors
 
 

@@ -34,8 +34,8 @@ def test_reference_equals_the_definition_one_query_at_a_time():
 @pytest.mark.parametrize("name", ["reference", "sdpa"])
 def test_gradients_equal_finite_differences(name):
     problem = ragged_problem("cpu", torch.float64, batch=1, tokens_per_frame=2, max_length=3, heads=1, head_dim=4)
-    leaves = [x.clone().requires_grad_() for x in problem[:3]]
-    assert torch.autograd.gradcheck(lambda q, k, v: attend(problem._replace(q=q, k=k, v=v), name), leaves)
+    leaves = [x.clone().requires_grad_() for x in (*problem[:3], problem.offset, problem.bias)]
+    assert torch.autograd.gradcheck(lambda *x: event_attention(*x[:3], problem.lengths, *x[3:], name), leaves)
 
 
 def test_one_key_with_a_bias_of_log_n_equals_n_copies_of_it():
