@@ -40,7 +40,8 @@ PRIVATE_NAMES = {
     "torch._C": ["_SetExcludeDispatchKeyGuard"],
     "torch.distributed": ["_functional_collectives"],
     "torch.nn:Module": ["_forward_hooks", "_forward_pre_hooks"],
-    "torch.utils": ["_python_dispatch"],
+    "torch.utils": ["_python_dispatch", "_pytree"],
+    "torch.utils._pytree": ["_register_namedtuple"],
     "torch:ops.aten": [
         "_scaled_dot_product_cudnn_attention",
         "_scaled_dot_product_efficient_attention",

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from mev_kernels import event_attention
 from mev_wan.nn.condition import BoundEvents, EventCondition
-from mev_wan.nn.norm import FusedLayerNorm, RotaryRMSNorm
+from mev_wan.nn.fast_binding import bind_for_layer
+from mev_wan.nn.norm import FusedLayerNorm, FusedRMSNorm
 from mev_wan.nn.rerope import ReRoPE
-from mev_wan.nn.sharing import bind_shared
 
 GATE_INIT = 1e-3  # near zero, so the host is undisturbed; not zero, so every weight has a gradient from the first step
 
@@ -48,8 +48,8 @@ class TemporalCrossAttention(nn.Module):
         self.query = nn.Linear(dim, dim)
         self.key = nn.Linear(context_dim or dim, dim)
         self.value = nn.Linear(context_dim or dim, dim)
-        self.query_norm = RotaryRMSNorm(dim, eps)
-        self.key_norm = RotaryRMSNorm(dim, eps)
+        self.query_norm = FusedRMSNorm(dim, eps)
+        self.key_norm = FusedRMSNorm(dim, eps)
         self.out = nn.Linear(dim, dim)
         self.gate = nn.Parameter(torch.full((1,), gate_init))
 
@@ -65,13 +65,12 @@ class TemporalCrossAttention(nn.Module):
         """The residual for x [B, F·P, D], frame-major, whose frames sit at `frame_times` [B,F] in seconds.
 
         For a slice of the sequence, give `tokens_per_frame` and the index of its first token as `token_offset`.
-        Layers that get the same `EventCondition` bind it once. On a GPU, checking that it is unchanged waits for the
-        device; `BoundEvents` from `ReRoPE.bind` need no check and no frame times. `keys` from `project` are reused.
+        `BoundEvents` from `ReRoPE.bind` need no frame times. `keys` from `project` are reused.
         """
         if isinstance(events, EventCondition):
             if frame_times is None:
                 raise ValueError("an EventCondition needs frame_times [B,F], in seconds")
-            events = bind_shared(self.rerope, events, frame_times)
+            events = bind_for_layer(self.rerope, events, frame_times)
 
         q = self.query_norm(self.query(self.norm(x))).unflatten(-1, (self.num_heads, -1))
         k, v = keys or self.project(events.tokens)
@@ -87,15 +86,16 @@ class TemporalCrossAttention(nn.Module):
             token_offset=token_offset,
         )
 
-        strength = _strength(self.gate, events, x.shape[1], tokens_per_frame, token_offset)
-        return self.out(attended.flatten(2)) * strength.to(x.dtype)
+        update = self.out(attended.reshape(-1, x.shape[-1]))
+        strength = _strength(self.gate, events, x.shape[1], tokens_per_frame, token_offset).to(x.dtype)
+        return (update.view(*strength.shape[:2], -1) * strength).view(x.shape)
 
     def project(self, tokens: Tensor) -> Keys:
         """The keys and values of packed tokens [B,E,S,C]. They are the same at every denoising step."""
         if tokens.shape[-1] != self.key.in_features:
             raise ValueError(f"event tokens are {tokens.shape[-1]} wide, but context_dim is {self.key.in_features}")
-        rows, shape = tokens.flatten(1, 2), (*tokens.shape[:3], self.num_heads, -1)
-        return Keys(self.key_norm(self.key(rows)).view(shape), self.value(rows).view(shape))
+        rows, shape = tokens.flatten(0, 2), (*tokens.shape[:3], self.num_heads, -1)
+        return Keys(self.key_norm(self.key(rows)[None]).view(shape), self.value(rows).view(shape))
 
 
 class LowRankEventAttention(nn.Module):
@@ -131,7 +131,8 @@ class LowRankEventAttention(nn.Module):
         place: dict[str, Any] = {"tokens_per_frame": tokens_per_frame, "token_offset": token_offset}
         own = event_attention(self.query(q), *keys, events.lengths, events.offset, events.bias, **place)
         strength = _strength(self.gate, events, q.shape[1], tokens_per_frame, token_offset)
-        return torch.addcmul(attended, self.out(own), strength[..., None].to(attended.dtype))
+        attended, own = (x.reshape(*strength.shape[:2], -1) for x in (attended, self.out(own)))
+        return torch.addcmul(attended, own, strength.to(attended.dtype)).view(q.shape)
 
     def project(self, k: Tensor, v: Tensor) -> Keys:
         """From the host's keys and values for the captions, [B,E,S,H,d]. They are the same at every denoising step."""
@@ -153,7 +154,8 @@ class LowRankUpdate(nn.Module):
 
 
 def _strength(gate: Tensor, events: BoundEvents, tokens: int, tokens_per_frame: int | None, offset: int) -> Tensor:
-    """tanh(gate) for each token [B,N,1], fading to zero where no event is near."""
-    tokens_per_frame = tokens_per_frame or tokens // events.presence.shape[1]
-    frames = torch.arange(offset, offset + tokens, device=events.presence.device) // tokens_per_frame
-    return (gate.tanh() * events.presence)[:, frames, None]
+    """tanh(gate), fading to zero where no event is near: [B,F,1], or for each token of a slice [B,N,1]."""
+    strength = (gate.tanh() * events.presence)[..., None]
+    if tokens_per_frame is None or tokens % (tokens_per_frame * strength.shape[1]) == 0:
+        return strength
+    return strength.repeat_interleave(tokens_per_frame, 1)[:, offset : offset + tokens]

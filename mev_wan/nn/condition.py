@@ -1,4 +1,4 @@
-"""Events as tensors. These are tuples, so they pass through checkpointing, compile and offload hooks."""
+"""Events as tensors. These are tuples, so they pass through checkpointing, compile, export and offload hooks."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import _register_namedtuple
 
 
 class EventCondition(NamedTuple):
@@ -93,3 +94,8 @@ class BoundEvents(NamedTuple):
         """Tell the compiler which sizes follow the timeline, so that a new one compiles nothing."""
         for tensor, dimensions in ((self.tokens, [1, 2]), (self.lengths, [1]), (self.offset, [2]), (self.bias, [2])):
             torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+
+
+for _input in (EventCondition, BoundEvents):  # so that a saved `torch.export` program can name its inputs
+    _register_namedtuple(_input, serialized_type_name=f"mev_wan.nn.{_input.__name__}")
+    torch.serialization.add_safe_globals([_input])

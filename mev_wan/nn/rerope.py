@@ -1,6 +1,8 @@
 """ReRoPE: where each frame stands relative to each event, on a clock that gives all events one length."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,13 +53,41 @@ class ReRoPE(nn.Module):
         padding = ~valid[:, None]
         return (self.event_length * delta).masked_fill(padding, 0), self._bias(delta).masked_fill(padding, -math.inf)
 
-    def bind(self, events: EventCondition, frame_times: Tensor) -> BoundEvents:
+    def bind(self, events: EventCondition, frame_times: Tensor, extra_frames: int = 0) -> BoundEvents:
+        """Frames may come in any order. One whose time is NaN is no part of the video, and sees no event.
+
+        The last `extra_frames`, such as keyframes, are each bound alone, so they change no other frame's binding.
+        """
         events = events.at_least_two()
         tokens, lengths = events.packed()
-        offset, bias = self(events.spans[..., :2], frame_times, lengths > 0)
-        # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
-        presence = (bias.amax(-1) - self._bias(bias.new_full((), 0.5))).exp().clamp(max=1)
+        if frame_times.ndim != 2 or not 0 <= extra_frames < frame_times.shape[1]:
+            raise ValueError(f"frame_times must be [B,F] with F above {extra_frames}, not {list(frame_times.shape)}")
+        spans, valid, outside = events.spans[..., :2], lengths > 0, frame_times.isnan()[..., None]
+        times, extra = frame_times.split([frame_times.shape[1] - extra_frames, extra_frames], 1)
+        earliest = times.nan_to_num(math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)  # a repeat changes nothing
+        with self._finite_gradients():
+            offset, bias = self(spans, times.where(times == times, earliest), valid)
+            if extra_frames:
+                spans, valid = (x.repeat_interleave(extra_frames, 0) for x in (spans, valid))
+                alone = self(spans, extra.nan_to_num(0).reshape(-1, 1), valid)
+                offset, bias = (
+                    torch.cat([x, more.reshape(*extra.shape, -1)], 1)
+                    for x, more in zip((offset, bias), alone, strict=True)
+                )
+            offset, bias = (
+                offset.masked_fill(outside, 0),
+                bias.masked_fill(outside | (lengths == 0)[:, None], -math.inf),
+            )
+            # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
+            at_edge = self._bias(bias.new_full((), 0.5)).nan_to_num()
+            presence = (bias.amax(-1) - at_edge).clamp(max=0).exp()
         return BoundEvents(tokens, lengths, offset, events.weigh(bias), presence)
+
+    def _finite_gradients(self) -> AbstractContextManager[Any]:
+        """A weight that multiplies −∞ would get the gradient 0·∞. So the backward pass sees large numbers instead."""
+        if torch.compiler.is_compiling() or next(self.parameters(), None) is None:
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(_finite, lambda saved: saved)
 
     def _bias(self, delta: Tensor) -> Tensor:
         if not self.window:
@@ -67,6 +97,11 @@ class ReRoPE(nn.Module):
 
     def extra_repr(self) -> str:
         return f"event_length={self.event_length}, window={self.window}"
+
+
+def _finite(x: Tensor) -> Tensor:
+    large = torch.finfo(x.dtype).max ** 0.5 if x.is_floating_point() else 0  # leaves room for a product
+    return x.detach().nan_to_num(math.nan, large, -large)
 
 
 def _length(start: Tensor, end: Tensor) -> Tensor:
@@ -89,6 +124,7 @@ def _clock(times: Tensor, start: Tensor, end: Tensor, valid: Tensor) -> Tensor:
 
 def _nearest_frame_of_short_events(start: Tensor, end: Tensor, frame_times: Tensor) -> Tensor:
     """Bool [B,F,E]. An event that falls between two frames counts its nearest as inside it, and so is never lost."""
-    spacing = frame_times.diff(dim=1, prepend=frame_times[:, :1]).abs().amax(1)[:, None, None]
+    in_order = frame_times.sort(1).values
+    spacing = in_order.diff(dim=1, prepend=in_order[:, :1]).amax(1)[:, None, None]
     distance = (frame_times[..., None] - (start + end)[:, None] / 2).abs()
     return (distance == distance.amin(1, keepdim=True)) & (distance < spacing) & ((end - start)[:, None] < spacing)

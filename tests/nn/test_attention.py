@@ -5,12 +5,14 @@ import sys
 import pytest
 import torch
 from torch.nn.functional import pad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from mev_wan.nn import EventCondition, ReRoPE, TemporalCrossAttention
+from mev_wan.nn import EventCondition, LowRankEventAttention, ReRoPE, TemporalCrossAttention
 from tests.fixtures import TEXT_DIM, random_events, relative_error
 
 P = 7
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def test_it_equals_dense_attention_with_rotated_queries(layer, inputs):
     torch.testing.assert_close(layer(x, events, times), layer.gate.tanh() * layer.out(attended.flatten(2)))
 
 
-@pytest.mark.parametrize(("first", "last"), [(0, 10), (10, 31), (31, 42), (15, 17)])
+@pytest.mark.parametrize(("first", "last"), [(0, 10), (10, 31), (31, 42), (15, 17), (9, 9)])
 def test_a_slice_that_starts_in_mid_frame_equals_that_slice_of_the_whole(layer, inputs, first, last):
     x, events, times = inputs
     events = events._replace(spans=events.spans * torch.tensor([1, 0.8]))  # gaps, so that the fade is sliced too
@@ -95,9 +97,8 @@ def test_the_fused_kernel_gives_the_layers_result(layer, inputs):
     pytest.importorskip("triton")
     x, events, times = inputs
     expected = layer(x, events, times)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    layer.to(device, torch.float32).backend = "triton"
-    out = layer(x.to(device, torch.float32), events.to(device, torch.float32), times.to(device))
+    layer.to(DEVICE, torch.float32).backend = "triton"
+    out = layer(x.to(DEVICE, torch.float32), events.to(DEVICE, torch.float32), times.to(DEVICE))
     assert relative_error(out.cpu(), expected) < 1e-5
 
 
@@ -130,3 +131,66 @@ def test_a_reversed_span_and_tokens_of_another_width_are_named():
     events = EventCondition.from_captions([[torch.ones(2, 8)]], [[(0, 1)]])
     with pytest.raises(ValueError, match="8 wide, but context_dim is 16"):
         TemporalCrossAttention(16, 2)(torch.ones(1, 2, 16), events, torch.tensor([[0.2, 0.7]]))
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("count", [1, 3])
+def test_on_the_triton_path_the_layers_issue_few_ops_and_never_wait(monkeypatch, mode, count):
+    launch = pytest.importorskip("mev_kernels.triton_base").Launch
+    monkeypatch.setenv("MEV_KERNELS_BACKEND", "triton")
+    (events, times), like = random_events(), {"device": DEVICE, "dtype": torch.bfloat16}
+    events, times = EventCondition(*(part[:, :count] for part in events)).to(**like), times.to(DEVICE)
+    whole, low_rank = TemporalCrossAttention(64, 1, TEXT_DIM).to(**like), LowRankEventAttention(64, **like)
+    x, bound = torch.randn(2, 12, 64, **like), whole.rerope.bind(events, times)
+    q, keys = x[:, :, None], whole.project(bound.tokens)
+    for call in (lambda: whole(x, events, times), lambda: low_rank(q, q, keys, bound)):
+        with mode(), monkeypatch.context() as patch:
+            if DEVICE == "cuda":
+                call()  # a kernel's first use is checked, which waits
+            patch.setattr(launch, "run", lambda _: None)
+            for name in ("item", "tolist", "numpy", "cpu", "equal", "nonzero", "__bool__", "__int__", "__float__"):
+                patch.setattr(torch.Tensor, name, None)  # inside our ops too, where the mode sees nothing
+            with Ops() as ops:
+                call()
+        waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        assert len(ops.seen) <= 30 and not [op for op in ops.seen if waiting & set(op.tags)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+def test_a_cuda_graph_of_the_layer_follows_its_inputs():
+    layer, (events, times) = TemporalCrossAttention(128, 2, TEXT_DIM, gate_init=1.0).cuda().bfloat16(), random_events()
+    inputs = torch.randn(2, 6 * P, 128).cuda().bfloat16(), events.to("cuda", torch.bfloat16), times.cuda()
+    with torch.no_grad():
+        before = layer(*inputs)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = layer(*inputs)
+        inputs[1].spans.mul_(0.7)
+        graph.replay()
+        torch.testing.assert_close(out, layer(*inputs))
+    assert not torch.allclose(out, before)
+
+
+def test_an_exported_layer_runs_in_a_new_process_on_another_timeline(layer, inputs, tmp_path):
+    x, events, times = inputs
+    times = times.contiguous()
+    torch.export.save(torch.export.export(layer, (x, events, times)), tmp_path / "layer.pt2")
+    events = events._replace(spans=events.spans * 0.7, token_mask=events.token_mask.flip(0))
+    torch.save([x, *events, times, layer(x, events, times).detach()], tmp_path / "case.pt")
+    script = """
+import torch
+from mev_wan.nn import EventCondition
+x, *events, times, expected = torch.load("case.pt")
+torch.testing.assert_close(torch.export.load("layer.pt2").module()(x, EventCondition(*events), times), expected)
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0 and "weights_only" not in run.stderr, run.stderr

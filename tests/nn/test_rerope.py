@@ -1,12 +1,14 @@
 import math
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
-from mev_wan.nn import EventCondition, ReRoPE
+from mev_wan.nn import EventCondition, ReRoPE, TemporalCrossAttention
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 durations = st.lists(st.floats(0.3, 6), min_size=1, max_size=21)
@@ -117,3 +119,64 @@ def test_a_weight_adds_its_log_to_the_bias_and_changes_nothing_else():
     )
     plain.bias[0, :, 0] += math.log(0.25)
     torch.testing.assert_close(weighted, plain)
+
+
+def short_event():
+    events = EventCondition.from_captions([[torch.randn(2, 4)] * 3], [[(0, 1), (1.0, 1.02), (1.02, 3)]])
+    return events, (torch.arange(12)[None] + 0.5) / 4
+
+
+class Shifted(ReRoPE):
+    def forward(self, spans, frame_times, valid):
+        offset, bias = super().forward(spans, frame_times, valid)
+        return offset + 1, bias
+
+
+@pytest.mark.parametrize("binding", [ReRoPE(), Shifted()])
+def test_frames_in_any_order_repeated_extra_or_at_nan_change_no_other_frame(binding):
+    events, times = short_event()
+    alone, order = binding.bind(events, times), torch.tensor([11, 0, 0, *torch.randperm(12)])
+    extra, nan = torch.tensor([[1.01, 9.0, math.nan, 1.3]]), torch.tensor([[math.nan]])
+    bound = binding.bind(events, torch.cat([times[:, order], nan, extra], 1), extra_frames=4)
+    for actual, expected in zip(bound[2:], alone[2:], strict=True):
+        assert torch.equal(actual[:, :15], expected[:, order]) and not actual.isnan().any()
+    assert bound.bias[0, [15, 17, 18]].isinf().all() and not bound.presence[0, [15, 17, 18]].any()
+    assert bound.bias[0, 16, 1] == 0 and bound.bias[0, 19, 2] > -math.inf
+    dense = binding.bind(events, torch.arange(300)[None] / 100)  # no event is short here
+    torch.testing.assert_close(bound.offset[:, [16, 19]], dense.offset[:, [101, 130]])
+
+
+def test_frame_times_that_are_all_nan_or_all_extra():
+    events, times = short_event()
+    bound = ReRoPE().bind(events, times * math.nan)
+    assert bound.bias.isinf().all() and not bound.offset.any() and not bound.presence.any()
+    with pytest.raises(ValueError, match="F above 12"):
+        ReRoPE().bind(events, times, extra_frames=12)
+
+
+class Learned(ReRoPE):
+    """Each weight meets −∞, as it would in a first attempt."""
+
+    settings = ()
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.tensor([0.9, 0.3, 1.2], dtype=torch.float64))
+
+    def forward(self, spans, frame_times, valid):
+        offset, bias = super().forward(spans, frame_times, valid)
+        return offset * self.weights[0], bias * self.weights[1]
+
+    def _bias(self, delta):
+        return super()._bias(delta) / self.weights[2]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_subclass_learns_through_offset_bias_and_presence(checkpointed):
+    layer = TemporalCrossAttention(8, 2, 4, rerope=Learned(), gate_init=1.0).double()
+    captions = [[torch.randn(2, 4).double()] * 2, [torch.randn(3, 4).double()]]
+    events = EventCondition.from_captions(captions, [[(0, 1), (1, 2)], [(0, 1)]])  # padding, a fade, and no event
+    x, times = torch.randn(2, 18, 8).double(), torch.linspace(0.1, 3.3, 9).double().expand(2, -1)
+    run = partial(checkpoint, layer, use_reentrant=False) if checkpointed else layer
+    assert torch.autograd.gradcheck(lambda _: run(x, events, times).sum(), layer.rerope.weights)
+    assert torch.autograd.grad(run(x, events, times).sum(), layer.rerope.weights)[0].all()

@@ -1,15 +1,20 @@
-"""Layers that share a condition bind it once, and never use a binding that no longer holds."""
+"""A layer's binding, from the kernel or shared on a CPU, is `ReRoPE.bind`'s for the values that it is given."""
 
 import gc
+import math
 from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from mev_wan.nn import ReRoPE, TemporalCrossAttention, sharing
+from mev_wan.nn import EventCondition, ReRoPE, TemporalCrossAttention, fast_binding
 from mev_wan.nn.baselines import HardMask, PlainRoPE
 from tests.fixtures import random_events
+
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's, on ∞ − ∞
 
 
 @pytest.fixture
@@ -36,9 +41,9 @@ def test_each_kind_of_binding_is_made_once_and_freed_with_its_condition(binds):
     assert all(torch.equal(out, bound_afresh(layer, *inputs)) for layer, out in zip(layers, results, strict=True))
     del results
     gc.collect()
-    held = len(sharing._kept)
+    held = len(fast_binding._kept)
     del inputs
-    assert len(sharing._kept) == held - 1
+    assert len(fast_binding._kept) == held - 1
 
 
 CHANGES = {
@@ -110,3 +115,63 @@ def test_gradients_are_right_in_every_step(runner):
         run(x).square().sum().backward()
         expected = torch.autograd.grad(model(x, bound_afresh).square().sum(), leaves)
         torch.testing.assert_close(tuple(leaf.grad for leaf in leaves), expected)
+
+
+def test_the_kernel_sees_each_change_in_place(binds, monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("NumPy cannot write to a GPU")
+    (layer, _), _, events, times = setup()
+    monkeypatch.setenv("MEV_KERNELS_BACKEND", "triton")
+    events, times = EventCondition(*(part[:1, :2] for part in events)), times[:1]
+    for change in CHANGES.values():
+        change(layer, events, times)
+        bound = fast_binding.bind_for_layer(layer.rerope, events, times)
+        assert not binds
+        torch.testing.assert_close(bound, layer.rerope.bind(events, times))
+        binds.clear()
+
+
+seconds = st.integers(-8, 48).map(lambda eighths: eighths / 8)  # edges and frames often coincide
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    spans=st.lists(st.tuples(seconds, st.sampled_from([0.01, 0.125, 0.7, 1, 3])), min_size=2, max_size=4),
+    times=st.lists(seconds | st.just(math.nan), min_size=1, max_size=5),
+    options=st.tuples(st.booleans(), st.booleans(), st.sampled_from([torch.float32, torch.float64])),
+)
+def test_the_kernel_equals_the_equations(spans, times, options):
+    pytest.importorskip("triton")
+    (window, weighted, dtype), device = options, "cuda" if torch.cuda.is_available() else "cpu"
+    mask = torch.rand(2, len(spans), 2, generator=torch.Generator().manual_seed(len(times))) < 0.6
+    spans = torch.tensor([(start, start + length, 2.0)[: 2 + weighted] for start, length in spans])
+    spans = torch.stack([spans, spans.flip(0)]).masked_fill(~mask.any(-1, keepdim=True), math.nan)
+    events = EventCondition(torch.randn(*mask.shape, 3).masked_fill(~mask[..., None], math.nan), mask, spans)
+    inputs = ReRoPE(5.0, window), events.to(device), torch.tensor(times, dtype=dtype, device=device).expand(2, -1)
+    actual, expected = (
+        bound._replace(bias=bound.bias.exp()) for bound in (fast_binding._bind_in_kernel(*inputs), ReRoPE.bind(*inputs))
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.usefixtures("first_use_checks")
+def test_a_wrong_kernel_gives_way_and_tokens_keep_their_gradient(monkeypatch, caplog):
+    events, times = random_events()
+    events = events.to(device := "cuda" if torch.cuda.is_available() else "cpu")
+    inputs = ReRoPE(), events._replace(tokens=events.tokens.requires_grad_()), times.to(device)
+    (grad,) = torch.autograd.grad(fast_binding.bind_for_layer(*inputs).tokens.sum(), events.tokens)
+    assert torch.equal(grad[..., 0].bool(), events.token_mask) and not caplog.messages
+
+    monkeypatch.setattr(fast_binding, "PLATEAU", 0.3)
+    inputs = *inputs[:2], inputs[2].double()  # another variant, so it is checked anew
+    torch.testing.assert_close(fast_binding.bind_for_layer(*inputs), ReRoPE.bind(*inputs))
+    assert len(caplog.messages) == 1 and "the binding" in caplog.text
+
+
+@pytest.mark.usefixtures("first_use_checks")
+def test_a_subclass_or_a_hook_runs_its_own_code_where_the_kernel_could_run(binds):
+    hooked = ReRoPE()
+    hooked.register_forward_hook(lambda module, inputs, result: (result[0] * 0, result[1]))
+    for binding in (hooked, HardMask()):
+        assert not fast_binding.bind_for_layer(binding, *random_events()).offset.any()
