@@ -56,16 +56,16 @@ class Frames:
         """In seconds from the start of the stretch."""
         return [(index + 0.5) / self.fps for index in range(self.count)]
 
-    def labels(self) -> list[str]:
-        """The timestamp text that goes before each frame."""
-        return [f"Frame at {time:.2f} s:" for time in self.times]
-
     def pictures(self, max_side: int) -> Iterator[Image.Image]:
         """One at a time, shrunk to fit `max_side`. Raises `InputError` at any damage."""
         for pixels in self.read([self.start + time for time in self.times]):
             picture = Image.fromarray(pixels)
             picture.thumbnail((max_side, max_side))
             yield picture
+
+    def labelled(self, max_side: int) -> Iterator[tuple[str, Image.Image]]:
+        """Each picture, with the timestamp that goes before it."""
+        return zip((f"Frame at {time:.2f} s:" for time in self.times), self.pictures(max_side), strict=True)
 
     def sampling(self) -> dict[str, float]:
         return {"temperature": 0, "fps": round(self.fps, 3), "frames": self.count}

@@ -15,7 +15,7 @@ import tenacity
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.frames import check_positive
-from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel
+from mev_wan.vlm.model import Failure, Outcome, Question, VisionLanguageModel
 from mev_wan.vlm.specs import open_model
 from mev_wan.vlm.store import AnswerStore
 
@@ -42,16 +42,14 @@ def ask_all(
     Failures are not saved, so a rerun asks those again. Equal questions share one call.
     """
     check_limits(concurrency, per_minute, retries)
-    saved, pacer = AnswerStore(store, model), Pacer(per_minute, retries)
-    keys, outcomes, pending = _look_up(saved, questions)
+    saved, pacer = AnswerStore(store, model, questions), Pacer(per_minute, retries)
+    pending = saved.pending
 
     def ask(key: str) -> BaseException | None:
         try:
-            outcomes[key] = outcome = pacer.call(lambda: model.ask(pending[key]))
-            if isinstance(outcome, Answer):
-                saved.save(key, outcome)
+            saved.add(key, pacer.call(lambda: model.ask(pending[key])))
         except BaseException as error:  # returned, since a ThreadPool hangs on one such as SystemExit
-            pacer.stop()
+            pacer.stopped.set()
             return error
         return None
 
@@ -60,15 +58,15 @@ def ask_all(
         Path(store).mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=store).close()  # an unwritable store must fail before any call is paid for
         with _threads(min(concurrency, len(pending)), pacer) if model.concurrent else nullcontext(map) as run:
-            counts = {"total": len(outcomes) + len(pending), "initial": len(outcomes)}
+            counts = {"total": len(saved.outcomes) + len(pending), "initial": len(saved.outcomes)}
             for error in filter(None, track(run(ask, pending), title, unit="call", **counts)):
                 raise error
-    return [key if isinstance(key, Failure) else outcomes[key] for key in keys]
+    return [saved.outcomes[key] for key in saved.keys]
 
 
 def count_unanswered(model: VisionLanguageModel | str, questions: Sequence[Question], store: Path) -> int:
     """The calls that `ask_all` would make if none failed. Loads no model, needs no key and writes nothing."""
-    return len(_look_up(AnswerStore(store, open_model(model) if isinstance(model, str) else model), questions)[2])
+    return len(AnswerStore(store, open_model(model) if isinstance(model, str) else model, questions).pending)
 
 
 def check_limits(concurrency: int, per_minute: float | None, retries: int) -> None:
@@ -80,39 +78,15 @@ def check_limits(concurrency: int, per_minute: float | None, retries: int) -> No
         check_positive(per_minute=per_minute)
 
 
-def _look_up(
-    saved: AnswerStore, questions: Sequence[Question]
-) -> tuple[list[str | Failure], dict[str, Outcome], dict[str, Question]]:
-    """Each question's key (or why it has none), then by key the saved answers and the questions left to ask."""
-    keys: list[str | Failure] = []
-    outcomes: dict[str, Outcome] = {}
-    pending = {}
-    for question in track(questions, "Looking for saved answers", delay=2, leave=False):
-        try:
-            key = saved.key(question)
-        except InputError as error:
-            keys.append(Failure("unreadable", str(error)))
-            continue
-        keys.append(key)
-        if answer := saved.load(key, question):
-            outcomes[key] = answer
-        else:
-            pending[key] = question
-    return keys, outcomes, pending
-
-
 class Pacer:
     """Decides when each call may start. All the threads of a run share one."""
 
     def __init__(self, per_minute: float | None, retries: int) -> None:
         self._interval, self._retries = 60 / per_minute if per_minute else 0.0, retries
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self.stopped = threading.Event()  # setting it ends every wait, and no more calls start
         self._next_start, self._failed_in_a_row = 0.0, 0
         self._refusal = Failure("service", "not asked: the run was stopped")
-
-    def stop(self) -> None:
-        """End every wait, and start no more calls."""
-        self._stopped.set()
 
     def call(self, ask: Callable[[], Outcome]) -> Outcome:
         """Call `ask`, and retry it after a transient failure."""
@@ -128,11 +102,17 @@ class Pacer:
             self._failed_in_a_row = self._failed_in_a_row + 1 if down else 0
             if self._failed_in_a_row == OUTAGE:
                 self._refusal = Failure("service", f"given up after {OUTAGE} failures in a row, the last {outcome}")
-                self.stop()
+                self.stopped.set()
         return outcome
 
     def _attempt(self, ask: Callable[[], Outcome]) -> Outcome:
-        if not self._wait_for_turn():
+        while not self.stopped.is_set():
+            with self._lock:
+                if (wait := self._next_start - time.monotonic()) <= 0:
+                    self._next_start = time.monotonic() + self._interval
+                    break
+            self._sleep(wait)
+        else:
             return self._refusal
         outcome = ask()
         if isinstance(outcome, Failure) and outcome.retry_after and _is_retriable(outcome):
@@ -140,18 +120,8 @@ class Pacer:
                 self._next_start = max(self._next_start, time.monotonic() + outcome.retry_after)
         return outcome
 
-    def _wait_for_turn(self) -> bool:
-        while not self._stopped.is_set():
-            with self._lock:
-                now = time.monotonic()
-                if (wait := self._next_start - now) <= 0:
-                    self._next_start = now + self._interval
-                    return True
-            self._sleep(wait)
-        return False
-
     def _sleep(self, seconds: float) -> None:
-        self._stopped.wait(min(seconds, threading.TIMEOUT_MAX))
+        self.stopped.wait(min(seconds, threading.TIMEOUT_MAX))
 
 
 def _is_retriable(outcome: Outcome) -> bool:
@@ -171,6 +141,6 @@ def _threads(count: int, pacer: Pacer) -> Iterator[Callable[..., Iterator[Any]]]
         logger.warning("Saving the calls in flight. Press Ctrl-C again to abandon them.")
         raise
     finally:
-        pacer.stop()
+        pacer.stopped.set()
         pool.close()
         pool.join()

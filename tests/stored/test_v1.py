@@ -211,7 +211,7 @@ def test_a_rating_key_gives_the_same_agreement(cli):
 
 
 def test_a_frame_budget():
-    from mev_wan.vlm.local.folder import read_budget
+    from mev_wan.vlm.local.model import read_budget
 
     budget = read_budget("segmenter")
     assert (budget.max_frames, budget.max_side) == (2, 384)

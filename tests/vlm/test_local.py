@@ -14,7 +14,7 @@ from mev_wan.errors import InputError
 from mev_wan.vlm import ask_all, count_unanswered, open_model
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.local.chat import Chat, load
-from mev_wan.vlm.local.folder import fetch
+from mev_wan.vlm.local.model import fetch
 from tests.fixtures import relative_error
 from tests.vlm.clips import ask_for
 from tests.vlm.tiny_qwen import write_tiny_qwen

@@ -14,7 +14,7 @@ from mev_wan.files.atomic import atomic_path
 from mev_wan.files.stored import write_stored
 from mev_wan.training.engine.module import PartlyFrozenModule
 from mev_wan.training.engine.sharding import gathered, shard
-from mev_wan.vlm.local.folder import BUDGET_FILE, TEXT_FILES, FrameBudget
+from mev_wan.vlm.local.model import BUDGET_FILE, TEXT_FILES, FrameBudget
 
 
 class SegmenterTuning(PartlyFrozenModule):

@@ -16,7 +16,7 @@ from mev_wan.training.engine.checkpoints import SafetensorsIO
 from mev_wan.training.engine.run import Run, earlier_run, open_run
 from mev_wan.training.engine.signals import outlive_stop_signals
 from mev_wan.vlm.local.chat import load
-from mev_wan.vlm.local.folder import fetch, folder_version
+from mev_wan.vlm.local.model import fetch, folder_version
 
 BASE_HASH = "base model's hash"
 

@@ -23,13 +23,11 @@ class Chat:
     def inputs(self, frames: Frames, prompt: str) -> dict[str, Any]:
         """A batch of one, up to where the answer begins."""
         content: list[dict[str, Any]] = []
-        for label, picture in zip(frames.labels(), frames.pictures(self._max_side), strict=True):
-            content += [
-                {"type": "text", "text": f"\n{label}" if content else label},
-                {"type": "image", "image": picture},
-            ]
+        for label, picture in frames.labelled(self._max_side):
+            text = f"\n{label}" if content else label
+            content += [{"type": "text", "text": text}, {"type": "image", "image": picture}]
         content.append({"type": "text", "text": f"\n\n{prompt}"})
-        inputs = ProcessorMixin.apply_chat_template(  # SmolVLM's override reads the video processor
+        return ProcessorMixin.apply_chat_template(  # SmolVLM's override reads the video processor
             self._processor,
             [{"role": "user", "content": content}],
             add_generation_prompt=True,
@@ -37,8 +35,7 @@ class Chat:
             return_dict=True,
             return_tensors="pt",
             sanitize_control_tokens=True,  # a caption that spells `<image>` stays text
-        )
-        return dict(inputs)
+        ).data
 
     def answer_tokens(self, value: BaseModel) -> list[int]:
         """`value` as the constrained decoder spells it, with the token that ends a turn."""

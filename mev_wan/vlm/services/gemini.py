@@ -65,10 +65,8 @@ class GeminiModel(Service):
         with self._video_part(original or encode_clip(frames, MAX_SIDE)) as video:
             video.video_metadata = types.VideoMetadata(fps=min(frames.fps, MAX_FPS))  # the default is 1
             video.media_processing = types.MediaProcessing.STATIC  # or the model may choose its own frames
-            request = partial(
-                self._client.models.generate_content, model=self._model, contents=[video, question.prompt]
-            )
-            reply, temperature = self._at_zero_temperature(lambda **sampling: request(config=config(**sampling)))
+            ask = partial(self._client.models.generate_content, model=self._model, contents=[video, question.prompt])
+            reply, temperature = self._at_zero_temperature(lambda **sampling: ask(config=config(**sampling)))
 
         # For a blocked or truncated answer the SDK raises nothing, and the text is None.
         if reply.prompt_feedback and reply.prompt_feedback.block_reason:

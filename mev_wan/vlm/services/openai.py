@@ -39,20 +39,14 @@ class OpenAIModel(Service):
 
     def _call(self, question: Question, frames: Frames) -> Outcome:
         content: list[dict[str, Any]] = []
-        for label, picture in zip(frames.labels(), frames.pictures(MAX_SIDE), strict=True):
+        for label, picture in frames.labelled(MAX_SIDE):
             content += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": _url(picture)}}]
         content.append({"type": "text", "text": question.prompt})
         schema = service_schema(question.schema, TEXT_BOUNDS)
         strict = not any(node.keys() & _NOT_STRICT or node.get("additionalProperties") for node in subschemas(schema))
-        request = partial(
-            self._client.chat.completions.create,
-            model=self._model,
-            messages=[{"role": "user", "content": content}],
-            response_format={
-                "type": "json_schema",
-                "json_schema": {"name": "answer", "schema": schema, "strict": strict},
-            },
-        )
+        shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
+        messages, create = [{"role": "user", "content": content}], self._client.chat.completions.create
+        request = partial(create, model=self._model, messages=messages, response_format=shape)
         reply, temperature = self._at_zero_temperature(request)
 
         if not getattr(reply, "choices", None):  # the SDK hands back whatever came with status 200
