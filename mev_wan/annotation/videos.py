@@ -12,28 +12,22 @@ from numpy.typing import NDArray
 from mev_wan.data import Footage, Skipped, Take
 from mev_wan.data.footage import videos_folder
 from mev_wan.data.video.decoding import video_seconds
-from mev_wan.data.video.media import VIDEO_SUFFIXES, Media, is_hidden
+from mev_wan.data.video.media import VIDEO_SUFFIXES, Media, is_hidden, videos_in, visible_files
 from mev_wan.data.video.read import frames_at
-from mev_wan.errors import InputError, printable
+from mev_wan.errors import printable
 
 logger = logging.getLogger(__name__)
 
 
 def find_videos(footage: Path) -> tuple[dict[str, Media], list[Skipped]]:
     """The videos, by the ids that `Footage(footage)` finds them under; and those whose name cannot be an id."""
-    if not footage.is_dir():
-        raise InputError(f"{footage}: not a folder")
     folder = videos_folder(footage)
-    files = [path for path in folder.rglob("*") if not path.is_dir() and not _is_alias(path, folder)]
-    names = {path.relative_to(folder).as_posix(): path for path in sorted(files)}
-    visible = {name: path for name, path in names.items() if not is_hidden(path, folder)}
-    videos = {name: Media(path.absolute()) for name, path in visible.items() if path.suffix.lower() in VIDEO_SUFFIXES}
-    if not videos:
-        raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
+    paths = [path for path in videos_in(folder) if not _is_alias(path, folder)]
+    videos = {path.relative_to(folder).as_posix(): Media(path.absolute()) for path in paths}
     if folder != footage:
         logger.info("Only %s is searched, as later stages will look there", folder)
-    if others := sorted({path.suffix.lower() or "no suffix" for name, path in visible.items() if name not in videos}):
-        logger.info("Ignored, as they are not videos: %s", printable(", ".join(others)))
+    if others := {path.suffix.lower() or "no suffix" for path in visible_files(folder)} - VIDEO_SUFFIXES:
+        logger.info("Ignored, as they are not videos: %s", printable(", ".join(sorted(others))))
     odd = [name for name in videos if printable(name).strip() != name]
     for name in odd:
         del videos[name]

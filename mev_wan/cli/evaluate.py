@@ -12,7 +12,7 @@ from mev_wan.errors import InputError
 from mev_wan.evaluation.judging.judge import Job, count_calls, judge_videos
 from mev_wan.evaluation.protocol.records import read_records
 from mev_wan.evaluation.protocol.videos import UNMATCHED, Unmatched, match_videos
-from mev_wan.evaluation.results.summary import summarise
+from mev_wan.evaluation.results.write import summarise
 from mev_wan.files.stored import write_stored
 from mev_wan.toy.pixel_judge import PixelJudge
 from mev_wan.vlm import VisionLanguageModel

@@ -8,8 +8,7 @@ from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import named_sources, read_methods
 from mev_wan.evaluation.protocol.scoring import label
 from mev_wan.evaluation.ratings.agreement import agreement, judge_answers
-from mev_wan.evaluation.ratings.questions import Key
-from mev_wan.evaluation.ratings.sheet import SHEET, read_filled, write_sheet
+from mev_wan.evaluation.ratings.sheet import SHEET, Key, read_filled, write_sheet
 from mev_wan.evaluation.statistics.intervals import Bootstrap
 from mev_wan.files.stored import read_stored, write_stored
 

@@ -10,7 +10,7 @@ from mev_wan.errors import InputError
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.results.read import check_judged_videos, read_results
 from mev_wan.evaluation.results.schema import RAW
-from mev_wan.evaluation.results.summary import SUMMARY, write_summary
+from mev_wan.evaluation.results.write import SUMMARY, write_summary
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mev_wan.evaluation.protocol.scoring import Judgement, Scores
     from mev_wan.evaluation.protocol.videos import match_videos
     from mev_wan.evaluation.results.read import VideoResult, read_results
-    from mev_wan.evaluation.results.summary import summarise, write_summary
+    from mev_wan.evaluation.results.write import summarise, write_summary
 
 __getattr__, __all__ = lazy_names(
     __name__,
@@ -26,6 +26,6 @@ __getattr__, __all__ = lazy_names(
         "protocol.records": ["read_records", "write_records"],
         "results.read": ["VideoResult", "read_results"],
         "protocol.scoring": ["Judgement", "Scores"],
-        "results.summary": ["summarise", "write_summary"],
+        "results.write": ["summarise", "write_summary"],
     },
 )

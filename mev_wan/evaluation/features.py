@@ -11,6 +11,7 @@ from PIL import Image
 
 from mev_wan.errors import InputError, first_line
 from mev_wan.files.content import hash_model_files
+from mev_wan.runtime import pick_device
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 MIN_SIZE, MAX_SIZE = 32, 1024
@@ -61,8 +62,6 @@ class FrameEncoder:
         import torch
         from transformers import AutoImageProcessor, AutoModel
 
-        from mev_wan.runtime import pick_device
-
         device = pick_device(self.device)
         try:
             processor = AutoImageProcessor.from_pretrained(self.model, backend="pil", trust_remote_code=False)
@@ -78,7 +77,8 @@ class FrameEncoder:
 
         processor, network = self._loaded
         tower = getattr(network, "vision_model", network)
-        side = self.size or _native_size(processor)
+        native = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+        side = self.size or int(native.get("height") or native.get("shortest_edge"))
         squares = [Image.fromarray(frame).resize((side, side), Image.Resampling.BICUBIC) for frame in frames]
         pixels = processor(squares, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
         can_stretch = "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters
@@ -97,8 +97,3 @@ class FrameEncoder:
             ring[1:-1, 1:-1] = False
             vectors = whole, grid[:, ring].mean(1)
             return Features(*(torch.nn.functional.normalize(vector, dim=-1).cpu().numpy() for vector in vectors))
-
-
-def _native_size(processor: Any) -> int:
-    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-    return int(size.get("height") or size.get("shortest_edge"))

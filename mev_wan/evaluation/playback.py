@@ -1,6 +1,7 @@
 """A video file at its own frame rate: streamed, cut, or written again as an mp4 that browsers play."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from mev_wan.data.video.decoding import open_video, video_seconds
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.read import frames_at
 from mev_wan.data.video.write import write_video
+from mev_wan.files.atomic import atomic_path
 
 FINE_CRF = 12  # nearly lossless, so that raters and quality models see no artefacts of ours
 MAX_FPS = 240
@@ -22,6 +24,15 @@ def is_h264_mp4(path: Path) -> bool:
     with open_video(Media(path)) as (container, stream):
         codec = stream.codec_context
         return "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+
+
+def write_playable(video: Path, target: Path) -> None:
+    """Copy the video if browsers play it, and otherwise convert it."""
+    if is_h264_mp4(video):
+        with atomic_path(target) as draft:
+            shutil.copyfile(video, draft)
+    else:
+        Playback.open(video).write(target)
 
 
 @dataclass(frozen=True)

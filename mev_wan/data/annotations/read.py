@@ -16,7 +16,7 @@ from mev_wan.data.annotations.formats.tables import table_entries
 from mev_wan.data.annotations.formats.time_units import is_unit
 from mev_wan.data.annotations.mev_metadata import add_metadata
 from mev_wan.data.annotations.takes import Skipped, Take
-from mev_wan.data.video.media import is_hidden
+from mev_wan.data.video.media import visible_files
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, open_text
 
@@ -85,7 +85,7 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
 
     A broken file loses only its own videos.
     """
-    found = sorted(file for file in folder.rglob("*") if not is_hidden(file, folder) and file.is_file())
+    found = [file for file in visible_files(folder) if file.is_file()]
     captions = [text for texts in pair_clips(found).values() for text in texts]
     projects, tables = ([file for file in found if file.suffix.lower() == suffix] for suffix in (".llc", ".csv"))
     for table in tables if projects else ():

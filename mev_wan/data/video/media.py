@@ -29,6 +29,19 @@ def is_hidden(path: Path, root: Path) -> bool:
     return any(part.startswith(".") for part in path.relative_to(root).parts)
 
 
+def visible_files(folder: Path, pattern: str = "*") -> list[Path]:
+    """Sorted, at any depth."""
+    return sorted(file for file in folder.rglob(pattern) if not file.is_dir() and not is_hidden(file, folder))
+
+
+def videos_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    if not (videos := [file for file in visible_files(folder) if file.suffix.lower() in VIDEO_SUFFIXES]):
+        raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
+    return videos
+
+
 @dataclass(frozen=True, slots=True)
 class Media:
     path: Path

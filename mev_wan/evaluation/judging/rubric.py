@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, model_validator
 
 from mev_wan.evaluation.protocol.prompts import Prompt
 from mev_wan.vlm import Question
@@ -66,10 +66,8 @@ def question_for(video: Path, seconds: float, prompt: Prompt, pinned: bool = Fal
     )
 
 
-class JudgeAnswer(BaseModel):
+class JudgeAnswer(BaseModel, extra="allow"):
     """Any JSON that answers at least one of the four questions. Other JSON is a failed call, not a score of 0."""
-
-    model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
     def _answers_something(self) -> Self:
@@ -92,13 +90,12 @@ def answer_schema(event_count: int, pinned: bool = False) -> type[JudgeAnswer]:
 
 
 def _schema(events: Sequence[int], pinned: bool) -> Json:
-    def text() -> Json:
-        return {"type": "string", "maxLength": PINNED_CHARACTERS} if pinned else {"type": "string"}
+    text: Json = {"type": "string", "maxLength": PINNED_CHARACTERS} if pinned else {"type": "string"}
 
     def entries(units: list[Json], verdict: str, schema: Json) -> Json:
         def entry(choices: list[Json]) -> Json:
             ids = {name: _choice([unit[name] for unit in choices]) for name in (choices[0] if choices else ())}
-            return _object(**ids, evidence=text(), **{verdict: dict(schema)})
+            return _object(**ids, evidence=dict(text), **{verdict: dict(schema)})
 
         items = {"prefixItems": [entry([unit]) for unit in units]} if pinned and units else {"items": entry(units)}
         return {"type": "array", **items, "minItems": len(units), "maxItems": len(units)}
@@ -112,7 +109,7 @@ def _schema(events: Sequence[int], pinned: bool) -> Json:
         event_order=_object(pairwise_order=entries(pairs, "correct", flag)),
         temporal_grounding=entries(each, "grounded", flag),
         boundary_transition=entries(boundaries, "score", {"type": "integer", "minimum": 1, "maximum": 5}),
-        overall_notes=text(),
+        overall_notes=dict(text),
     )
 
 

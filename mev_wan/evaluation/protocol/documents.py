@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mev_wan.data.video.media import is_hidden
 from mev_wan.errors import InputError, Schema, checked, printable
 from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.timeline.fields import as_mapping
@@ -33,12 +32,6 @@ def validated(schema: type[Schema], value: object) -> Schema:
 def document_text(content: object) -> str:
     """Indented as the official tools do it."""
     return json.dumps(content, ensure_ascii=False, indent=2) + "\n"
-
-
-def visible_files(folder: Path, pattern: str) -> list[Path]:
-    """Sorted, at any depth. Hidden ones are a killed writer's scratch, or what macOS adds to an archive."""
-    files = (file for file in folder.rglob(pattern) if not file.is_dir())
-    return sorted(file for file in files if not is_hidden(file, folder))
 
 
 def relative_name(video: Path, folder: Path) -> str:

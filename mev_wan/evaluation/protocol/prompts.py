@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -90,12 +90,8 @@ def with_seeds(prompts: Iterable[Prompt], seeds: Sequence[int] | None = None) ->
     """A prompt and a seed for each video. `seeds` select among a record's draws, or are used if it lists none."""
     if not all(0 <= seed < 2**64 for seed in seeds or ()):
         raise InputError("a seed must be between 0 and 2⁶⁴ − 1")
-    pairs = [
-        (prompt, seed)
-        for prompt in prompts
-        for seed in set(prompt.record.seeds or seeds or [0])
-        if not seeds or seed in seeds
-    ]
+    pairs = [(prompt, seed) for prompt in prompts for seed in set(prompt.record.seeds or seeds or [0])]
+    pairs = [(prompt, seed) for prompt, seed in pairs if not seeds or seed in seeds]
     if undrawn := set(seeds or ()) - {seed for _, seed in pairs}:
         raise InputError(f"no record was drawn with seed {min(undrawn)}")
     return sorted(pairs, key=lambda pair: pair[1])
@@ -112,7 +108,7 @@ def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> lis
         logger.warning(message, len(lacking), ", ".join(lacking))
     owners = Counter(key for id in {*by_id, *(record.uuid for record, _ in found)} for key in name_keys(id))
     return [
-        Prompt(record, _targets(record, events), _sources(record, by_id.get(record.uuid), owners))
+        Prompt(record, tuple(_targets(record, events)), _sources(record, by_id.get(record.uuid), owners))
         for record, events in found
     ]
 
@@ -125,14 +121,12 @@ def _sources(record: Record, take: Take | None, owners: Counter[str]) -> tuple[s
     return record.uuid, *sorted({*names, *record.source_hashes, *stated})
 
 
-def _targets(record: Record, events: Annotated) -> tuple[Target, ...]:
+def _targets(record: Record, events: Annotated) -> Iterator[Target]:
     facts: list[tuple[float | None, dict[str, bool]]]
     facts = [(event.duration, labels_of(entry).flags) for event, entry in events] or [(None, {})] * record.event_count
     edges = [0.0, *accumulate(duration or 1.0 for duration, _ in facts)]
-    spans = pairwise(edge / edges[-1] for edge in edges)
-    return tuple(
-        Target(caption, *span, *fact) for caption, span, fact in zip(record.event_captions, spans, facts, strict=True)
-    )
+    for caption, (start, end), fact in zip(record.event_captions, pairwise(edges), facts, strict=True):
+        yield Target(caption, start / edges[-1], end / edges[-1], *fact)
 
 
 def _annotated(record: Record, take: Take) -> Annotated:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.documents import document_text, read_document, validated
@@ -53,9 +53,7 @@ def prompt_key(uuid: str, event_range: str, variant_id: int) -> str:
     return f"{uuid}_{event_range}_v{variant_id}"
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
-
+class Record(BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
     id: str = ""
     uuid: Text
     event_count: int = 0

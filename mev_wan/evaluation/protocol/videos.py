@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
-from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.data.video.media import videos_in
 from mev_wan.errors import InputError, located, printable
-from mev_wan.evaluation.protocol.documents import read_document, validated, visible_files
+from mev_wan.evaluation.protocol.documents import read_document, validated
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt, Target
 from mev_wan.evaluation.protocol.records import Identity, Record, Seed, VariantId
 from mev_wan.generation.plan import Planner, VideoJob
@@ -24,10 +24,8 @@ UNMATCHED = "unmatched.json"
 logger = logging.getLogger(__name__)
 
 
-class VideoKeys(BaseModel):
+class VideoKeys(BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
     """The official keys of the `.json` beside a video."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     uuid: str
     event_range: str | None = None
@@ -76,7 +74,7 @@ def match_videos(folder: Path, records: Sequence[Record], required: bool = False
         by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
     matches: dict[tuple[str, int], Match] = {}
     unmatched = Unmatched()
-    for video in find_videos(folder):
+    for video in videos_in(folder):
         try:
             keys = _identify(video)
             record = _record(keys, by_prompt[keys.uuid, keys.prompt_variant_id])
@@ -92,14 +90,6 @@ def match_videos(folder: Path, records: Sequence[Record], required: bool = False
         absent = [f"{record.id}, seed {seed}" for seed in record.seeds if (record.key, seed) not in matches]
         unmatched.records_with_no_video += absent if record.seeds or record.key in covered else [record.id]
     return list(matches.values()), unmatched
-
-
-def find_videos(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise InputError(f"{folder}: not a folder")
-    if not (videos := [file for file in visible_files(folder, "*") if file.suffix.lower() in VIDEO_SUFFIXES]):
-        raise InputError(f"{folder}: holds no video ({', '.join(sorted(VIDEO_SUFFIXES))})")
-    return videos
 
 
 def _identify(video: Path) -> VideoKeys:
@@ -136,7 +126,7 @@ def _record(keys: VideoKeys, by_range: dict[str, Record]) -> Record:
 def videos_with_events(source: Path, known: Mapping[Path, Asked]) -> dict[Path, Asked]:
     """One file, or all under a folder. `known` is by resolved path, and must agree with any sidecar."""
     videos = {}
-    for video in [source] if source.is_file() else find_videos(source):
+    for video in [source] if source.is_file() else videos_in(source):
         if asked := known.get(video.resolve()):
             check_sidecar(video, asked)
         videos[video] = asked or _from_sidecar(video)[0]

@@ -2,14 +2,13 @@
 
 import json
 import shlex
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
-from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import BaseModel, FiniteFloat, RootModel
 
-from mev_wan.errors import InputError, describe, located, printable
-from mev_wan.evaluation.playback import Playback, is_h264_mp4
+from mev_wan.errors import InputError, checked, located, printable
+from mev_wan.evaluation.playback import Playback, write_playable
 from mev_wan.evaluation.protocol.documents import read_document
 from mev_wan.evaluation.protocol.prompts import Asked
 from mev_wan.evaluation.quality.measurements import MeasuredEvent, MeasuredVideo, Measurements, blank_entry
@@ -34,7 +33,7 @@ class _ClipResult(BaseModel):
     video_results: FiniteFloat  # dynamic_degree's true and false become 1 and 0
 
 
-_RESULTS = TypeAdapter(dict[str, tuple[object, list[_ClipResult]]])
+_Results = RootModel[dict[str, tuple[object, list[_ClipResult]]]]
 
 
 def lay_out(videos: Mapping[Path, Asked], out: Path) -> Measurements:
@@ -56,10 +55,8 @@ def lay_out(videos: Mapping[Path, Asked], out: Path) -> Measurements:
                     clip.unlink()
         if not layout.videos:
             raise InputError(f"no video can be used. The first: {layout.failed[0]}")
-        layout.settings = {
-            "clips": list(prompts),
-            "dimensions": [*PICTURE_DIMENSIONS, *(PROMPT_DIMENSIONS if all(prompts.values()) else ())],
-        }
+        dimensions = [*PICTURE_DIMENSIONS, *(PROMPT_DIMENSIONS if all(prompts.values()) else ())]
+        layout.settings = {"clips": list(prompts), "dimensions": dimensions}
         (draft / PROMPTS).write_text(json.dumps(prompts, indent=1), encoding="ascii")  # VBench reads it in any locale
         write_stored(draft / LAYOUT, layout)
     return layout
@@ -85,10 +82,9 @@ def read_back(out: Path) -> Measurements:
     dimensions: dict[str, None] = {}
     for file in files:
         with located(file):
-            try:
-                results = _RESULTS.validate_python(read_document(file))
-            except ValidationError as error:
-                raise InputError(f"not VBench's results: {describe(error)}") from None
+            document = read_document(file)
+            with located("not VBench's results"):
+                results = checked(_Results, document).root
             for dimension, (_, clips) in results.items():
                 dimensions[dimension] = None
                 scale = 100 if dimension == "imaging_quality" else 1  # VBench divides only its mean
@@ -111,10 +107,7 @@ def _write_clips(playback: Playback, asked: Asked, number: int, folder: Path) ->
     """Yields each clip's name and prompt."""
     if playback.num_frames < MIN_FRAMES:
         raise InputError(f"{playback.path}: has under {MIN_FRAMES} frames")
-    if is_h264_mp4(playback.path):
-        shutil.copyfile(playback.path, folder / _name(number, 0))
-    else:
-        playback.write(folder / _name(number, 0))
+    write_playable(playback.path, folder / _name(number, 0))
     told = [Event(event.caption, n, n + 1) for n, event in enumerate(asked.events) if event.caption.strip()]
     yield _name(number, 0), Timeline(asked.prompt, told).flat_prompt() if told else asked.prompt
     for n, event in enumerate(asked.events, 1):

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.protocol.scoring import METRICS
-from mev_wan.evaluation.ratings.questions import Item, Key, answers_of
+from mev_wan.evaluation.ratings.sheet import Item, Key, answers_of
 from mev_wan.evaluation.statistics.agreement import RatingPair, kappa, spearman
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Estimate
 from mev_wan.progress import track
@@ -89,10 +89,6 @@ def _agree(key: Key, metric: str, first: Answers, second: Answers, bootstrap: Bo
         for video, pairs in by_video.items()
         if len(pairs) == asked[video]
     ]
-    return MetricAgreement(
-        questions=len(units),
-        same=fmean(pair.first == pair.second for pair in units) if units else None,
-        kappa=kappa(units, bootstrap),
-        videos=len(videos),
-        spearman=spearman(videos, bootstrap),
-    )
+    same = fmean(pair.first == pair.second for pair in units) if units else None
+    by_unit, by_rank = kappa(units, bootstrap), spearman(videos, bootstrap)
+    return MetricAgreement(questions=len(units), same=same, kappa=by_unit, videos=len(videos), spearman=by_rank)

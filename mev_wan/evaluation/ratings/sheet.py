@@ -3,8 +3,12 @@
 import random
 import reprlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
 
 from mev_wan.data.annotations.formats.cells import read_number
 from mev_wan.data.annotations.formats.tables import read_rows
@@ -12,8 +16,8 @@ from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, check_comparable
 from mev_wan.evaluation.playback import Playback
-from mev_wan.evaluation.protocol.scoring import BEST, WORST
-from mev_wan.evaluation.ratings.questions import Item, Key, RatedVideo, answers_of, questions
+from mev_wan.evaluation.protocol.prompts import Asked
+from mev_wan.evaluation.protocol.scoring import BEST, WORST, Judgement
 from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import hash_file, hash_value
@@ -21,10 +25,62 @@ from mev_wan.files.spreadsheet import write_table
 from mev_wan.files.stored import write_stored
 from mev_wan.progress import track
 
+KINDS = {"happens": "eea", "order": "eoa", "timing": "tga", "transition": "btc"}  # a unit's first word, and its score
 SHEET, VIDEOS = "sheet.csv", "videos"
 HEADER = ("item", "video", "answer", "question")  # the long text is last, so that a spreadsheet shows all of it
 UNANSWERED = frozenset({"", "-", "?", "n/a", "na", "skip"})
 _NEEDED = ("item", "answer")
+
+
+class RatedVideo(BaseModel):
+    method: str
+    prompt_key: str
+    story: str
+    seed: int
+    judge: dict[str, float]  # by unit; 1 for yes and 0 for no, or a rating from 1 to 5
+    video_hash: str | None = None
+    asked: Asked = Asked()
+
+
+class Key(BaseModel):
+    format_version: Literal[1] = 1
+    videos: dict[str, RatedVideo]  # by the name that raters see
+
+    def items(self) -> dict[str, "Item"]:
+        """By the id in the sheet."""
+        return {f"{name}-{unit}": Item(name, unit) for name, video in self.videos.items() for unit in video.judge}
+
+
+class Item(NamedTuple):
+    video: str
+    unit: str  # such as order-1-3
+
+    @property
+    def metric(self) -> str:
+        return KINDS.get(self.unit.partition("-")[0], "")
+
+
+def questions(result: VideoResult, seconds: float) -> Iterator[tuple[str, str]]:
+    """Each question's id and text. Our own words are ASCII, so they survive any encoding of the sheet."""
+    captions = {number: f"[{' '.join(event.caption.split())}]" for number, event in enumerate(result.events, 1)}
+    for n, event in enumerate(result.events, 1):
+        span = f"{event.start * seconds:.1f} s to {event.end * seconds:.1f} s"
+        yield f"happens-{n}", f"Yes or no: does this visibly happen, at any time? {captions[n]}"
+        yield f"timing-{n}", f"Yes or no: from {span}, does the video mainly show this? {captions[n]}"
+    for i, j in combinations(captions, 2):
+        yield f"order-{i}-{j}", f"Yes or no: do both happen, in this order? {captions[i]} then {captions[j]}"
+    for n in list(captions)[:-1]:
+        scale = "1 (broken or unrelated) to 5 (smooth and logical)"
+        yield f"transition-{n}", f"{scale}: how does it go from {captions[n]} to {captions[n + 1]}?"
+
+
+def answers_of(judged: Judgement) -> dict[str, float]:
+    return (
+        {f"happens-{n}": float(verdict.ok) for n, verdict in enumerate(judged.executed, 1)}
+        | {f"timing-{n}": float(verdict.ok) for n, verdict in enumerate(judged.grounded, 1)}
+        | {f"order-{i}-{j}": float(verdict.ok) for (i, j), verdict in judged.pairs.items()}
+        | {f"transition-{n}": rating.score for n, rating in enumerate(judged.boundaries, 1)}
+    )
 
 
 def write_sheet(methods: Sequence[Method], out: Path, key_file: Path, prompts: int = 128, seed: int = 0) -> Key:

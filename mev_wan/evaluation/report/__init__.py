@@ -57,16 +57,10 @@ def write_report(
     videos = [result.video for method in methods for result in method.results]
     sources = gather_videos([*videos, *(clip.video for strip in extras for clip in strip.clips)], out)
     playable, first = {video for video, source in sources.items() if source.url}, names.index(leader(comparison))
-    ends = [
-        abs(end or 0) for d in comparison.differences for e in d.scores.values() for end in (e.value, e.low, e.high)
-    ]
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    differences = [estimate for pair in comparison.differences for estimate in pair.scores.values()]
+    ends = [abs(end or 0) for one in differences for end in (one.value, one.low, one.high)]
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters.update(label=label, significance=significance)
     environment.globals.update(
         title=title,

@@ -1,15 +1,13 @@
 """The videos that the page plays, kept inside its folder so that the folder can be moved or sent."""
 
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from mev_wan.errors import InputError
-from mev_wan.evaluation.playback import Playback, is_h264_mp4
-from mev_wan.files.atomic import atomic_path
+from mev_wan.evaluation.playback import is_h264_mp4, write_playable
 from mev_wan.files.content import hash_file
 from mev_wan.progress import track
 
@@ -45,14 +43,9 @@ def drop_unused_copies(sources: Iterable[Source], out: Path) -> None:
 def _gather(video: Path, out: Path) -> Path:
     if not video.is_file():
         raise InputError(f"{video}: not found")
-    plays, real = is_h264_mp4(video), video.resolve()
-    if plays and real.is_relative_to(out):
+    if is_h264_mp4(video) and (real := video.resolve()).is_relative_to(out):
         return real.relative_to(out)
     copy = out / MEDIA / f"{hash_file(video)[:24]}.mp4"  # so an earlier page works until the new one replaces it
     if not copy.exists():
-        if plays:
-            with atomic_path(copy) as draft:
-                shutil.copyfile(video, draft)
-        else:
-            Playback.open(video).write(copy)
+        write_playable(video, copy)
     return copy.relative_to(out)

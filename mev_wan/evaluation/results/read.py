@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
+from mev_wan.data.video.media import visible_files
 from mev_wan.errors import InputError, located
-from mev_wan.evaluation.protocol.documents import read_document, validated, visible_files
+from mev_wan.evaluation.protocol.documents import read_document, validated
 from mev_wan.evaluation.protocol.prompts import Asked, Target
 from mev_wan.evaluation.protocol.records import SUFFIX, Identity, prompt_key
 from mev_wan.evaluation.protocol.scoring import Judgement, Scores
@@ -144,8 +144,7 @@ def _failures(source: Path) -> Iterator[VideoResult]:
     beside = source.resolve().parent.glob(pattern) if source.resolve().name == RAW else ()
     for file in sorted([*beside, *visible_files(source, pattern)]):
         with located(file):
-            entries: Any = read_document(file)
-            if not isinstance(entries, list):
+            if not isinstance(entries := read_document(file), list):
                 raise InputError("expected a list of failures")
             for number, entry in enumerate(entries, 1):
                 with located(f"failure {number}"):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from mev_wan.evaluation.protocol.scoring import MAX_EVENTS
 
@@ -28,18 +28,14 @@ class SavedEvent(BaseModel):
 class Provenance(BaseModel):
     """Who judged, and how."""
 
-    model_config = ConfigDict(protected_namespaces=())
-
     judge: str  # as it was named, such as gemini:NAME
     model_version: str | None = None  # as the model reported it
     rubric: str
     sampling: dict[str, Any] = {}
 
 
-class SavedFailure(BaseModel):
+class SavedFailure(BaseModel, coerce_numbers_to_str=True):
     """The official evaluator's failures have only `uuid`, `seed`, `video_path` and `error`."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     uuid: str
     seed: int

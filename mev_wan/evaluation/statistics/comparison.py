@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from mev_wan.evaluation.methods import Method, check_comparable
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.results.read import VideoResult
-from mev_wan.evaluation.results.summary import cautions
+from mev_wan.evaluation.results.write import cautions
 from mev_wan.evaluation.statistics.intervals import CONFIDENCE, Bootstrap, Estimate, Observation
 from mev_wan.progress import track
 
@@ -86,14 +86,10 @@ def compare(methods: Sequence[Method], bootstrap: Bootstrap | None = None) -> Co
         names = ("eea", "tga") if by == "event_share" else METRICS
         breakdowns[by][label] = {name: summary(chosen, names) for name, chosen in members.items()}
 
-    summaries = {
-        method.name: MethodSummary(
-            **dict(summary(rows[method.name], columns)),
-            judges=_judges(method.results),
-            cautions=cautions(method.results),
-        )
-        for method in methods
-    }
+    summaries = {}
+    for method in methods:
+        overall, results = dict(summary(rows[method.name], columns)), method.results
+        summaries[method.name] = MethodSummary(**overall, judges=_judges(results), cautions=cautions(results))
     judges = {name: set(own.judges) - {UNKNOWN_JUDGE} for name, own in summaries.items()}
     pairs = [(a, b) for a, b in combinations(rows, 2) if judges[a] & judges[b] or not (judges[a] and judges[b])]
     return Comparison(

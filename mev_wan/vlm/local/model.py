@@ -11,6 +11,7 @@ from mev_wan.errors import InputError, first_line
 from mev_wan.extras import require
 from mev_wan.files.content import read_samples
 from mev_wan.files.stored import read_stored
+from mev_wan.runtime import pick_device
 from mev_wan.vlm.frames import Frames
 from mev_wan.vlm.model import Answer, Failure, Outcome, Question, VisionLanguageModel, parse_answer
 
@@ -111,7 +112,6 @@ class LocalModel(VisionLanguageModel):
         self.check()
         from llguidance.hf import from_tokenizer
 
-        from mev_wan.runtime import pick_device
         from mev_wan.vlm.local.chat import fastest_dtype, load
 
         device, folder = pick_device(self._device), fetch(self._source)

@@ -8,8 +8,7 @@ from mev_wan import Event
 from mev_wan.data import read_video, write_video
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import read_methods
-from mev_wan.evaluation.ratings.questions import Item, Key, RatedVideo
-from mev_wan.evaluation.ratings.sheet import read_filled, write_sheet
+from mev_wan.evaluation.ratings.sheet import Item, Key, RatedVideo, read_filled, write_sheet
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
 
 METHODS = {"sparrow": 0, "walrus": 200}  # and the shade at which their videos start
