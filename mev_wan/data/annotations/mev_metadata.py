@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from mev_wan.data.annotations.formats.cells import read_rows
 from mev_wan.data.annotations.formats.columns import Column
 from mev_wan.data.annotations.formats.entries import Fields, id_field
-from mev_wan.data.annotations.formats.tables import read_rows
 from mev_wan.data.annotations.labels import CAMERA, SCORES
 from mev_wan.data.annotations.takes import RELEASE_HASH, Skipped, Take, skipping
 from mev_wan.errors import InputError, located

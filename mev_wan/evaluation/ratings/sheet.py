@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from mev_wan.data.annotations.formats.cells import read_number
-from mev_wan.data.annotations.formats.tables import read_rows
+from mev_wan.data.annotations.formats.cells import read_number, read_rows
 from mev_wan.data.annotations.labels import TRUTH
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, check_comparable

@@ -1,4 +1,4 @@
-"""What each column of a table means, by its name: MEV's own, or one that a person would type."""
+"""What a table's column holds and in which unit, by its name: MEV's own, or one that a person would type."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from mev_wan.data.annotations.labels import FLAG_PREFIXES, SCORE_PREFIX, snake_case
 from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO
-from mev_wan.errors import InputError
 
 Owner = Literal["video", "prompt", "event", "scores"]
 Kind = Literal["text", "time", "number", "integer", "flag", "json"]
@@ -61,10 +60,24 @@ _SPELLINGS = {
     PROMPT: "globalshortcaption globalprompt globalcaption prompt",
 }
 _SPANS_SPELLINGS = ("relevantwindows", "timestamps", "timestamp", "segment", "span", "ts")
+_RATE = re.compile(r"(\d+(?:[.,]\d+)?)\s*fps")
+_UNITS = {
+    r"ms|msecs?|milliseconds?": 1000.0,
+    r"mins?|minutes?": 1 / 60,
+    r"s|secs?|seconds?|(h+:)?m+:s+\S*|ss\.msec": 1.0,
+}
 _UNIT = re.compile(
     r"(.+?)(?:\s*[(\[](.*)[)\]]|(?:[\s_-]+(?:in[\s_])?|(?=frame|ms|sec))"
     rf"(s|secs?|seconds?|ms|milliseconds|mins?|minutes|frames?|{'|'.join(ELAN_UNITS)}))\W*"
 )
+
+
+def per_second(unit: str) -> float | None:
+    """How many of `unit` make a second. None if it is no unit, or frames of no stated rate."""
+    unit = unit.strip().lower().removeprefix("in ")
+    if rate := _RATE.search(unit):
+        return float(rate[1].replace(",", ".")) or None
+    return next((count for pattern, count in _UNITS.items() if re.fullmatch(pattern, unit)), None)
 
 
 def read_header(names: Sequence[str]) -> list[Column | None]:
@@ -88,14 +101,6 @@ def read_header(names: Sequence[str]) -> list[Column | None]:
     return columns
 
 
-def check_distinct(names: Sequence[str], columns: Sequence[Column | None]) -> None:
-    seen: dict[object, int] = {}
-    for index, (name, column) in enumerate(zip(names, columns, strict=True)):
-        for mark in (column[:2], snake_case(name)) if column else ():
-            if (first := seen.setdefault(mark, index)) != index:
-                raise InputError(f"the columns {names[first]!r} and {name!r} mean the same; remove or rename one")
-
-
 def lacking(columns: Sequence[Column | None], uncaptioned: bool = False, file_name: str = "") -> list[str]:
     """Which of an event's start, end and caption have no column.
 
@@ -108,9 +113,13 @@ def lacking(columns: Sequence[Column | None], uncaptioned: bool = False, file_na
     is_clip_list = "metadata" in file_name.lower() or sum(map(bool, columns)) == 2
     if is_clip_list and UUID in columns and {CAPTION, PROMPT} & {*columns} and not {START.key, END.key} & keys:
         return []
-    uncaptioned |= any(column and column.unit in ELAN_UNITS for column in columns)  # a tier will give the captions
+    uncaptioned |= is_elan(columns)  # a tier will give the captions
     needs = {"start": {START.key}, "end": {END.key, DURATION.key}} | ({} if uncaptioned else {"caption": {CAPTION.key}})
     return [name for name, choices in needs.items() if keys.isdisjoint(choices)]
+
+
+def is_elan(columns: Sequence[Column | None]) -> bool:
+    return any(column and column.unit in ELAN_UNITS for column in columns)
 
 
 def column_named(name: str) -> Column:

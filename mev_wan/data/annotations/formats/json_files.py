@@ -13,7 +13,7 @@ from mev_wan.data.annotations.formats.columns import CAPTION, DURATION, END, STA
 from mev_wan.data.annotations.formats.entries import Entry, Fields, build_takes, id_field
 from mev_wan.data.annotations.formats.sheets import sheet_of
 from mev_wan.data.annotations.formats.tables import corrected_header, sheet_entries
-from mev_wan.data.annotations.formats.time_units import RATE_KEYS, UNIT_KEYS, to_seconds, units_of
+from mev_wan.data.annotations.formats.time_units import TIMING_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, SOURCE_VIDEO, Skipped, Take
 from mev_wan.data.names import is_video_file
@@ -25,6 +25,7 @@ from mev_wan.timeline.fields import as_mapping, list_field, seconds_field, text_
 STORYBENCH_FPS = 8
 WRAPPERS = {"videos": list, "database": dict}  # MEV's, and that of YouCook2's original files
 RECORD_IDS = "event_ids"  # only a MEV-Eval record's entry has this key
+NEIGHBOURS = ("annotations.json", "mev.json")  # which may time the records beside them
 
 Events = list[Fields | InputError]
 
@@ -38,7 +39,7 @@ def json_entries(path: Path, time_unit: str | None = None, uncaptioned: bool = F
         else:
             items.append((key, item))
             begun = begun or (isinstance(item, dict) and bool(_layout({name.strip().lower() for name in item})))
-    timing = {key: notes[key] for key in RATE_KEYS + UNIT_KEYS if key in notes}
+    timing = {key: notes[key] for key in TIMING_KEYS if key in notes}
     if not begun and _layout(notes):  # the file is one video's entry
         items, begun = [(None, notes | {str(key): item for key, item in items})], True
     if not begun:
@@ -249,7 +250,7 @@ def _pop_list(fields: Fields, key: str) -> list[Any]:
     return items
 
 
-_NOTES = ("total_videos", "version", *RATE_KEYS, *UNIT_KEYS)
+_NOTES = ("total_videos", "version", *TIMING_KEYS)
 _LAYOUTS: dict[str, Callable[[Fields], Events]] = {
     "events": partial(_listed, "events"),  # MEV
     "timestamps": _activitynet,
@@ -259,9 +260,6 @@ _LAYOUTS: dict[str, Callable[[Fields], Events]] = {
     "texts": _storybench,
     "event_captions": _eval_record,
 }
-
-
-NEIGHBOURS = ("annotations.json", "mev.json")
 
 
 def timed_records(entries: Iterable[Entry | Skipped], path: Path) -> Iterator[Entry | Skipped]:

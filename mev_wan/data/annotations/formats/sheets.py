@@ -8,8 +8,8 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.data.annotations.formats.cells import per_second
-from mev_wan.data.annotations.formats.columns import CAPTION, Column, check_distinct, column_named, read_header
+from mev_wan.data.annotations.formats.columns import CAPTION, Column, column_named, per_second, read_header
+from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import Skipped
 from mev_wan.data.names import is_video_file
 from mev_wan.errors import InputError
@@ -153,7 +153,11 @@ def checked_header(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
     columns = read_header(names)
     if missing := lacks(columns):
         raise InputError(f"the header lacks {', '.join(missing)}")
-    check_distinct(names, columns)
+    seen: dict[object, int] = {}
+    for index, (name, column) in enumerate(zip(names, columns, strict=True)):
+        for mark in (column[:2], snake_case(name)) if column else ():
+            if (first := seen.setdefault(mark, index)) != index:
+                raise InputError(f"the columns {names[first]!r} and {name!r} mean the same; remove or rename one")
     return columns
 
 

@@ -1,20 +1,24 @@
 """Annotations' times in seconds, by the unit that a column, an entry or the user states. Frames need a rate."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 from typing import Any
 
-from mev_wan.data.annotations.formats.cells import UNIT_HELP, per_second, read_number
-from mev_wan.data.annotations.formats.columns import SPANS, Column
+from mev_wan.data.annotations.formats.cells import read_number
+from mev_wan.data.annotations.formats.columns import SPANS, Column, per_second
 from mev_wan.data.annotations.formats.entries import Entry, Fields, stated_length
 from mev_wan.errors import InputError
 
+UNIT_HELP = "name the columns like `Start (s)` or `Start (25 fps)`, or give a `time_unit` such as 25fps or s"
 COLUMN_UNITS = "column units"  # on an event until it is in seconds: the unit in the name of each of its times
 RATE_KEYS = ("fps", "frame_rate", "framerate", "video_fps")
 UNIT_KEYS = ("time_unit", "unit", "units")
+TIMING_KEYS = RATE_KEYS + UNIT_KEYS
 COUNT_KEYS = ("num_frames", "total_frames", "frame_count")
 
 _TIMES = ("start_time", "end_time", "duration")
-_HINTS = frozenset((COLUMN_UNITS, *RATE_KEYS, *UNIT_KEYS))
+_HINTS = frozenset((COLUMN_UNITS, *TIMING_KEYS))
+_LEAST_FRAMES = 12  # half a second of film: whole numbers that step by less are not frames
 _OVERRUN = 1.5  # annotations often end past their video, but not by half of its length
 
 
@@ -47,6 +51,16 @@ def to_seconds(entries: Sequence[Entry], given: str | None, is_mev: bool = False
     events = [event for entry in hinted for event in entry.events]
     if events and all(isinstance(event, _UnitError) for event in events):
         raise InputError(str(events[0]))
+
+
+def refuse_likely_frames(entries: list[Entry]) -> None:
+    """LosslessCut writes frame numbers under the same header as seconds."""
+    spans = [(event.get("start_time"), event.get("end_time")) for entry in entries for event in _events(entry)]
+    numbers = [(start, end) for start, end in spans if isinstance(start, float) and isinstance(end, float)]
+    whole = all(start.is_integer() and end.is_integer() for start, end in numbers)
+    if numbers and whole and median(end - start for start, end in numbers) >= _LEAST_FRAMES:
+        start, end = numbers[0]
+        raise InputError(f"whole numbers such as {start:g} to {end:g} could be seconds or frames; {UNIT_HELP}")
 
 
 def _convert(entry: Entry, given: str | None) -> None:
