@@ -16,7 +16,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from mev_wan.data import Footage, Take, read_annotations
-from mev_wan.data.clips import read_clips
+from mev_wan.data.footage import read_clips
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.picture import PLANAR_RGB, SCALER
 from mev_wan.timeline import event_groups, frame_event_indices

@@ -77,5 +77,4 @@ def with_metadata_merged(take: Take) -> Take:
 
 
 def _completed(fields: Mapping[str, Any], row: Mapping[str, Any] | None) -> dict[str, Any]:
-    added = {key: value for key, value in (row or {}).items() if value is not None and fields.get(key) is None}
-    return {**fields, **added}
+    return {**fields} | {key: value for key, value in (row or {}).items() if fields.get(key) is None}

@@ -25,9 +25,8 @@ class Flow:
 
     def __call__(self, frame: NDArray[np.uint8]) -> Step | None:
         cv2, before = self._cv2, self._before
-        self._before = after = cv2.resize(
-            cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (SIDE, SIDE), interpolation=cv2.INTER_AREA
-        )
+        grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+        self._before = after = cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
         if before is None:
             return None
         return Step(self._estimator.calc(before, after, None) / SIDE, cv2.absdiff(before, after).astype(np.float32))

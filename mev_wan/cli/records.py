@@ -11,10 +11,9 @@ from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.data.splits import Splits, content_of
 from mev_wan.errors import InputError
-from mev_wan.evaluation.protocol.draws import draw_records
 from mev_wan.evaluation.protocol.longlive import collect_videos, export_prompts, read_config
 from mev_wan.evaluation.protocol.prompts import Prompt, with_seeds
-from mev_wan.evaluation.protocol.records import Record, read_records, records_text, write_records
+from mev_wan.evaluation.protocol.records import Record, draw_records, read_records, records_text, write_records
 from mev_wan.evaluation.protocol.videos import plan_videos
 from mev_wan.files.stored import read_stored
 from mev_wan.generation.generate import run_jobs

@@ -1,7 +1,7 @@
 """Annotations, video files, and the footage that joins them. Imports no torch."""
 
+from mev_wan.data.annotations.labels import Subset
 from mev_wan.data.annotations.read import read_annotations
-from mev_wan.data.annotations.subsets import Subset
 from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Skipped, Take
 from mev_wan.data.annotations.write import write_annotations
 from mev_wan.data.exclusions import read_exclusions

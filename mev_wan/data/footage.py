@@ -1,7 +1,8 @@
 """A take's pixels, whether it is stored as one video or as one file for each event."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from mev_wan.timeline import Timeline, frame_event_indices
 from mev_wan.timeline.frames import check_positive
 
 _INSIDE = 1e-3  # seconds before an event's end: a file may run on past it
+OPEN_PIXELS = 2**29  # 1.5 GiB: 16 clips of 81×480×832, where at most 14 groups of 2–5 events hold any one event
 
 
 def videos_folder(footage: Path) -> Path:
@@ -139,3 +141,35 @@ def _nearest_events(timeline: Timeline, times: NDArray[np.float64]) -> NDArray[n
     in_gaps = times[owners < 0, None]
     owners[owners < 0] = np.maximum(starts - in_gaps, in_gaps - ends).argmin(axis=1)
     return owners
+
+
+def read_clips(
+    footage: Footage, take: Take, times: Sequence[NDArray[np.float64]], height: int, width: int
+) -> Iterator[tuple[int, list[NDArray[np.uint8]]]]:
+    """(i, the frames at the ascending seconds `times[i]`), as each clip ends. Clips share their frames' arrays."""
+    for clips in _passes(times, OPEN_PIXELS // (height * width)):
+        requests = sorted((time, clip) for clip in clips for time in times[clip].tolist())
+        frames = footage.stream(take, [time for time, _ in requests], height, width)
+        begun: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        for (_, clip), pixels in zip(requests, frames, strict=True):
+            begun[clip].append(pixels)
+            if len(begun[clip]) == len(times[clip]):
+                yield clip, begun.pop(clip)
+
+
+def _passes(times: Sequence[NDArray[np.float64]], max_frames: int) -> Iterator[list[int]]:
+    """The clips for each decoding pass. A clip is put off if it and those it overlaps would exceed `max_frames`."""
+    waiting = sorted(range(len(times)), key=lambda clip: times[clip][0])
+    while waiting:
+        taken: list[int] = []
+        later: list[int] = []
+        held: list[int] = []
+        for clip in waiting:
+            held = [other for other in held if times[other][-1] >= times[clip][0]]
+            if held and sum(len(times[other]) for other in [*held, clip]) > max_frames:
+                later.append(clip)
+            else:
+                held.append(clip)
+                taken.append(clip)
+        yield taken
+        waiting = later

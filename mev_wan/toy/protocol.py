@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mev_wan.data import Take
 from mev_wan.evaluation.judging.judge import Job, judge_videos
-from mev_wan.evaluation.protocol.draws import record_of
 from mev_wan.evaluation.protocol.prompts import place_events
+from mev_wan.evaluation.protocol.records import record_of
 from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.timeline import Timeline
 from mev_wan.toy.pixel_judge import PixelJudge

@@ -8,7 +8,8 @@ import av
 import numpy as np
 import pytest
 
-from mev_wan.data import EventRecord, Footage, Take, clips, read_annotations, read_video
+from mev_wan.data import EventRecord, Footage, Take, read_annotations, read_video
+from mev_wan.data.footage import read_clips
 from mev_wan.data.video import catalog, decoding
 from mev_wan.data.video.media import find_media
 from mev_wan.errors import InputError
@@ -251,8 +252,8 @@ def test_clips_share_one_decoding_as_far_as_memory_allows(tmp_path, encode, deco
     encode(tmp_path / "take.mp4", FIRST)
     take, footage = take_of((0, 1, None)), Footage(tmp_path)
     times = [np.linspace(start, 0.95, 10) for start in (0.35, 0.05, 0.25)]
-    monkeypatch.setattr(clips, "OPEN_PIXELS", frames_held * 8 * 8)
-    result = dict(clips.read_clips(footage, take, times, 8, 8))
+    monkeypatch.setattr("mev_wan.data.footage.OPEN_PIXELS", frames_held * 8 * 8)
+    result = dict(read_clips(footage, take, times, 8, 8))
     assert 10 * (passes - 1) < len(decoded) <= 10 * passes
     assert len({id(frames[-1]) for frames in result.values()}) == passes  # and converted once
     for index, wanted in enumerate(times):

@@ -26,6 +26,8 @@ from mev_wan.errors import InputError
 
 MODEL_VALUES = "model_values"  # a hash of each value as the model gave it, to detect a person's edits
 
+Fields = Mapping[str, Any]
+
 
 class Label(NamedTuple):
     """An event is known by its span, so a label outlives the renumbering of events but not a change of times."""
@@ -50,21 +52,18 @@ class Label(NamedTuple):
         return self.span, self.twin, self.field
 
 
-def video_labels(take: Take) -> list[Label]:
+def label_groups(take: Take) -> Iterator[list[Label]]:
+    """The whole video's labels, and then each event's."""
     given = take.fields.get("global_prompt")
     values = given if isinstance(given, dict) else {"short_caption": take.timeline.prompt}
-    return [Label(None, *label) for label in _marked_values(VideoLabels.model_fields, values, take.fields)]
-
-
-def event_labels(take: Take) -> Iterator[list[Label]]:
-    """A list for each event."""
+    yield [Label(None, *label) for label in _marked_values(VideoLabels.model_fields, values, take.fields)]
     for (event, record), (span, twin) in zip(take.events_with_records, _places(take), strict=True):
         values = {**record.fields, "caption": event.caption}
         yield [Label(span, *label, twin) for label in _marked_values(EventLabels.model_fields, values, record.fields)]
 
 
 def all_labels(take: Take) -> list[Label]:
-    return video_labels(take) + [label for labels in event_labels(take) for label in labels]
+    return [label for labels in label_groups(take) for label in labels]
 
 
 def with_labels(take: Take, labels: list[Label]) -> Take:
@@ -96,9 +95,7 @@ def cell_text(field: str, value: object) -> str:
     return (camera_name(text) or text) if field == CAMERA else text
 
 
-def _marked_values(
-    names: Iterable[str], values: Mapping[str, Any], fields: Mapping[str, Any]
-) -> Iterator[tuple[str, Any, str]]:
+def _marked_values(names: Iterable[str], values: Fields, fields: Fields) -> Iterator[tuple[str, Any, str]]:
     """Each label's name, value and maker. A model's value that has been edited counts as a person's."""
     marks, hashes = makers(fields), _hashes(fields)
     for name in names:
@@ -108,14 +105,14 @@ def _marked_values(
         yield name, value, PERSON if by_model and hashes[name] != short_digest(cell_text(name, value)) else maker
 
 
-def _with_hashes(fields: Mapping[str, Any], values: Mapping[str, Any], maker: str) -> Mapping[str, Any]:
+def _with_hashes(fields: Fields, values: Fields, maker: str) -> Fields:
     if not maker.startswith(MODEL):
         return fields
     hashes = {name: short_digest(cell_text(name, value)) for name, value in values.items()}
     return {**fields, MODEL_VALUES: _hashes(fields) | hashes}
 
 
-def _hashes(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _hashes(fields: Fields) -> dict[str, Any]:
     return hashes if isinstance(hashes := fields.get(MODEL_VALUES), dict) else {}
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from mev_wan.annotation.answer_sheets import KEY, Row, read_sheet, row_key, short_digest, yes_or_no
 from mev_wan.annotation.captioning.camera import Check, Moves, check_label, describe_moves
-from mev_wan.annotation.captioning.labels import Label, all_labels, cell_text, event_labels, video_labels, with_labels
+from mev_wan.annotation.captioning.labels import Label, all_labels, cell_text, label_groups, with_labels
 from mev_wan.annotation.marks import CONFIRMED, PERSON
 from mev_wan.data import Take
 from mev_wan.data.annotations.labels import CAMERA
@@ -30,8 +30,7 @@ def sheet_rows(takes: Sequence[Take], flows: Mapping[str, Sequence[Moves | None]
     """`flows` has each event's moves, by take. A label that is missing gets a row too, to be filled in."""
     rows = []
     for take in takes:
-        rows += [SheetRow(take.id, label) for label in video_labels(take)]
-        for labels, moves in zip(event_labels(take), flows.get(take.id, ()), strict=False):
+        for labels, moves in zip(label_groups(take), [None, *flows.get(take.id, ())], strict=False):
             rows += [_checked(take.id, label, moves) for label in labels]
     return sorted((row for row in rows if row.label.is_replaceable), key=_urgency)
 

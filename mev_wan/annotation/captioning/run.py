@@ -8,15 +8,7 @@ from typing import Any, NamedTuple
 
 from mev_wan.annotation.answer_sheets import short_digest
 from mev_wan.annotation.captioning import camera
-from mev_wan.annotation.captioning.labels import (
-    Label,
-    all_labels,
-    answered,
-    event_labels,
-    video_labels,
-    with_labels,
-    with_reviews,
-)
+from mev_wan.annotation.captioning.labels import Label, all_labels, answered, label_groups, with_labels, with_reviews
 from mev_wan.annotation.captioning.questions import EVENT_PROMPT, VIDEO_PROMPT, EventLabels, VideoLabels
 from mev_wan.annotation.captioning.review import sheet_rows, write_sheet
 from mev_wan.annotation.marks import by_model, spans_of, with_metadata_merged
@@ -111,14 +103,14 @@ def _requests(takes: Iterable[Take], footage: Footage, stage: Stage) -> tuple[li
     requests, faults = [], list[Skipped]()
     for take in takes:
         with skipping(take.id, faults):
-            clips = event_clips(footage, take)
-            if any(label.is_replaceable for label in video_labels(take)):
+            clips, (whole, *each) = event_clips(footage, take), label_groups(take)
+            if any(label.is_replaceable for label in whole):
                 if footage.is_whole(take):
                     question = Question(VIDEO_PROMPT, VideoLabels, clips[0].media, VIDEO_FPS, *annotated_span(take))
                 else:
                     question = Question(VIDEO_PROMPT, VideoLabels, _joined(take, footage, stage), VIDEO_FPS)
-                requests.append(Request(take.id, f"{take.id}, as a whole", video_labels(take), question))
-            for event, labels, clip in zip(take.timeline.events, event_labels(take), clips, strict=True):
+                requests.append(Request(take.id, f"{take.id}, as a whole", whole, question))
+            for event, labels, clip in zip(take.timeline.events, each, clips, strict=True):
                 if any(label.is_replaceable for label in labels):
                     question = Question(EVENT_PROMPT, EventLabels, clip.media, EVENT_FPS, clip.start, clip.end)
                     requests.append(Request(take.id, f"{take.id}, the event at {event.start:g} s", labels, question))

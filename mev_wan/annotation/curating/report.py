@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from pydantic import BaseModel, Field
 
 from mev_wan.annotation.curating.measures import Measures
-from mev_wan.annotation.segmenting.prompts import RULE
+from mev_wan.annotation.segmenting.prompted import RULE
 from mev_wan.files.spreadsheet import write_table
 from mev_wan.vlm import Answer, Failure
 
@@ -103,9 +105,6 @@ def write_sheet(path: Path, decisions: list[Decision]) -> None:
 
 
 def draw_funnel(path: Path, funnel: list[Level]) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
     reasons = {reason: count for level in funnel for reason, count in level.reasons.items()}
     figure = Figure(figsize=(10, 1.4 + 0.4 * max(len(funnel), len(reasons))))
     figure.subplots_adjust(left=0.2, right=0.97, top=0.85, bottom=0.15, wspace=0.5)  # a layout engine is slow

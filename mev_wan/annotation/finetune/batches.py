@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from mev_wan.annotation.finetune.corpus import Example
-from mev_wan.annotation.segmenting.prompts import FPS
+from mev_wan.annotation.segmenting.prompted import FPS
 from mev_wan.data import Footage
 from mev_wan.errors import InputError
 from mev_wan.vlm.frames import Frames

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mev_wan.annotation.finetune.recipe import SegmenterRecipe
-from mev_wan.annotation.segmenting.prompts import StatusAnswer, segment_answer, segment_prompt
+from mev_wan.annotation.segmenting.prompted import StatusAnswer, segment_answer, segment_prompt
 from mev_wan.annotation.videos import annotated_span
 from mev_wan.data import Footage, Skipped, Splits, Take, read_annotations
 from mev_wan.data.annotations.takes import skipping

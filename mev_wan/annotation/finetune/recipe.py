@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from mev_wan.annotation.segmenting.prompts import SCHEMAS, Target
+from mev_wan.annotation.segmenting.prompted import SCHEMAS, Target
 from mev_wan.training.engine import recipes
 from mev_wan.training.engine.recipes import Folder, OptimizerSettings, RunRecipe, Section, listed, read_recipe_file
 

@@ -4,20 +4,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from mev_wan.annotation.marks import Span, spans_of
 from mev_wan.annotation.segmenting.boundaries import boundaries
-from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.data import Skipped, Take
+from mev_wan.data.names import group_by_video
 from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.events import MAX_EVENTS
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Videos = dict[str, list[Span]]
 MOST_DRAWN = 8
@@ -55,10 +52,8 @@ def score(reference: Videos, name: str, videos: Videos) -> dict[str, float]:
     return {metric: float(value) for metric, value in metrics.compute().items()}
 
 
-def draw(reference: Videos, segmenters: Mapping[str, Videos]) -> "Figure":
+def draw(reference: Videos, segmenters: Mapping[str, Videos]) -> Figure:
     """The first videos, with a row of events for each segmenter and the reference's boundaries across them."""
-    from matplotlib.figure import Figure
-
     rows, ids = [("reference", reference), *segmenters.items()], list(reference)[:MOST_DRAWN]
     figure = Figure(figsize=(9, len(ids) * (0.7 + 0.25 * len(rows))), layout="constrained")
     for axes, id in zip(figure.subplots(len(ids), squeeze=False)[:, 0], ids, strict=True):

@@ -1,6 +1,5 @@
 """The segmenter that needs no service: change points in DINOv2 features and motion."""
 
-from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from mev_wan.annotation.motion import Flow, Step
 from mev_wan.annotation.segmenting.boundaries import overlapping_chunks, stitch
-from mev_wan.annotation.segmenting.prompts import FPS
+from mev_wan.annotation.segmenting.prompted import FPS
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.read import frames_at
 from mev_wan.errors import InputError
@@ -53,7 +52,8 @@ class EmbeddedSegmenter:
 
     def _describe(self, media: Media) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Features [T,D] of the frames, and motion [T−1,4] between them."""
-        frames, flow = _squares(media), Flow()
+        cv2, flow, times = require("cv2", "annotate"), Flow(), ((index + 0.5) / FPS for index in count())
+        frames = (cv2.resize(frame, (SIDE, SIDE), interpolation=cv2.INTER_AREA) for frame in frames_at(media, times))
         features, motions = [], []
         while batch := list(islice(frames, self.encoder.batch_size)):
             features.append(self.encoder(np.stack(batch)))
@@ -72,12 +72,6 @@ def change_points(features: NDArray[np.float32], motions: NDArray[np.float32], p
     noise = float(np.median(np.square(np.diff(features, axis=0)).sum(axis=1)))
     search = require("ruptures", "annotate").KernelCPD("linear", min_size=MIN_STEPS).fit(signal)
     return [int(step) for step in search.predict(pen=penalty * max(LEAST_PENALTY, NOISE_PENALTY * noise))[:-1]]
-
-
-def _squares(media: Media) -> Iterator[NDArray[np.uint8]]:
-    cv2 = require("cv2", "annotate")
-    for frame in frames_at(media, ((index + 0.5) / FPS for index in count())):
-        yield cv2.resize(frame, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
 
 def _direction(step: Step) -> NDArray[np.float32]:

@@ -12,12 +12,12 @@ import numpy as np
 
 from mev_wan.annotation.marks import LABELLED_BY, MODEL, TIMES, Span, by_model, makers, spans_of
 from mev_wan.annotation.segmenting.boundaries import EPSILON, boundaries, match, match_times, temporal_iou
-from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.annotation.segmenting.projects import unopened
 from mev_wan.annotation.stage import Outputs, list_failures, read_input
 from mev_wan.data import UNCAPTIONED, EventRecord, Skipped, Take, write_annotations
 from mev_wan.data.annotations.formats.entries import stated_length
 from mev_wan.data.annotations.takes import skipping
+from mev_wan.data.names import group_by_video
 from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError
 from mev_wan.progress import track

@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
-from mev_wan.annotation.segmenting.prompted import PromptedSegmenter
-from mev_wan.annotation.segmenting.prompts import FPS
+from mev_wan.annotation.segmenting.prompted import FPS, PromptedSegmenter
 from mev_wan.annotation.segmenting.run import segment
 from mev_wan.annotation.stage import own_device
 from mev_wan.cli.messages import print_lines

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rich.filesize import decimal
 
 from mev_wan.data import Footage, Take
-from mev_wan.data.clips import read_clips
+from mev_wan.data.footage import read_clips
 from mev_wan.errors import InputError
 from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track

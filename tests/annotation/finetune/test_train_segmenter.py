@@ -13,7 +13,7 @@ from mev_wan.annotation.finetune.batches import AnswerBatches
 from mev_wan.annotation.finetune.corpus import read_corpus
 from mev_wan.annotation.finetune.module import SegmenterTuning
 from mev_wan.annotation.finetune.recipe import RECIPES, read_recipe
-from mev_wan.annotation.segmenting.prompts import FPS, SCHEMAS, segment_prompt
+from mev_wan.annotation.segmenting.prompted import FPS, SCHEMAS, segment_prompt
 from mev_wan.files.content import hash_file, hash_text
 from mev_wan.vlm import Question, open_model
 from mev_wan.vlm.frames import Frames

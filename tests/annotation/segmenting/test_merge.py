@@ -9,8 +9,8 @@ from mev_wan import Event, InputError, Timeline
 from mev_wan.annotation.marks import by_model, cut_take, makers, spans_of, with_event_labels
 from mev_wan.annotation.segmenting.boundaries import boundaries
 from mev_wan.annotation.segmenting.merge import find_consensus
-from mev_wan.annotation.segmenting.names import group_by_video
 from mev_wan.data import UNCAPTIONED, Take, read_annotations
+from mev_wan.data.names import group_by_video
 
 
 def take(spans, captions="abcdefgh", id="clip"):

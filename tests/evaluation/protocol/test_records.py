@@ -8,9 +8,8 @@ from mev_wan.data import read_annotations
 from mev_wan.data.names import name_keys
 from mev_wan.errors import InputError
 from mev_wan.evaluation import draw_records, match_videos, place_events, read_records
-from mev_wan.evaluation.protocol.draws import record_of
 from mev_wan.evaluation.protocol.prompts import read_durations
-from mev_wan.evaluation.protocol.records import Identity, Record
+from mev_wan.evaluation.protocol.records import Identity, Record, record_of
 from tests.evaluation.protocol_files import CAPTIONS, annotated, record, video_name, write_json
 from tests.fixtures import SHARED
 

@@ -2,7 +2,7 @@ import pytest
 
 from mev_wan import Event, InputError, Timeline
 from mev_wan.annotation.marks import cut_take
-from mev_wan.annotation.segmenting.prompts import segment_answer
+from mev_wan.annotation.segmenting.prompted import segment_answer
 from mev_wan.data import Take
 
 TAKE = Take("a", Timeline("", [Event("wakes", 0, 1.5), Event("yawns", 1.5, 4), Event("sits", 4, 6)]))
