@@ -14,11 +14,11 @@ from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
 from mev_wan.evaluation.results.read import check_judged_videos, read_results
 
 
-def add_subcommands(parser: ArgumentParser, **runs: Callable[[Namespace], int | None]) -> list[ArgumentParser]:
-    """A parser for each name, whose help is its function's docstring."""
+def add_subcommands(parser: ArgumentParser, *runs: Callable[[Namespace], int | None]) -> list[ArgumentParser]:
+    """A parser for each function, with its name, and its docstring for help."""
     commands, parsers = parser.add_subparsers(required=True, metavar="COMMAND"), []
-    for name, run in runs.items():
-        parsers.append(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
+    for run in runs:
+        parsers.append(commands.add_parser(run.__name__.strip("_"), help=run.__doc__, description=run.__doc__))
         parsers[-1].set_defaults(run=run, command=parsers[-1])
     return parsers
 
@@ -62,10 +62,8 @@ def methods_from(arguments: Namespace) -> list[Method]:
 
 def add_video_options(parser: ArgumentParser) -> None:
     parser.add_argument("videos", type=Path, metavar="VIDEOS", help="a video, or a folder searched at any depth")
-    parser.add_argument(
-        "--results", type=Path, metavar="DIR", help="judged results, for the events (default: sidecars)"
-    )
-    _add_record_options(parser, "prompt records, for the events")
+    parser.add_argument("--results", type=Path, metavar="DIR", help="judged results, for the events")
+    _add_record_options(parser, "prompt records, for the events (default: the .json beside each video)")
 
 
 def videos_from(arguments: Namespace) -> dict[Path, Asked]:

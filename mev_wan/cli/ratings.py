@@ -14,7 +14,7 @@ from mev_wan.files.stored import read_stored, write_stored
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    sheet, agree = add_subcommands(parser, sheet=_sheet, agree=_agree)
+    sheet, agree = add_subcommands(parser, _sheet, _agree)
     add_method_options(sheet)
     sheet.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, to send to each rater")
     sheet.add_argument("--key", type=Path, metavar="FILE", help="a new file, to keep (default: DIR.key.json)")
@@ -23,9 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     agree.add_argument("sheets", nargs="+", metavar="[NAME=]SHEET", help="a filled CSV file for each rater")
     agree.add_argument("--key", required=True, type=Path, metavar="FILE", help="the key that `sheet` wrote")
-    agree.add_argument(
-        "--results", nargs="+", default=[], metavar="NAME=RESULTS", help="another judge's, for the same videos"
-    )
+    agree.add_argument("--results", nargs="+", default=[], metavar="NAME=RESULTS", help="the same videos, judged again")
     agree.add_argument("--out", type=Path, metavar="FILE", help="a new JSON file for the figures")
     agree.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: 0)")
 

@@ -25,9 +25,7 @@ MAX_DRAWS = 1_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    draw, generate, export, collect = add_subcommands(
-        parser, draw=_draw, generate=_generate, export=_export, collect=_collect
-    )
+    draw, generate, export, collect = add_subcommands(parser, _draw, _generate, _export, _collect)
     add_annotation_arguments(draw)
     draw.add_argument("--split", required=True, type=Path, metavar="FILE", help="the manifest of `dataset split`")
     draw.add_argument("--out", required=True, type=Path, metavar="FILE", help="the records, as JSON")

@@ -11,7 +11,7 @@ from mev_wan.evaluation.quality.vbench import LAYOUT, command, lay_out, read_bac
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    layout, read = add_subcommands(parser, layout=_layout, read=_read)
+    layout, read = add_subcommands(parser, _layout, _read)
     add_video_options(layout)
     layout.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
     read.add_argument("folder", type=Path, metavar="DIR", help="the folder of `layout`, after VBench has run")

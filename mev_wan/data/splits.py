@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -20,7 +20,7 @@ from mev_wan.timeline import Event, Timeline
 
 Split = Literal["train", "validation", "test"]
 Content = Mapping[str, Collection[str]]  # by id: its hashes and other keys. Videos that share a key are copies.
-SPLITS: tuple[Split, ...] = get_args(Split)
+SPLITS: tuple[Split, ...] = get_args(Split)  # from the least held out to the most
 FRACTIONS = (0.78, 0.02, 0.20)
 CONFIRMED = "confirmed-copy:"  # starts a content key that two videos share because a person said so
 _LISTED = "listed-as:"  # starts a key that holds the hash of a withdrawn video's name, to match once it is deleted
@@ -104,7 +104,7 @@ class Splits(BaseModel):
         videos: dict[str, Split] = {}
         for ids, _ in _copies(content):
             if (placed := [id for id in ids if id in self.videos]) and withdrawn.keys().isdisjoint(ids):
-                videos |= dict.fromkeys(placed, _most_held_out(map(self.of, placed)))
+                videos |= dict.fromkeys(placed, max(map(self.of, placed), key=SPLITS.index))
         return videos
 
     def with_withdrawals_of(self, other: "Splits") -> "Splits":
@@ -131,16 +131,13 @@ class Splits(BaseModel):
                 content[name].add(_LISTED + hash_text(entry))
 
         to_leave, to_return, draws = set(leaving.values()), set(returning.values()), []
-        result = self.model_copy(
-            update={"videos": {}, "withdrawn": {}, "former": dict(self.former), "restored": dict(self.restored)}
-        )
+        result = Splits(seed=self.seed, fractions=self.fractions, videos={}, former=self.former, restored=self.restored)
         for ids, keys in _copies(content):
             leaves, returns = (names.intersection([*ids, *keys]) for names in (to_leave, to_return))
             if leaves and returns:
                 raise InputError(f"{min(returns)} is to be restored, but it or a copy is on the exclusion list too")
-            digests = (
-                {id: withdrawn.get(id) or hash_text(id) for id in ids} if leaves or withdrawn or self.former else {}
-            )
+            needs_digests = leaves or withdrawn or self.former  # hashing every id is slow, and seldom needed
+            digests = {id: withdrawn.get(id) or hash_text(id) for id in ids if needs_digests}
             settled = {id: self.former[digest] for id, digest in digests.items() if digest in self.former}
             settled |= {id: self.videos[id] for id in ids if id in self.videos}
             if leaves or (withdrawn.keys() & ids and not returns):
@@ -155,7 +152,7 @@ class Splits(BaseModel):
                 content[id] = {key for key in content[id] if not key.startswith(_LISTED)}
             members = [id for id in ids if id in added or id in self.videos]
             if settled:
-                strictest = _most_held_out(settled.values())
+                strictest = max(settled.values(), key=SPLITS.index)
                 result.videos |= {id: settled.get(id, strictest) for id in members}
             elif members:
                 draws.append((draw := _draw(self.seed, min(keys or members)), members))
@@ -262,10 +259,6 @@ def _facts(keys: Iterable[str]) -> set[str]:
     return {key for key in keys if not key.startswith((CONFIRMED, _LISTED))}
 
 
-def _most_held_out(splits: Iterable[Split]) -> Split:
-    return max(splits, key=SPLITS.index)
-
-
 def content_of(takes: Iterable[Take], hashes: Mapping[str, str]) -> dict[str, set[str]]:
     """Each take's content keys: its footage's hash, if it is given, and what its annotations state."""
     content: dict[str, set[str]] = {}
@@ -315,10 +308,8 @@ def _copies(content: Content) -> Iterator[tuple[list[str], set[str]]]:
     for id, own in content.items():
         for key in own:
             holders[key].append(id)
-    seen = set()
-    for first in content:
-        if first in seen:
-            continue
+    seen: set[str] = set()
+    for first in filterfalse(seen.__contains__, content):
         seen.add(first)
         ids, keys = [first], set()
         for id in ids:  # grows as copies are found

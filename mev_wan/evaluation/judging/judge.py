@@ -42,11 +42,10 @@ def judge_videos(
 
     Answers are saved as they arrive, so a rerun asks only about videos that failed, changed or are new.
     """
-    by_identity: dict[Identity, Job] = {}
-    for job in jobs:
-        if job.identity in by_identity:
-            raise InputError(f"{by_identity[job.identity].video} and {job.video} are for the same record and seed")
-        by_identity[job.identity] = job
+    by_identity: dict[Identity, int] = {}
+    for index, job in enumerate(jobs):
+        if (first := by_identity.setdefault(job.identity, index)) != index:
+            raise InputError(f"{jobs[first].video} and {job.video} are for the same record and seed")
     with locked(out, "evaluation"):
         if not overwrite:
             check_replaceable(out, by_identity, judge.name)

@@ -1,6 +1,5 @@
 """Prompt records in the official layout: the names of their videos, their files, and seeded draws from a test split."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from mev_wan.errors import InputError, located
 from mev_wan.evaluation.protocol.documents import document_text, read_document, validated
 from mev_wan.evaluation.protocol.scoring import MAX_EVENTS
 from mev_wan.files.atomic import write_text
+from mev_wan.files.content import hash_text
 
 SUFFIX = ".mev_eval.json"
 EVENT_RANGE = r"e\d{1,9}-e\d{1,9}"
@@ -137,9 +137,7 @@ def draw_records(
         raise InputError("there must be a draw and a prompt at least, and seeds lie between 0 and 2⁶⁴ − 1")
     usable = [take for take in takes if len(take.timeline.events) >= min_events]
     if len(usable) < count:
-        raise InputError(
-            f"a draw of {count:,} needs as many videos of {min_events} events or more, not {len(usable):,}"
-        )
+        raise InputError(f"a draw needs {count:,} videos of {min_events} events or more, not {len(usable):,}")
     records: dict[str, Record] = {}
     for seed in dict.fromkeys(seeds):
         for take in sorted(usable, key=lambda take: _random(seed, "video", take.id))[:count]:
@@ -181,4 +179,4 @@ def _event_ids(take: Take) -> list[int]:
 
 def _random(seed: int, purpose: str, uuid: str) -> int:
     """From a hash, since no library promises the same random numbers from one version to the next."""
-    return int.from_bytes(hashlib.sha256(f"{seed}:{purpose}:{uuid}".encode()).digest()[:8])
+    return int(hash_text(f"{seed}:{purpose}:{uuid}")[:16], 16)

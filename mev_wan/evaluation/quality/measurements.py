@@ -1,7 +1,7 @@
 """Measuring the quality of many videos and their events, and the files that hold it: `quality.json`, `vbench.json`."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -54,15 +54,12 @@ class Measurements(BaseModel):
 
     def save(self, file: Path) -> None:
         """With a `.csv` beside it, in which a row with no `event` is the whole video's."""
-        names = list(self.means())
-
-        def rows() -> Iterator[Sequence[object]]:
-            for video in self.videos:
-                yield video.video, None, None, None, None, *map(video.scores.get, names)
-                for number, event in enumerate(video.events, 1):
-                    yield video.video, number, event.caption, event.start, event.end, *map(event.scores.get, names)
-
-        write_table(file.with_suffix(".csv"), ("video", "event", "caption", "start", "end", *names), rows())
+        names, rows = list(self.means()), list[Sequence[object]]()
+        for video in self.videos:
+            rows.append((video.video, None, None, None, None, *map(video.scores.get, names)))
+            for number, event in enumerate(video.events, 1):
+                rows.append((video.video, number, event.caption, event.start, event.end, *map(event.scores.get, names)))
+        write_table(file.with_suffix(".csv"), ("video", "event", "caption", "start", "end", *names), rows)
         write_stored(file, self)
 
 
