@@ -36,11 +36,11 @@ FIXTURES = {
     "mev_wan/evaluation/protocol/videos.py": ["evaluation/results/unmatched.json"],
     "mev_wan/evaluation/quality/measurements.py": ["evaluation/quality.json"],
     "mev_wan/evaluation/ratings/agreement.py": ["ratings/agreement.json"],
-    "mev_wan/evaluation/ratings/questions.py": ["ratings/key.json"],
+    "mev_wan/evaluation/ratings/sheet.py": ["ratings/key.json"],
     "mev_wan/evaluation/protocol/records.py": ["evaluation/records.json"],
     "mev_wan/evaluation/results/schema.py": ["evaluation/results/raw/*.mev_eval.json"],
     "mev_wan/evaluation/statistics/comparison.py": ["evaluation/statistics.json"],
-    "mev_wan/evaluation/results/summary.py": ["evaluation/results/summary_metrics.json"],
+    "mev_wan/evaluation/results/write.py": ["evaluation/results/summary_metrics.json"],
     "mev_wan/models/adapters/settings.py": ["adapter/adapter.json"],
     "mev_wan/models/sampling.py": ["model/sampling.json"],
     "mev_wan/generation/record.py": ["videos/ball.json"],
@@ -50,7 +50,7 @@ FIXTURES = {
     "mev_wan/training/cache/survey.py": ["cache/footage.json"],
     "mev_wan/training/engine/run.py": ["run/run.json"],
     "mev_wan/training/engine/checkpoints.py": [f"{CHECKPOINT}/training.json"],
-    "mev_wan/vlm/local/folder.py": ["segmenter/frame_budget.json"],
+    "mev_wan/vlm/local/model.py": ["segmenter/frame_budget.json"],
     "mev_wan/vlm/store.py": ["evaluation/results/answers/*.json"],
 }
 
