@@ -80,27 +80,21 @@ def _check_size(size: int, max_bytes: int) -> None:
         raise InputError(f"the file is larger than the limit of {limit}")
 
 
-def parse_json(data: bytes | str, first_line: int = 1) -> Any:
-    with _json_errors(first_line):
-        return json.loads(data, object_pairs_hook=_mapping_of)
-
-
 def decode_text(data: bytes) -> str:
     """UTF-8 or UTF-16, told apart as the JSON parser does."""
-    with _json_errors():
-        return data.decode(json.detect_encoding(data))
-
-
-@contextmanager
-def _json_errors(first_line: int = 1) -> Iterator[None]:
-    """Whatever the JSON parser raises, as an InputError."""
     try:
-        yield
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def parse_json(data: bytes | str, first_line: int = 1) -> Any:
+    text = decode_text(data) if isinstance(data, bytes) else data
+    try:
+        return json.loads(text, object_pairs_hook=_mapping_of)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(f"line {line}, column {error.colno}: not valid JSON: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"byte {error.start}: not UTF-8 text; save the file as UTF-8") from None
     except RecursionError:
         raise InputError("the JSON is nested too deeply") from None
     except ValueError:
