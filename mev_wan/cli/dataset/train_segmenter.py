@@ -18,6 +18,8 @@ def run(arguments: Namespace) -> None:
     open_model(f"local:{recipe.model}").check()
     corpus = read_corpus(recipe)
 
+    from lightning.pytorch.utilities import rank_zero_only
+
     from mev_wan.annotation.finetune.train import train_segmenter
 
-    print(train_segmenter(recipe, corpus))
+    rank_zero_only(print)(train_segmenter(recipe, corpus))
