@@ -137,7 +137,7 @@ def draw_records(
         raise InputError("there must be a draw and a prompt at least, and seeds lie between 0 and 2⁶⁴ − 1")
     usable = [take for take in takes if len(take.timeline.events) >= min_events]
     if len(usable) < count:
-        raise InputError(f"a draw needs {count:,} videos of {min_events} events or more, not {len(usable):,}")
+        raise InputError(f"a draw of {count:,} needs as many videos of {min_events}+ events, not {len(usable):,}")
     records: dict[str, Record] = {}
     for seed in dict.fromkeys(seeds):
         for take in sorted(usable, key=lambda take: _random(seed, "video", take.id))[:count]:
