@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mev_wan.models.hosts import add_event_branch, load_event_adapter, run_timeline, save_event_adapter
     from mev_wan.models.wan.pipeline import MEVWanPipeline
     from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
-    from mev_wan.timeline import Event, Timeline, read_timeline
+    from mev_wan.timeline import Event, Keyframe, Timeline, read_timeline
 
 __getattr__, __all__ = lazy_names(
     __name__,
@@ -20,6 +20,6 @@ __getattr__, __all__ = lazy_names(
         "models.hosts": ["add_event_branch", "load_event_adapter", "run_timeline", "save_event_adapter"],
         "models.wan.pipeline": ["MEVWanPipeline"],
         "models.wan.transformer": ["MEVWanTransformer3DModel"],
-        "timeline": ["Event", "Timeline", "read_timeline"],
+        "timeline": ["Event", "Keyframe", "Timeline", "read_timeline"],
     },
 )

@@ -25,6 +25,7 @@ adapter:
   # branch_rank: 8 # of the event branch's update to the text attention; null for a whole layer, 0 for no branch
   # captions_in_text: true # the captions also join the text attention, as they do with no adapter
   # given_frames: true # learn to start from a picture, go on from a clip and redo a span
+  # keyframes: true # and to pass through pictures at any time
   window: null # latent frames that self-attention reads, from 5 to 21; null for all. See long-takes.
 
 data:

@@ -52,6 +52,14 @@ def write_stock_folder(folder, seed=0):
     return folder
 
 
+def write_nano_lora(path):
+    from safetensors.torch import save_file
+
+    layer = "transformer.blocks.0.attn1.to_v.lora_{}.weight"
+    save_file({layer.format("A"): torch.randn(2, 128) / 9, layer.format("B"): torch.randn(128, 2) / 9}, path)
+    return path
+
+
 def edit_json(path, drop=(), **changes):
     content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
     path.write_text(json.dumps(content | changes))

@@ -6,6 +6,7 @@ from argparse import REMAINDER, Action, ArgumentParser, BooleanOptionalAction, N
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from keyword import iskeyword
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from mev_wan.errors import InputError
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from mev_wan.options import Declared
 
 # Someone who repeats one of these expects both values to be used, so it is refused. For other flags the last wins.
-_ONLY_ONCE = {"seed", "redo", "caption", "image", "last_image", "video", "adapter", "transformer", "transformer_2"}
+_ONLY_ONCE = {"seed", "seeds", "redo", "caption", "image", "last_image", "video", "from_video"}
+_ONLY_ONCE |= {"adapter", "transformer", "transformer_2"}
 
 
 def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:
@@ -51,7 +53,8 @@ def add_options(parser: ArgumentParser, declared: "Declared") -> None:
         else:
             placeholder = (field.examples or [None])[0] or "|".join(choices) or None
             action = "append" if get_origin(field.annotation) is list else _Once if key in _ONLY_ONCE else "store"
-            parser.add_argument(flag, dest=key, action=action, metavar=placeholder, help=text)
+            flags = [flag, f"--{key.replace('_', '-')}"][: 1 + iskeyword(field.title or "")]  # as messages name it
+            parser.add_argument(*flags, dest=key, action=action, metavar=placeholder, help=text)
 
 
 def given_options(arguments: Namespace, declared: "Declared") -> dict[str, Any]:

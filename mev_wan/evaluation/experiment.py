@@ -40,7 +40,7 @@ class MethodPlan(NamedTuple):
 
 def method_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Options of `generate`, under one name each, so that `steps` overrides `num_inference_steps`."""
-    if taken := sorted(fields.keys() & {"seed", "resume", "overwrite", "dry_run"}):
+    if taken := sorted(fields.keys() & {"seed", "seeds", "from", "from_video", "resume", "overwrite", "dry_run"}):
         raise InputError(f"{taken[0]}: cannot be set here; it is set for the whole experiment")
     return check_options(fields, COMMAND)
 

@@ -3,16 +3,24 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from mev_wan.data.video.media import VIDEO_SUFFIXES
+from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
+from mev_wan.files.atomic import atomic_path
+from mev_wan.files.content import hash_value
+from mev_wan.files.layers import expanded
 from mev_wan.generation.options import Runtime, Setup, generation_options
 from mev_wan.generation.plan import Planner, VideoJob, check_targets, share
-from mev_wan.generation.record import VideoRecord, read_record, still_to_make, video_path
-from mev_wan.models.given import Given
+from mev_wan.generation.record import VideoRecord, read_record, still_to_make
+from mev_wan.generation.sources import Earlier
 from mev_wan.options import pick
 from mev_wan.progress import Progress
 from mev_wan.runtime import Ranks
@@ -38,65 +46,107 @@ def generate(
 
     - Weights: `model`, a name or a loaded `MEVWanPipeline`; `transformer`, `transformer_2`, `adapter`,
       `allow_other_base`, `lora`, `lora_2`, `dtype`.
-    - Sampling: `seed`, `height`, `width`, `num_frames`, `steps`, `guidance`, `guidance_2`, `negative_prompt`, `shift`,
-      `sampler`, `timesteps`.
+    - Sampling: `seed` or `seeds`, `height`, `width`, `num_frames`, `steps`, `guidance`, `guidance_2`,
+      `negative_prompt`, `shift`, `sampler`, `timesteps`.
     - Method: `flat`, `self_attention`, `preset`, `vae_tiling`.
-    - Starting from something: `image`, `last_image`, `video`, `redo`, `caption`.
+    - Starting from something: `from_video`, `image`, `last_image`, `video`, `redo`, `caption`.
     - Files: `overwrite`, `resume`, `switch_frames`, and `extra` for more keys in each record.
     - Running: `device`, `offload`, `compile`, `attention_backend`, `memory_check`, `batch`, `context_parallel`. With
       `distributed=True`, the ranks of torchrun or srun share the work, and each returns only its own videos.
     """
     options, out = generation_options(keywords), Path(out).expanduser()
-    jobs = plan_jobs([timelines] if isinstance(timelines, Source) else timelines, out, options)
-    videos = run_jobs(jobs, options, progress)
+    sources = [timelines] if isinstance(timelines, Source) else timelines
+    with ExitStack() as stack:
+        jobs = plan_jobs([_with_pictures_saved(source, out, stack) for source in sources], out, options)
+        videos = run_jobs(jobs, options, progress)
+        stack.pop_all()
+    if count := len(options.get("seeds", ())):
+        _draw_sheets([jobs[first : first + count] for first in range(0, len(jobs), count)], videos, options)
     return out if videos == [out] else videos
 
 
 def plan_jobs(sources: Sequence[Source], out: Path, options: Mapping[str, Any]) -> list[VideoJob]:
+    if options.keys() >= {"seed", "seeds"}:
+        raise InputError("give `seed` or `seeds`, not both")
     files = read_sources(sources, options.get("switch_frames"))
     single = is_one_file(out, sum(len(timelines) for _, timelines in files), ".mp4")
     planners: dict[Setup | None, Planner] = {}
     jobs = []
-    for source, (record, timelines) in zip(sources, files, strict=True):
-        recorded = record.setup if record else None
-        planner = planners[recorded] = planners.get(recorded) or Planner.of(options, recorded)
-        asked = _over_record(options, record, planner, Path(str(source))) if record else options
+    for own, timelines in files:
         for name, place, timeline in timelines:
-            target, defaults = out if single else out / f"{name}.mp4", record.defaults(planner) if record else None
-            jobs.append(planner.job(_recaptioned(timeline, options), target, place, asked, defaults))
-            changed = record and record.changed_source(jobs[-1])
-            option = changed.split()[0].lower() if changed else ""
-            naming = {option, f"{option}_2", "redo" if option == "video" else option}
-            naming |= set() if option in Given.model_fields else {"pipeline"}
-            if changed and naming.isdisjoint(options):
-                raise InputError(
-                    f"{place}: its {changed} has changed since this video was made; "
-                    f"name it with `{option}` to use it as it is now"
-                )
+            timeline, target = _edited(timeline, options), out if single else out / f"{name}.mp4"
+            record, _, shows, compare = earlier = Earlier.of(timeline, Path(place), own, options)
+            recorded = record.setup if record else None
+            planner = planners[recorded] = planners.get(recorded) or Planner.of(options, recorded)
+            asked = earlier.asked(timeline, options, record.asked(planner) if record else {})
+            if own is None:  # another record's own keys say nothing of this video
+                asked["extra"] = options.get("extra", {})
+            asked["new_seed"] = "seeds" in options or (record is not None and asked["seed"] != record.seed)
+            before = shows.shown if shows and (compare or "redo" in asked) else None
+            job = planner.job(
+                timeline, target, place, asked, record.defaults(planner) if record else None, before, compare
+            )
+            if record is not None:
+                _check_unchanged(record, job, options, edits=earlier.video is not None)
+            tries = [(seed, target.with_stem(f"{target.stem}-seed{seed}")) for seed in options.get("seeds", ())]
+            jobs += [job._replace(seed=seed, target=path) for seed, path in tries] or [job]
     return jobs
 
 
-def _over_record(options: Mapping[str, Any], record: VideoRecord, planner: Planner, path: Path) -> dict[str, Any]:
-    """Pictures replace a recorded video, and the reverse."""
-    asked = record.asked(planner)
-    for group, other in ({"image", "last_image"}, ("video", "redo")), ({"video", "redo"}, ("image", "last_image")):
-        if options.keys() & group:
-            asked = {key: value for key, value in asked.items() if key not in other}
-    if "redo" in options and "video" not in options:
-        asked["video"] = video_path(path)
-        if "caption" not in options:  # the same noise would give the same frames again
-            asked["seed"] = (record.seed + 1) % 2**64
-    return asked | dict(options)
+def _check_unchanged(record: VideoRecord, job: VideoJob, options: Mapping[str, Any], edits: bool) -> None:
+    """Refuse to use, on a record's word alone, a file that has changed. An edit compares pictures and LoRAs itself."""
+    for changed in record.changed_sources(job):
+        option = changed.split()[0].lower()
+        is_weights = option in (*Setup.model_fields, "lora")
+        if options.keys() & {option, f"{option}_2", "pipeline" if is_weights else option} or (edits and not is_weights):
+            continue
+        if Path(changed).is_absolute():
+            raise InputError(f"{job.place}: {changed} has changed since this video was made; edit it with `from_video`")
+        raise InputError(
+            f"{job.place}: its {changed} has changed since this video was made; "
+            f"name it with `{option}` to use it as it is now"
+        )
 
 
-def _recaptioned(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
-    if (caption := options.get("caption")) is None:
-        return timeline
-    if not isinstance(redo := options.get("redo"), int) or not 1 <= redo <= len(timeline.events):
-        raise InputError(f"`caption` needs `redo` with an event's number, from 1 to {len(timeline.events)}")
+def _edited(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
+    """With any new `caption`, and with its files named in full, as its record must name them."""
+    events, caption, redo = list(timeline.listed), options.get("caption"), options.get("redo")
+    if caption is not None:
+        if not isinstance(redo, int) or not 1 <= redo <= len(events):
+            raise InputError(f"`caption` needs `redo` with an event's number, from 1 to {len(events)}")
+        events[redo - 1] = replace(events[redo - 1], caption=caption)
+    events = [replace(event, lora=str(expanded(event.lora).absolute())) if event.lora else event for event in events]
     return Timeline(
-        timeline.prompt, [replace(e, caption=caption) if n == redo else e for n, e in enumerate(timeline.events, 1)]
+        timeline.prompt, events, [replace(k, image=expanded(k.image).absolute()) for k in timeline.keyframes]
     )
+
+
+def _with_pictures_saved(source: Source, out: Path, undo: ExitStack) -> Source:
+    """A record names files, so pictures that are in memory are saved beside the video. `undo` deletes new ones."""
+    if not isinstance(source, Timeline):
+        return source
+    keyframes = list(source.keyframes)
+    for index, keyframe in enumerate(keyframes):
+        if not isinstance(keyframe.image, str):
+            pixels = read_picture(keyframe.image)
+            name = f"keyframe-{hash_value([pixels.shape, sha256(pixels.tobytes()).hexdigest()])[:12]}.png"
+            if not (path := (out.parent if is_one_file(out, 1, ".mp4") else out) / name).exists():
+                with atomic_path(path) as draft:
+                    Image.fromarray(pixels).save(draft)
+                undo.callback(path.unlink, missing_ok=True)
+            keyframes[index] = replace(keyframe, image=path)
+    return Timeline(source.prompt, source.listed, keyframes)
+
+
+def _draw_sheets(tries: list[list[VideoJob]], written: list[Path], options: Mapping[str, Any]) -> None:
+    from mev_wan.generation.contact_sheet import draw_contact_sheet
+
+    for jobs in tries:
+        if {job.target for job in jobs} <= {*written}:  # with several ranks, none may have them all
+            stem = f"{jobs[0].target.stem.rpartition('-seed')[0]}-seeds-{jobs[0].seed}-{jobs[-1].seed}"
+            if not (path := jobs[0].target.with_name(f"{stem}.png")).exists() or options.get("overwrite"):
+                draw_contact_sheet(path, jobs)
+            logger.info("The seeds are side by side in %s", path)
 
 
 def read_sources(
@@ -128,7 +178,7 @@ def is_one_file(out: Path, count: int, suffix: str, other_suffixes: Sequence[str
 def run_jobs(jobs: Sequence[VideoJob], options: Mapping[str, Any], progress: Listener | None = None) -> list[Path]:
     """Make what is not yet made, and return the videos that were this process's to write."""
     check_targets((job.target, job.place) for job in jobs)
-    for remark in dict.fromkeys(remark for job in jobs for remark in job.request.settings.remarks):
+    for remark in dict.fromkeys(remark for job in jobs for remark in (*job.request.settings.remarks, *job.remarks)):
         logger.warning(remark)
     runtime = Runtime(**pick(Runtime, options))
     ranks = Ranks.from_environment() if options.get("distributed") or runtime.context_parallel else Ranks()

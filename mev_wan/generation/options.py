@@ -1,6 +1,8 @@
 """The options of `generate`, beyond those of sampling. Each is declared once, in the group that uses it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,11 +17,28 @@ from mev_wan.models.sampling import Sampling
 from mev_wan.models.settings import Method
 from mev_wan.options import check_options, option, options_of, pick
 
+MAX_SEEDS = 256
+
 
 def _name(value: Any) -> str:
     if not isinstance(value, str | Path):
         raise ValueError("must be a name or a path")
     return str(value)
+
+
+def _seeds(value: Any) -> Any:
+    """Text such as "1-8" or "3,5-7"."""
+    if isinstance(value, str):
+        if not re.fullmatch(
+            r"[0-9]{1,20}([-–][0-9]{1,20})?(,[0-9]{1,20}([-–][0-9]{1,20})?)*", text := value.replace(" ", "")
+        ):
+            raise ValueError("must be numbers or ranges, such as 1-8 or 3,5")
+        spans = (re.split("[-–]", part) for part in text.split(","))
+        value = chain.from_iterable(range(int(span[0]), int(span[-1]) + 1) for span in spans)
+    seeds = list(islice(value, MAX_SEEDS + 1)) if isinstance(value, Iterable) else []
+    if not 0 < len(seeds) <= MAX_SEEDS or not all(type(seed) is int and 0 <= seed < 2**64 for seed in seeds):
+        raise ValueError(f"must hold 1 to {MAX_SEEDS} seeds, such as 1-8")
+    return tuple(dict.fromkeys(seeds))
 
 
 Name = Annotated[str, BeforeValidator(_name)]
@@ -74,6 +93,12 @@ class OneVideo(BaseModel):
     """Options that make no sense for a set of prompts."""
 
     seed: int = option(0, "of the noise", ge=0, lt=2**64)
+    seeds: Annotated[tuple[int, ...], BeforeValidator(_seeds)] = option(
+        (), "several tries in one load, with a contact sheet", "1-8"
+    )
+    from_video: Name | None = option(
+        None, "edit this video: take its settings, and make again only what differs", "VIDEO", "from"
+    )
     caption: str | None = option(None, "a new caption for the event that `redo` numbers", "TEXT")
     switch_frames: str | None = option(None, "a LongLive file's switch_frame_indices", "40,80")
 

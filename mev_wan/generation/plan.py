@@ -1,5 +1,6 @@
 """Which videos to make, with which model. All of it is checked from small files, with no torch and no weights."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,14 +8,19 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from mev_wan.data.video.media import find_media
+from mev_wan.data.video.read import describe_video
+from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import Sources
+from mev_wan.files.layers import expanded
+from mev_wan.generation.edits import Outline, kept_frames
 from mev_wan.generation.options import Setup, Styles, setup_from
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.models.given import Given
-from mev_wan.models.request import Request, plan_request
+from mev_wan.models.pieces import gaps
+from mev_wan.models.request import Request, event_loras, plan_request
 from mev_wan.models.sampling import Sampling
-from mev_wan.models.settings import Method, ModelInfo
+from mev_wan.models.settings import Method, ModelInfo, settle
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.options import pick
 from mev_wan.timeline import Timeline
@@ -32,7 +38,9 @@ class VideoJob(NamedTuple):
     target: Path  # the mp4
     place: str  # where the timeline came from, for messages
     extra: Mapping[str, Any]  # more top-level keys for the record
-    made_from: Sources  # the hashes of the model, the adapter, the LoRAs and the given files
+    made_from: Sources  # the hashes of the model, the adapter, the LoRAs and the files that it starts from
+    outline: Outline
+    remarks: tuple[str, ...]  # what is made again, and what its source loses
     replace: bool = False  # whether a video at `target` may be replaced
 
 
@@ -88,27 +96,91 @@ class Planner(NamedTuple):
         return cls(setup, model, sources, tokenizer)
 
     def job(
-        self, timeline: Timeline, target: Path, place: str, asked: Mapping[str, Any], defaults: Sampling | None = None
+        self,
+        timeline: Timeline,
+        target: Path,
+        place: str,
+        asked: Mapping[str, Any],
+        defaults: Sampling | None = None,
+        before: Outline | None = None,
+        any_change: bool = False,
     ) -> VideoJob:
-        """`asked` holds options of `generate`. `defaults`, such as a record's settings, replace the model's."""
-        files = {
-            name: str(Path(file).expanduser().absolute()) for name, file in Given(**pick(Given, asked)).files.items()
-        }
-        if arrays := pick(Given, asked).keys() - {*files, "redo"}:
+        """`asked` holds options of `generate`. `defaults`, such as a record's settings, replace the model's.
+
+        `before` is what the video to start from shows. Frames that no longer fit the timeline are made again, and with
+        `any_change`, all of them are if the prompt, the size or a LoRA on the whole video has changed.
+        """
+        files = {name: str(expanded(file).absolute()) for name, file in Given(**pick(Given, asked)).files.items()}
+        if arrays := pick(Given, asked).keys() - {*files, "redo", "kept"}:
             raise InputError(f"`{min(arrays)}` must be a file here, since the video's record names it")
         if target.exists() and any(Path(file).exists() and target.samefile(file) for file in files.values()):
             raise InputError(
                 f"{target}: the new video is made from it, and its record would need it; choose another `out`"
             )
+        asked = {**asked, **files, **pick(Method, dict(self.setup))}
         with located(place):
             check_vocabulary(self.tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
-            request = plan_request(
-                self.model, [timeline], {**asked, **files, **pick(Method, dict(self.setup))}, defaults
-            )
+            sampling = settle(self.model, [timeline], asked, defaults).sampling
+            sources = self.sources | _hashes(timeline, files, sampling)
+            outline = Outline.of(timeline, sampling, self.setup.loras, sources)
+            if before is not None and (
+                any_change or (before.events, before.pictures) != (outline.events, outline.pictures)
+            ):
+                new_try = before == outline and "redo" not in asked and asked.get("new_seed")
+                whole = any_change and ((before.prompt, before.look) != (outline.prompt, outline.look) or new_try)
+                asked["kept"] = () if whole else tuple(kept_frames(before, outline))
+            request = plan_request(self.model, [timeline], asked, defaults)
         with located("the negative prompt"):
-            check_vocabulary(self.tokenizer, [request.settings.sampling.negative_prompt])
-        sources = self.sources | {name: find_media(file).sha256() for name, file in files.items()}
-        return VideoJob(self.setup, request, asked.get("seed", 0), target, place, asked.get("extra", {}), sources)
+            check_vocabulary(self.tokenizer, [sampling.negative_prompt])
+        remarks = _about_source(request, target, before is not None or "kept" in asked) if "video" in asked else []
+        return VideoJob(
+            self.setup,
+            request,
+            asked.get("seed", 0),
+            target,
+            place,
+            asked.get("extra", {}),
+            sources,
+            outline,
+            tuple(remarks),
+        )
+
+
+def _hashes(timeline: Timeline, files: Mapping[str, str], sampling: Sampling) -> Sources:
+    """Of the files that a video starts from, by their options, and of those that its timeline names, by their paths."""
+    pictures = {name: file for name, file in files.items() if name != "video"}
+    pictures |= {keyframe.image: keyframe.image for keyframe in timeline.keyframes}
+    for file in pictures.values():
+        read_picture(file, sampling.size)  # nothing else may be opened on a timeline's word
+    loras = {lora.path: lora.content for lora in event_loras([timeline]).values()}
+    return loras | {name: find_media(file).sha256() for name, file in (pictures | dict(files)).items()}
+
+
+def _about_source(request: Request, target: Path, compared: bool) -> list[str]:
+    sampling, video = request.settings.sampling, request.given.video
+    source, spans = describe_video(find_media(video)), []
+    timeline = request.timelines[0].scaled_to(sampling.num_frames / sampling.fps)
+    for gap in gaps(request.kept, sampling.num_frames):
+        start, end = gap.start / sampling.fps, gap.stop / sampling.fps
+        inside = [
+            e.caption
+            for e in timeline.events
+            if min(e.end, end) - max(e.start, start) > min(e.duration, end - start) / 3
+        ]
+        spans.append(
+            f"{start:.2f}–{end:.2f} s ({textwrap.shorten('; '.join(inside), 100, placeholder='…') or 'no event'})"
+        )
+    if not request.kept:
+        return [f"{target}: making all of it anew, as no frame of {Path(video).name} can be kept"]
+    remarks = [f"{target}: making {', '.join(spans) or 'nothing'} anew, and copying the rest from {Path(video).name}"]
+    if not compared and (unused := [n for n in request.pictures if any(a <= n < b for a, b, _ in request.kept)]):
+        remarks.append(f"the picture at {unused[0] / sampling.fps:.2f} s is not used, as that frame is copied")
+    if (source.height, source.width) != sampling.size or source.fps > 1.01 * sampling.fps:
+        remarks.append(
+            f"{video} is {source.height}×{source.width} at {source.fps:.4g} frames a second, and becomes "
+            f"{sampling.height}×{sampling.width} at {sampling.fps:g}; `height` and `width` choose another size"
+        )
+    return remarks
 
 
 def check_targets(targets: Iterable[tuple[Path, str]]) -> None:
@@ -134,5 +206,5 @@ def share(jobs: Sequence[VideoJob], rank: int, count: int) -> list[VideoJob]:
 def _cost(job: VideoJob) -> float:
     settings = job.request.denoised
     seen = settings.num_frames if job.setup.self_attention == "dense" else min(settings.num_frames, WINDOW_FRAMES)
-    passes = settings.num_inference_steps * (2 if settings.guidance_scale > 1 else 1)
+    passes = job.request.steps * (2 if settings.guidance_scale > 1 else 1)
     return passes * settings.pixels * (1 + seen * settings.height * settings.width / BREAK_EVEN_PIXELS)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import groupby
 from operator import not_
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,6 +14,9 @@ from zlib import crc32
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from mev_wan.data.names import search_keys
+from mev_wan.data.video.media import find_media
+from mev_wan.data.video.sound import SoundSpan
 from mev_wan.data.video.write import encode_video
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import atomic_path
@@ -20,14 +24,18 @@ from mev_wan.files.content import Sources, first_change, hash_file
 from mev_wan.files.documents import parse_json, read_bytes
 from mev_wan.files.locks import locked_name
 from mev_wan.files.stored import read_stored, write_stored
+from mev_wan.generation.edits import Outline
 from mev_wan.generation.options import Setup
 from mev_wan.generation.plan import Planner, VideoJob
 from mev_wan.models.few_steps import recognise
 from mev_wan.models.folder import EXPERTS
 from mev_wan.models.given import Given
+from mev_wan.models.pieces import Kept
+from mev_wan.models.request import Request
 from mev_wan.models.sampling import Sampling
 from mev_wan.options import pick
-from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY
+from mev_wan.timeline import Timeline
+from mev_wan.timeline.files import MAX_LINES_BYTES, SIDECAR_KEY, parse_timeline
 from mev_wan.timeline.subtitles import is_as_written, webvtt
 
 SEEN_IN_TRAINING = "seen_in_training"
@@ -46,7 +54,7 @@ class CutShort(BaseModel):
 class VideoRecord(Setup):
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     mev_wan_version: str
     timeline: dict[str, Any]  # as it was given; the video shows it scaled to fill the frames
     settings: Sampling
@@ -54,6 +62,7 @@ class VideoRecord(Setup):
     negative_prompt: str = ""
     given: Annotated[dict[str, Any], AfterValidator(lambda given: Given(**given).supplied)] = Field({}, exclude_if=not_)
     made_from: Sources | None = None  # None in a record that does not know
+    outline: Outline | None = None  # what the video shows, even once `timeline` has been edited; None in version 1
     method: dict[str, Any]
     cut_short: list[CutShort]
     checksum: str = ""  # a record that has been edited or renamed is the user's, and is never replaced
@@ -66,7 +75,13 @@ class VideoRecord(Setup):
         request = {"timeline": timeline.to_dict(), "seed": job.seed, "negative_prompt": settings.negative_prompt}
         request |= {"settings": settings.replace(negative_prompt=""), "given": job.request.given.supplied}
         cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
-        made = {SIDECAR_KEY: version("mev-wan"), "made_from": job.made_from, "method": method, "cut_short": cut}
+        made = {
+            SIDECAR_KEY: version("mev-wan"),
+            "made_from": job.made_from,
+            "outline": job.outline,
+            "method": method,
+            "cut_short": cut,
+        }
         record = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
         return record.model_copy(update={"checksum": _checksum(job.target, json.loads(record.model_dump_json()))})
 
@@ -74,14 +89,27 @@ class VideoRecord(Setup):
     def setup(self) -> Setup:
         tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder may have had to
         adapter = "nano" if self.adapter == FIRST_NANO_ADAPTER else self.adapter
-        return Setup.model_validate(pick(Setup, dict(self)) | {"vae_tiling": tiled, "adapter": adapter})
+        changes = {"vae_tiling": tiled, "adapter": adapter}
+        if (self.format_version, self.self_attention, self.method.get("self_attention")) == (1, "auto", "windowed"):
+            changes["self_attention"] = "windowed"  # long videos were not yet made in pieces
+        return Setup.model_validate(pick(Setup, dict(self)) | changes)
+
+    @property
+    def shown(self) -> Outline:
+        return self.outline or Outline.of(
+            parse_timeline(self.timeline), self.settings, self.loras, self.made_from or {}
+        )
+
+    def is_edited(self, timeline: Timeline) -> bool:
+        """Whether this timeline is not the one that the video was made from."""
+        return Outline.of(timeline, self.settings, self.loras, self.made_from or {}) != self.shown
 
     def asked(self, planner: Planner) -> dict[str, Any]:
         """The options that ask for this video again."""
         extra, adapter = dict(self.model_extra or {}), planner.model.adapter
         if planner.setup.adapter != self.adapter:  # MEV-Eval's mark is true of one adapter only
             extra.pop(SEEN_IN_TRAINING, None)
-            if adapter and adapter.was_trained_on(str(extra.get("uuid"))):
+            if adapter and adapter.was_trained_on(*search_keys(str(extra.get("uuid")))):
                 extra[SEEN_IN_TRAINING] = True
         return self.given | {"seed": self.seed, "num_frames": self.settings.num_frames, "extra": extra}
 
@@ -92,17 +120,19 @@ class VideoRecord(Setup):
             return settings
         return settings.model_copy(update={key: getattr(planner.model.defaults, key) for key in _STEP_SETTINGS})
 
-    def changed_source(self, job: VideoJob) -> str | None:
-        """Which of the files that `job` takes from the recorded place has changed, if any has."""
+    def changed_sources(self, job: VideoJob) -> list[str]:
+        """Those of the files that `job` takes from the recorded place which have changed."""
         if self.made_from is None:  # such a record is older than today's adapter for nano
-            return "adapter" if self.setup.adapter == job.setup.adapter == "nano" else None
+            return ["adapter"] if self.setup.adapter == job.setup.adapter == "nano" else []
         names = ("model", "adapter", *EXPERTS)
         places = {name: getattr(self.setup, name) == getattr(job.setup, name) for name in names}
         places |= {name: file == self.given.get(name) for name, file in job.request.given.files.items()}
+        places |= {name: name in job.made_from for name in self.made_from if Path(name).is_absolute()}
         paths = zip(self.loras, job.setup.loras, strict=False)
         places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
-        recorded = {name: value for name, value in self.made_from.items() if places.get(name)}
-        return first_change(recorded, {name: job.made_from.get(name) for name in recorded})
+        return [
+            name for name, content in self.made_from.items() if places.get(name) and job.made_from.get(name) != content
+        ]
 
     def differs_from(self, job: VideoJob) -> str | None:
         """Why this video is not the one that `job` asks for, if it is not."""
@@ -115,7 +145,9 @@ class VideoRecord(Setup):
     def _choices(self) -> dict[str, Any]:
         """Files count by their content, and not by their names."""
         ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
-        scales = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
+        ignored |= {"format_version", "outline"}
+        scales: dict[str, Any] = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
+        scales["timeline"] = parse_timeline(self.timeline)  # in which the order of the events does not count
         return dict(self.settings) | self.model_dump(mode="json", exclude=ignored) | scales | (self.made_from or {})
 
 
@@ -128,6 +160,12 @@ def _schedules(setup: Setup) -> set[str]:
 def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | None:
     """None if the file is anything else."""
     return read_stored(path, VideoRecord) if SIDECAR_KEY in _document(path, max_bytes) else None
+
+
+def record_of(video: Path) -> VideoRecord | None:
+    """The record beside a video. NAME.mp4.json comes first, as it is only used where NAME.json is the user's."""
+    found = (read_record(path) for path in (video.with_name(f"{video.name}.json"), video.with_suffix(".json")))
+    return next(filter(None, found), None) if video.suffix.lower() == ".mp4" else None
 
 
 def record_path(video: Path) -> Path:
@@ -192,7 +230,7 @@ def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], method: Callable[
     events = timeline.scaled_to(settings.num_frames / settings.fps).events
     with atomic_path(job.target, durable=True) as draft:
         with located(job.target):
-            encode_video(draft, pieces, settings.fps, subtitles=events)
+            encode_video(draft, pieces, settings.fps, subtitles=events, sound=_sound(job.request))
         if job.target.exists() and not job.replace:  # no lock stops another program
             kept = draft.replace(job.target.with_stem(f"{job.target.stem}-{hash_file(draft)[:8]}"))
             raise InputError(f"{job.target}: something else has written it meanwhile, so the new video is {kept.name}")
@@ -201,6 +239,19 @@ def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], method: Callable[
             write_stored(record_draft, VideoRecord.of(job, method(), cut))  # decoding may change the method
             subtitles_draft.write_text(webvtt(events), encoding="utf-8")
             job.target.unlink(missing_ok=True)
+
+
+def _sound(request: Request) -> list[SoundSpan]:
+    """The source's sound moves with its frames, and goes on under new frames that take the place of as many old."""
+    if request.given.video is None:
+        return []
+    sampling, media, spans = request.settings.sampling, find_media(request.given.video), []
+    runs = [(shift, list(group)) for shift, group in groupby(request.given.kept or [Kept(0, 1)], lambda run: run.shift)]
+    for number, (shift, group) in enumerate(runs, 1):
+        start = group[0].start if number > 1 else max(0, shift)
+        stop = group[-1].stop if number < len(runs) else sampling.num_frames
+        spans.append(SoundSpan(media, *(frame / sampling.fps for frame in (start - shift, stop - shift, start))))
+    return spans
 
 
 def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:

@@ -32,7 +32,7 @@ def make_videos(
     groups: dict[Setup, list[VideoJob]] = {}
     for job in jobs:
         groups.setdefault(job.setup, []).append(job)
-    done, total = 0, sum(job.request.settings.sampling.num_inference_steps for job in jobs)
+    done, total = 0, sum(job.request.steps for job in jobs)
 
     def step_done() -> None:
         nonlocal done
@@ -62,7 +62,9 @@ def _make_batch(
             stack.enter_context(claimed(job))
         requests, seeds = [job.request for job in batch], [job.seed for job in batch]
         videos = _videos(pipe, requests, seeds, labels=[job.place for job in batch], step_done=step_done)
-        for job, pieces, cut in zip(own, videos.each(), videos.cut_short, strict=False):
+        if not own and batch[0].request.pieces:
+            videos.latents()  # the other ranks need this one's share of each pass
+        for job, pieces, cut in zip(own, videos.each() if own else (), videos.cut_short, strict=False):
             write_outputs(job, pieces, lambda: videos.method, cut)
     return own
 
@@ -94,7 +96,8 @@ def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int
     """The indices of the requests that can be denoised together."""
     alike: dict[object, list[int]] = {}
     for index, request in enumerate(requests):
-        alike.setdefault(index if request.given.supplied else request.settings, []).append(index)
+        its_own = request.given.supplied or request.pictures or request.loras  # tries of one video share a request
+        alike.setdefault(id(request) if its_own else request.settings, []).append(index)
     found = []
     for indices in alike.values():
         size = min(most, max(1, BATCH_PIXELS // requests[indices[0]].settings.sampling.pixels))

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mev_wan.data.video.stills import read_picture
-from mev_wan.errors import InputError
-from mev_wan.models.given import Given, Splice
+from mev_wan.errors import InputError, located
+from mev_wan.models.adapters.settings import StyleLora
+from mev_wan.models.given import Given
+from mev_wan.models.pieces import Kept, Piece, plan_pieces
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.settings import ModelInfo, Settings, settle
 from mev_wan.options import pick
@@ -16,7 +18,10 @@ class Request(NamedTuple):
     prompts: tuple[Any, ...]  # timelines or plain prompts; none if the caller has encoded them
     settings: Settings
     given: Given
-    splice: Splice | None  # with a video to start from
+    pictures: dict[int, Any]  # by frame
+    loras: dict[str, StyleLora]  # the events', by the text that names each
+    kept: list[Kept]  # the frames that are copied from `given.video`
+    pieces: list[Piece]  # in which all other frames are made
 
     @property
     def timelines(self) -> list[Timeline]:
@@ -24,27 +29,47 @@ class Request(NamedTuple):
 
     @property
     def denoised(self) -> Sampling:
-        """The settings, with the length that is denoised at once."""
-        sampling = self.settings.sampling
-        return sampling if self.splice is None else sampling.replace(num_frames=len(self.splice.excerpt))
+        """The settings, with the greatest length that is denoised at once."""
+        return self.settings.sampling.replace(num_frames=max((len(piece.excerpt) for piece in self.pieces), default=1))
+
+    @property
+    def steps(self) -> int:
+        return self.settings.sampling.num_inference_steps * len(self.pieces)
 
 
 def plan_request(
     model: ModelInfo, prompts: Sequence[Timeline | str], asked: Mapping[str, Any], defaults: Sampling | None = None
 ) -> Request:
-    """`asked` and `defaults` are as for `settle`, and `asked` may hold the fields of `Given` too."""
+    """`asked` and `defaults` are as for `settle`, and `asked` may hold the fields of `Given` and `in_one_piece` too.
+
+    The first timeline's keyframes, and the events that `redo` numbers in it, serve the whole batch.
+    """
     timelines, given = [prompt for prompt in prompts if isinstance(prompt, Timeline)], Given(**pick(Given, asked))
     if 0 < len(timelines) < len(prompts):
         raise InputError("a batch holds timelines or plain prompts, not both")
-    if isinstance(given.redo, int) and len(timelines) > 1:
-        raise InputError("with several timelines, give `redo` in seconds")
-    settings, splice = settle(model, timelines, asked, defaults), None
-    given.check(model)
-    for picture in given.pictures:
+    settings, first = settle(model, timelines, asked, defaults), next(iter(timelines), None)
+    frames, stride = settings.sampling.num_frames, model.grid.frame_stride
+    pictures = given.pictures(first, frames)
+    given.check(model, list(pictures), frames)
+    for picture in pictures.values():
         read_picture(picture, settings.sampling.size)
-    if given.video is not None:
-        first = next(iter(timelines), None)
-        splice = Splice.plan(given, first, settings.sampling, model.grid.frame_stride, model.trained_frames)
-    request = Request(tuple(prompts), settings, given, splice)
+    kept = given.kept_frames(first, settings.sampling, stride)
+    split = settings.in_pieces and (bool(timelines) or given.video is not None) and not asked.get("in_one_piece")
+    pieces = plan_pieces(kept, frames, stride, model.trained_frames, split, pictures)
+    request = Request(tuple(prompts), settings, given, pictures, event_loras(timelines), kept, pieces)
     model.grid.check(request.denoised)
     return request
+
+
+def event_loras(timelines: Sequence[Timeline]) -> dict[str, StyleLora]:
+    loras = {}
+    for timeline in timelines:
+        for number, event in enumerate(timeline.listed, 1):
+            if event.lora is not None and event.lora not in loras:
+                with located(f"event {number}"):
+                    lora = loras[event.lora] = StyleLora.parse(event.lora).found()
+                    if lora.distilled and lora.distilled.published:
+                        raise InputError(
+                            f"{lora.path} is distilled, and all frames take the same steps: give it as `lora`"
+                        )
+    return loras

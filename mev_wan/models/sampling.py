@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from operator import not_
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -113,12 +114,13 @@ class Sampling(BaseModel):
 
 
 class SamplingFile(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     sampling: Sampling
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
     base_frames: PositiveInt | None = None  # what the base was trained on, if a merged adapter set `sampling`
     window: WindowSize | None = None  # that a merged adapter was trained with
-    given_frames: bool = False  # whether that adapter has learned them
+    given_frames: bool = False  # whether that adapter has learned conditioning frames
+    keyframes: bool = Field(default=False, exclude_if=not_)  # and keyframes
 
 
 def is_image_model(transformer: Mapping[str, Any]) -> bool:
@@ -212,7 +214,7 @@ def timing_remarks(timeline: Timeline, settings: Sampling, stride: int) -> list[
             remarks.append(f"no event plays from {covered:g} s to {event.start:g} s, which may show anything{advice}")
         covered = max(covered, event.end)
     frame = timeline.duration * stride / settings.num_frames  # a latent frame, in the timeline's seconds
-    if brief := [str(n) for n, event in enumerate(timeline.events, 1) if event.duration < min(frame, covered) * 0.99]:
+    if brief := [str(n) for n, event in enumerate(timeline.listed, 1) if event.duration < min(frame, covered) * 0.99]:
         listed = ", ".join(brief[:8]) + (f" and {len(brief) - 8} more" if len(brief) > 8 else "")
         remarks.append(
             f"{len(brief)} of {len(timeline.events)} events ({listed}) are shorter than a latent frame, {frame:.2g} s, "

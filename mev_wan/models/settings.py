@@ -12,7 +12,15 @@ from pydantic import BaseModel, ConfigDict
 
 from mev_wan.errors import InputError
 from mev_wan.models.few_steps import SCHEDULES, Distilled
-from mev_wan.models.sampling import MAX_WINDOW, MIN_WINDOW, Sampling, SamplingFile, VideoGrid, frames_for
+from mev_wan.models.sampling import (
+    MAX_WINDOW,
+    MIN_WINDOW,
+    Sampling,
+    SamplingFile,
+    VideoGrid,
+    frames_for,
+    is_image_model,
+)
 from mev_wan.options import option, pick
 from mev_wan.timeline import Timeline
 
@@ -26,7 +34,9 @@ class Method(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     flat: bool = option(False, "the baseline: all events in one prompt, with no adapter")
-    self_attention: Literal["auto", "dense", "windowed"] = option("auto", "auto: windowed past the trained length")
+    self_attention: Literal["auto", "dense", "windowed"] = option(
+        "auto", "auto: past the trained length, pieces or else a window"
+    )
     preset: Literal["exact", "fast"] = option("exact", "fast: a narrower window, and a step cache")
     vae_tiling: bool = option(False, "decode in tiles, in less memory")
 
@@ -94,12 +104,17 @@ class ModelInfo:
         """Whether an adapter, perhaps a merged one, has learned to go on from clean frames and to lead into them."""
         return self.adapter.design.given_frames if self.adapter else self.stored.given_frames
 
+    @property
+    def learned_keyframes(self) -> bool:
+        return self.adapter.design.keyframes if self.adapter else self.stored.keyframes
+
 
 class Settings(NamedTuple):
     sampling: Sampling  # with its shift and its length
     method: Method
     dense_frames: int | None  # the most latent frames that get dense self-attention; None for any number
     window: int  # the latent frames that each query reads, past that
+    in_pieces: bool  # whether a long video is made in pieces of the trained length, each going on from the last
     remarks: tuple[str, ...]  # what was chosen for the user, who should hear of it
 
     def window_for(self, latent_frames: int) -> int | None:
@@ -134,7 +149,9 @@ def settle(
     dense_frames: int | None = None if method.self_attention == "dense" else window
     if (method.self_attention, method.preset) == ("auto", "exact"):
         dense_frames = max(model.trained_frames, window) if timelines or model.trained_window else None
-    return Settings(sampling, method, dense_frames, window, remarks)
+    continues = model.learned_conditioning and not (is_image_model(model.transformer) or model.trained_window)
+    in_pieces = continues and method.self_attention == "auto" and not method.flat and model.trained_frames >= MIN_WINDOW
+    return Settings(sampling, method, dense_frames, window, in_pieces, remarks)
 
 
 def _with_schedule(sampling: Sampling, distilled: Sequence[Distilled | None]) -> Sampling:

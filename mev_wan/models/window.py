@@ -1,6 +1,7 @@
 """A limit on how many latent frames self-attention reads, for videos longer than a model was trained on."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,11 +35,16 @@ class TimeWindow(NamedTuple):
         latest_start = torch.where(playing, start, -math.inf).amax(-1)
         return cls(frames, torch.searchsorted(frame_times.contiguous(), latest_start))
 
-    def plan(self, model: Any, patches: Tensor) -> _Windowed | None:
+    def plan(self, model: Any, patches: Tensor, keyframes: Sequence[float] = ()) -> _Windowed | None:
         """None if the whole of patches [B,C,F,h,w] fits in the window, where attention is exact."""
-        (batch, _, count), rope = patches.shape[:3], model.rope
+        batch, count = len(patches), patches.shape[2] - len(keyframes)
         if count <= self.frames:
             return None
         starts = torch.zeros(batch, count, dtype=torch.long) if self.event_starts is None else self.event_starts
-        frequencies = 10000.0 ** -(torch.arange(0, rope.t_dim, 2, dtype=torch.float64) / rope.t_dim)  # as Wan's
-        return _Windowed(plan_window(starts.to(patches.device).expand(batch, count), self.frames, frequencies))
+        starts = starts.to(patches.device).expand(batch, count)
+        return _Windowed(plan_window(starts, self.frames, time_frequencies(model.rope), keyframes))
+
+
+def time_frequencies(rope: Any) -> Tensor:
+    """The radians for each latent frame of the pairs of Wan's RoPE that carry time, which come first in a head."""
+    return 10000.0 ** -(torch.arange(0, rope.t_dim, 2, dtype=torch.float64) / rope.t_dim)

@@ -1,6 +1,6 @@
 """Timelines, their files, and the groups of events that become training samples. Imports no torch."""
 
-from mev_wan.timeline.events import Event, Timeline
+from mev_wan.timeline.events import Event, Keyframe, Timeline
 from mev_wan.timeline.files import NamedTimeline, read_timeline, read_timelines
 from mev_wan.timeline.frames import (
     allocate_frames,
@@ -15,6 +15,7 @@ __all__ = [
     "Event",
     "EventGroup",
     "GroupLayout",
+    "Keyframe",
     "NamedTimeline",
     "Timeline",
     "allocate_frames",

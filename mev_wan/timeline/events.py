@@ -1,10 +1,11 @@
-"""A timeline is a global prompt plus events, each a caption over a half-open span of seconds."""
+"""A timeline is a global prompt plus events, each a caption over a half-open span of seconds, and any keyframes."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 from mev_wan.errors import InputError
@@ -22,14 +23,19 @@ class Event:
     """`caption` happens from `start` up to, but not including, `end`.
 
     `weight` multiplies the attention to the caption: above 1 for a stronger event, below 1 for a weaker one.
+    `lora` is a style for this event's frames alone, as `FILE.safetensors` or `FILE.safetensors:SCALE`.
     """
 
     caption: str
     start: float
     end: float
     weight: float = 1.0
+    lora: str | None = None
 
     def __post_init__(self) -> None:
+        if self.lora is not None:
+            object.__setattr__(self, "lora", str(self.lora) if isinstance(self.lora, PathLike) else self.lora)
+            _check_text("LoRA", self.lora)
         _check_text("caption", self.caption)
         if not self.caption.strip():
             raise InputError("the caption is empty")
@@ -42,12 +48,7 @@ class Event:
         if type(self.start) is type(self.end) is float and 0 <= self.start < self.end <= MAX_SECONDS:
             return  # nearly every event of a dataset
         for name in ("start", "end"):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, float | Real):
-                raise InputError(f"{name} must be a number of seconds, not {type(value).__name__}")
-            if not 0 <= float(value) <= MAX_SECONDS:  # NaN fails this too
-                raise InputError(f"{name} must be between 0 and {MAX_SECONDS:,} seconds, not {value}")
-            object.__setattr__(self, name, float(value))
+            object.__setattr__(self, name, _seconds(name, getattr(self, name)))
         if self.end <= self.start:
             raise InputError(f"the end ({self.end} s) must come after the start ({self.start} s)")
 
@@ -61,24 +62,52 @@ class Event:
         return self.start, self.end, self.weight
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Keyframe:
+    """The video shows `image` at `time` seconds. It is a path, a PIL image, or an array [H,W,3]."""
+
+    time: float
+    image: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "time", _seconds("time", self.time))
+        if self.image is None:
+            raise InputError("a keyframe needs an image")
+        if isinstance(self.image, PathLike):
+            object.__setattr__(self, "image", str(self.image))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Keyframe) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[float, object]:
+        return self.time, self.image if isinstance(self.image, str) else id(self.image)
+
+
 @dataclass(frozen=True, slots=True, init=False)
 class Timeline:
     """Events may overlap or leave gaps. They are kept in order of start, whatever order they came in."""
 
     prompt: str
     events: tuple[Event, ...]
+    keyframes: tuple[Keyframe, ...]
+    listed: tuple[Event, ...] = field(init=False, compare=False, repr=False)  # as they came, which is how users count
 
-    def __init__(self, prompt: str, events: Iterable[Event]) -> None:
+    def __init__(self, prompt: str, events: Iterable[Event], keyframes: Iterable[Keyframe] = ()) -> None:
         _check_text("prompt", prompt)
-        given = list(islice(events, MAX_EVENTS + 1))
+        given, pictures = tuple(islice(events, MAX_EVENTS + 1)), tuple(islice(keyframes, MAX_EVENTS + 1))
         if not given:
             raise InputError("a timeline needs at least one event")
-        if len(given) > MAX_EVENTS:
-            raise InputError(f"a timeline holds at most {MAX_EVENTS:,} events")
+        if max(len(given), len(pictures)) > MAX_EVENTS:
+            raise InputError(f"a timeline holds at most {MAX_EVENTS:,} events, and as many keyframes")
         if not all(isinstance(event, Event) for event in given):
             raise InputError("each event of a timeline must be an Event(caption, start, end)")
         object.__setattr__(self, "prompt", prompt)
         object.__setattr__(self, "events", tuple(sorted(given, key=event_order)))
+        object.__setattr__(self, "listed", self.events if given == self.events else given)
+        object.__setattr__(self, "keyframes", _in_order(pictures, self.duration) if pictures else ())
 
     @property
     def duration(self) -> float:
@@ -87,16 +116,21 @@ class Timeline:
 
     def scaled_to(self, seconds: float) -> "Timeline":
         """The same timeline, stretched so that its last end is exactly `seconds`."""
-        return Timeline(self.prompt, stretch(self.events, 0.0, self.duration, seconds))
+        events = stretch(self.listed, 0.0, self.duration, seconds)
+        return Timeline(
+            self.prompt, events, [replace(k, time=k.time / self.duration * seconds) for k in self.keyframes]
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        """What a timeline file holds. A weight of 1 is left out."""
+        """What a timeline file holds. A weight of 1 is left out, and so is what is absent."""
         events = [
             {"caption": event.caption, "start": event.start, "end": event.end}
             | ({} if event.weight == 1 else {"weight": event.weight})
-            for event in self.events
+            | ({} if event.lora is None else {"lora": event.lora})
+            for event in self.listed
         ]
-        return {"prompt": self.prompt, "events": events}
+        keyframes = [{"time": keyframe.time, "image": keyframe.image} for keyframe in self.keyframes]
+        return {"prompt": self.prompt, "events": events} | ({"keyframes": keyframes} if keyframes else {})
 
     def flat_prompt(self) -> str:
         """The baseline with order but no timing: `prompt. first, then second`."""
@@ -109,9 +143,9 @@ class Timeline:
         return f"{opening}{'' if closed else '.'} {story}"
 
 
-def event_order(event: Event) -> tuple[float, float, str, float]:
+def event_order(event: Event) -> tuple[float, float, str, float, str]:
     """A total order, so that the order in which events were given never shows."""
-    return event.start, event.end, event.caption, event.weight
+    return event.start, event.end, event.caption, event.weight, event.lora or ""
 
 
 def stretch(events: Iterable[Event], start: float, end: float, seconds: float) -> list[Event]:
@@ -122,8 +156,27 @@ def stretch(events: Iterable[Event], start: float, end: float, seconds: float) -
     for event in events:
         first, last = ((time - start) / (end - start) * seconds for time in (event.start, event.end))
         last = max(last, math.ulp(0.0))  # rounding must not empty a very short span
-        stretched.append(Event(event.caption, min(first, math.nextafter(last, 0.0)), last, event.weight))
+        stretched.append(Event(event.caption, min(first, math.nextafter(last, 0.0)), last, event.weight, event.lora))
     return stretched
+
+
+def _in_order(keyframes: tuple[Keyframe, ...], duration: float) -> tuple[Keyframe, ...]:
+    if not all(isinstance(keyframe, Keyframe) for keyframe in keyframes):
+        raise InputError("each keyframe of a timeline must be a Keyframe(time, image)")
+    ordered = tuple(sorted(keyframes, key=lambda keyframe: keyframe.time))
+    if ordered[-1].time > duration:
+        raise InputError(f"the keyframe at {ordered[-1].time:g} s is outside the video, which ends at {duration:g} s")
+    if twice := [first.time for first, second in pairwise(ordered) if first.time == second.time]:
+        raise InputError(f"two keyframes are at {twice[0]:g} s")
+    return ordered
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | Real):
+        raise InputError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not 0 <= float(value) <= MAX_SECONDS:  # NaN fails this too
+        raise InputError(f"{name} must be between 0 and {MAX_SECONDS:,} seconds, not {value}")
+    return float(value)
 
 
 def _check_text(name: str, value: object) -> None:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
+from mev_wan.files.layers import expanded
 from mev_wan.timeline import prompt_files, subtitles
-from mev_wan.timeline.events import Event, Timeline
+from mev_wan.timeline.director import from_director
+from mev_wan.timeline.events import Event, Keyframe, Timeline
 from mev_wan.timeline.fields import (
     as_mapping,
     known_fields,
@@ -48,18 +50,23 @@ def read_timeline(path: str | Path) -> Timeline:
 def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[NamedTimeline]:
     """A file's timelines, such as one for each line of a `.jsonl`. `switch_frames` is LongLive's, as in "40, 80"."""
     path = Path(path)
+    folder = path.absolute().parent
     with located(path):
         if path.suffix.lower() in JSON_LINES:
             documents = _lines(path)
         elif _is_relay_list(document := _document(path)):
             documents = {f"timeline {number}": item for number, item in enumerate(document, 1)}
         else:
-            return [NamedTimeline(path.stem.removesuffix(".mp4"), str(path), parse_timeline(document, switch_frames))]
+            return [
+                NamedTimeline(
+                    path.stem.removesuffix(".mp4"), str(path), parse_timeline(document, switch_frames, folder)
+                )
+            ]
         found = []
         for count, (place, document) in enumerate(documents.items(), 1):
             name = path.stem if len(documents) == 1 else f"{path.stem}-{count:04d}"
             with located(place):
-                found.append(NamedTimeline(name, f"{path}: {place}", parse_timeline(document, switch_frames)))
+                found.append(NamedTimeline(name, f"{path}: {place}", parse_timeline(document, switch_frames, folder)))
         return found
 
 
@@ -75,23 +82,32 @@ def read_caption_or_timeline(path: Path, seconds: Callable[[], float]) -> Timeli
     return Timeline("", [Event(" ".join(text.split()), 0.0, seconds())])
 
 
-def parse_timeline(document: object, switch_frames: str | None = None) -> Timeline:
-    """What a file holds, in any of the layouts. Its keys tell which."""
+def parse_timeline(document: object, switch_frames: str | None = None, folder: Path = Path()) -> Timeline:
+    """What a file in `folder` holds, in any of the layouts. Its keys tell which. No file that it names is opened."""
     fields = as_mapping(document, "prompt, events")
     if SIDECAR_KEY in fields:
         fields = as_mapping(fields.get("timeline"), "prompt, events")
+    if fields.keys() >= {"settings", "timeline"}:
+        return from_director(fields, folder)
     if "events" not in fields and fields.keys() & {"local_prompts", "smart_prompt", "global_prompt"}:
         return prompt_files.from_prompt_relay(fields)
     if "events" not in fields and "prompts" in fields:
         return prompt_files.from_longlive(fields, switch_frames)
     if "events" not in fields and isinstance(fields.get("prompt"), list | dict):
         return prompt_files.from_tie(fields)
-    fields = known_fields(fields, ("prompt", "events"))
+    fields = known_fields(fields, ("prompt", "events", "keyframes"))
     events: list[Event] = []
     for number, entry in enumerate(list_field(fields, "events"), 1):
         with located(f"event {number}"):
-            events.append(_event(entry, events[-1].end if events else 0.0))
-    return Timeline(text_field(fields, "prompt"), events)
+            events.append(_event(entry, events[-1].end if events else 0.0, folder))
+    keyframes = []
+    for number, entry in enumerate([] if fields.get("keyframes") is None else list_field(fields, "keyframes"), 1):
+        with located(f"keyframe {number}"):
+            own = known_fields(entry, ("time", "image"))
+            if (time := seconds_field(own, "time")) is None:
+                raise InputError("it has no time")
+            keyframes.append(Keyframe(time, _path_field(own, "image", folder)))
+    return Timeline(text_field(fields, "prompt"), events, keyframes)
 
 
 def _lines(path: Path) -> dict[str, Any]:
@@ -133,11 +149,20 @@ def _is_relay_text(text: str) -> bool:
     return len(parts) > 1
 
 
-def _event(entry: object, previous_end: float) -> Event:
-    fields = known_fields(entry, ("caption", "start", "end", "duration", "weight"))
+def _event(entry: object, previous_end: float, folder: Path) -> Event:
+    fields = known_fields(entry, ("caption", "start", "end", "duration", "weight", "lora"))
     start, end, duration = (seconds_field(fields, key) for key in ("start", "end", "duration"))
     if start is None:
         if end is not None:
             raise InputError("has an end but no start")
         start = previous_end
-    return Event(text_field(fields, "caption"), start, span_end(start, end, duration), weight_field(fields))
+    end, lora = span_end(start, end, duration), _path_field(fields, "lora", folder)
+    return Event(text_field(fields, "caption"), start, end, weight_field(fields), lora)
+
+
+def _path_field(fields: dict[str, Any], key: str, folder: Path) -> str | None:
+    """Relative to the timeline's file, with either kind of slash."""
+    name = text_field(fields, key).replace("\\", "/")
+    if "\0" in name:
+        raise InputError(f"{key} is not a file's name")
+    return str(folder / expanded(name)) if name else None

@@ -38,6 +38,11 @@ def latent_frame_times(num_frames: int, fps: float, stride: int = 4) -> NDArray[
     return np.concatenate([times[:1], times[1:].reshape(-1, stride).mean(axis=1)])
 
 
+def latent_position(frame: float, stride: int = 4) -> float:
+    """Where a pixel frame lies among the latent frames: n at the centre of latent frame n, after the first."""
+    return (frame + (stride - 1) / 2) / stride
+
+
 def frame_event_indices(timeline: Timeline, times: ArrayLike) -> NDArray[np.int64]:
     """The index in `timeline.events` of what plays at each time: −1 in a gap, the latest starter in an overlap."""
     return _playing(np.array([(event.start, event.end) for event in timeline.events]), np.asarray(times))

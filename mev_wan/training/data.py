@@ -25,14 +25,25 @@ from mev_wan.files.stored import open_tensors
 from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import latent_frame_times
+from mev_wan.timeline.frames import latent_position
 from mev_wan.training.cache.held_out import CacheSplit
-from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, read_manifest, tensor_path
+from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, picture_frames, read_manifest, tensor_path
 from mev_wan.training.cache.store import is_finished
 from mev_wan.training.engine.signals import outlive_stop_signals
 
 PromptChoice = Literal["short", "middle", "long", "random", "flat"]
 
+KEYFRAME_COUNTS = (0, 0, 1, 1, 2, 3)  # a batch has one of these
+
 logger = logging.getLogger(__name__)
+
+
+class Keyframes(NamedTuple):
+    """Pictures for a batch to pass through. All of its samples have theirs at the same places."""
+
+    latents: Tensor  # [B,C,K,H,W], each picture encoded alone; K may be 0
+    positions: list[float]  # among the latent frames
+    times: Tensor  # seconds [B,K]
 
 
 class EventBatch:
@@ -52,11 +63,12 @@ class EventBatch:
         empty_text_mask: Tensor | None = None,  # [1,S]
         seed: int | None = None,  # of the noise; None draws from torch's own generator
         counts: bool = True,  # False: a repeat that evens out the ranks, and is left out of the validation loss
+        keyframes: Keyframes | None = None,  # without them, the adapter does not learn keyframes
         **more: Any,  # for the host's own `forward`, such as HunyuanVideo's `pooled_projections`
     ) -> None:
         self.latents, self.text, self.events, self.frame_times = latents, text, events, frame_times
         self.text_mask, self.empty_text, self.empty_text_mask = text_mask, empty_text, empty_text_mask
-        self.seed, self.counts, self.more = seed, counts, more
+        self.seed, self.counts, self.keyframes, self.more = seed, counts, keyframes, more
         if frame_times.element_size() < 4:
             raise InputError("frame_times are too coarse in 16 bits: if Lightning cast them, give it an EventBatch")
 
@@ -259,7 +271,17 @@ class CachedBatches(Dataset[EventBatch]):
             empty_text=pad_texts([texts[self.empty_prompt]], length),
             seed=draw.seed,
             counts=draw.counts,
+            keyframes=self._keyframes(draw.samples, random, stride),
         )
+
+    def _keyframes(self, samples: Sequence[Sample], random: Random, stride: int) -> Keyframes | None:
+        if not (keys := [sample.pictures for sample in samples if sample.pictures]):
+            return None
+        frames = picture_frames(samples[0].shape[0])
+        chosen = random.sample(range(len(frames)), min(random.choice(KEYFRAME_COUNTS), len(frames)))
+        times = torch.tensor([(frames[n] + 0.5) / self.settings.fps for n in chosen]).repeat(len(keys), 1)
+        latents = torch.stack([self._load(key)[:, chosen] for key in keys])
+        return Keyframes(latents, [latent_position(frames[n], stride) for n in chosen], times)
 
     def _prompt(self, sample: Sample, random: Random) -> str:
         """A take that lacks the chosen length gives the first that it has."""

@@ -1,5 +1,6 @@
 """The Lightning module: flow matching on a video transformer whose adapter alone is trainable."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,6 +18,7 @@ from mev_wan.models.adapters.settings import AdapterConfig, AdapterDesign, find_
 from mev_wan.models.adapters.weights import (
     EXPERT_PREFIXES,
     PROBE,
+    adapter_of,
     adapter_parameters,
     add_adapter,
     base_probe,
@@ -36,6 +38,8 @@ from mev_wan.training.engine.recipes import OptimizerSettings
 from mev_wan.training.engine.sharding import gathered, shard
 from mev_wan.training.flow import FlowSample, sample_flow, sample_given_frames, with_clean_frames
 from mev_wan.training.recipe import GATE_RATE_FACTOR, FlowSettings
+
+logger = logging.getLogger(__name__)
 
 
 class EventFlowMatching(PartlyFrozenModule):
@@ -172,6 +176,12 @@ class EventFlowMatching(PartlyFrozenModule):
         sample = sample_flow(latents, flow.shift or 1, generator, flow.distribution, logit, self.sigmas[expert])
         draws = torch.rand(len(latents), generator=generator, device=latents.device, dtype=torch.float32)
         kept = draws >= (flow.drop_conditions if self.training else 0)
+        if self.design.keyframes and self.training and batch.keyframes is None and latents.shape[2] > 1:
+            logger.warning(
+                "The adapter will take no keyframes: its data has no pictures. `mev-wan prepare` adds them to a cache"
+            )
+            for adapter in filter(None, (self.adapter_config, *map(adapter_of, self.experts))):
+                adapter.design = self.design = self.design.model_copy(update={"keyframes": False})
         if self.design.given_frames and self.training:
             given = sample_given_frames(latents, generator)
             sample = with_clean_frames(sample, latents, given)
@@ -196,6 +206,9 @@ class EventFlowMatching(PartlyFrozenModule):
         more = dict(batch.more)
         if self.design.window:  # a dropped sample keeps its window's anchors, as both of guidance's passes do
             more["self_attention"] = TimeWindow.anchored(self.design.window, every, times)
+        if self.design.keyframes and self.training and batch.keyframes is not None and batch.keyframes.positions:
+            latents, positions, seconds = batch.keyframes
+            more["keyframes"], times = (latents.to(dtype), positions), torch.cat([times, seconds], 1)
         return predict_flow(model, sample.noisy.to(dtype), sample.timestep, text.to(dtype), mask, events, times, **more)
 
     def _expert_at_work(self) -> int:
@@ -244,8 +257,8 @@ class EventFlowMatching(PartlyFrozenModule):
 
 
 def starting_design(asked: AdapterDesign, start: AdapterConfig | None) -> AdapterDesign:
-    """An adapter to start from keeps its own design, but for the two choices that add no weights."""
+    """An adapter to start from keeps its own design, but for the choices that add no weights."""
     if start is None:
         return asked
-    chosen = asked.model_dump(include={"given_frames", "window"}, exclude_unset=True, exclude_none=True)
-    return start.design.model_copy(update=chosen)
+    chosen = asked.model_dump(include={"given_frames", "keyframes", "window"}, exclude_unset=True, exclude_none=True)
+    return AdapterDesign.model_validate(start.design.model_dump() | chosen)

@@ -14,7 +14,7 @@ from mev_wan.files.stored import open_tensors, read_stored
 from mev_wan.generation.load import accelerate
 from mev_wan.models.adapters.settings import (
     CONFIG,
-    PAPER_DESIGN,
+    DESIGN_IN_VERSION,
     WEIGHTS,
     AdapterConfig,
     AdapterDesign,
@@ -57,8 +57,8 @@ def train(recipe: Recipe) -> Path:
     two_experts = len(experts_of(model)) > 1
     with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, two_experts) as run:
         run.check_early_stopping(data.validation_metric)
-        version_1 = _flattened(adapter=PAPER_DESIGN, flow=FlowSettings().model_dump())
-        if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, version_1):
+        unsaid = _flattened(adapter=DESIGN_IN_VERSION[1], flow=FlowSettings().model_dump())
+        if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, unsaid):
             _fit(run, recipe, model, init, data)
         return run.result
 
@@ -143,18 +143,17 @@ def _find_init(recipe: Recipe) -> tuple[Path | None, str | None]:
 
 
 def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
-    """The design to train: the initial adapter's if there is one, the paper's for a version 1 run, or the recipe's."""
-    asked = recipe.adapter.model_dump(exclude_unset=True)
+    """The initial adapter's if there is one, or else the recipe's. A run keeps the defaults that it began with."""
+    asked, design = recipe.adapter.model_dump(exclude_unset=True), recipe.adapter
     if init is not None:
         design = starting_design(recipe.adapter, find_adapter(init)[1])
         for key, value in asked.items():
             if value is not None and value != (kept := getattr(design, key)):
                 logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, kept, recipe.init, value)
-        return design
-    if (earlier := earlier_run(recipe.out)) and earlier.began_in_version == 1:
+    if (earlier := earlier_run(recipe.out)) and (then := DESIGN_IN_VERSION.get(earlier.began_in_version)):
         preset = {"event_preset": earlier.identity.get("adapter.event_preset", "default")}
-        return recipe.adapter.model_copy(update=PAPER_DESIGN | preset | asked)
-    return recipe.adapter
+        return design.model_copy(update=then if init else then | preset | asked)
+    return design
 
 
 def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict[str, Any]:
@@ -164,7 +163,9 @@ def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict
         "ema_decay": recipe.ema_decay,
         "quantise": recipe.quantise,
         "base model's hash": model.fingerprint(*experts_of(model))[:12],
-        "training data's hash": content_key([sample.model_dump() for sample in data.training_samples])[:12],
+        "training data's hash": content_key(
+            [sample.model_dump(exclude={"pictures"}) for sample in data.training_samples]
+        )[:12],
     }
 
 

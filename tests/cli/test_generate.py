@@ -50,7 +50,7 @@ def test_a_sidecar_alone_makes_its_video_again(cli):
     more = "--lora", "s.safetensors:0.5", "--preset", "fast", "--adapter", "none", "--vae-tiling"
     assert cli("generate", "a.json", *QUICK, *options, *more, "--out", "first")[0] == 0
     record = json.loads(Path("first/a.json").read_text())
-    assert (record["format_version"], record["seed"], record["negative_prompt"]) == (1, 7, "green")
+    assert (record["format_version"], record["seed"], record["negative_prompt"]) == (2, 7, "green")
     assert record["loras"] == [{"path": str(Path("s.safetensors").absolute()), "scale": 0.5}]
     assert (record["method"]["preset"], record["method"]["self_attention"]) == ("fast", "windowed")
     assert read_timeline("first/a.json") == read_timeline("a.json")
@@ -261,11 +261,11 @@ def test_float16_keeps_the_text_encoder_and_the_vae_out_of_it():
         (["a.json", *QUICK, "--sampler", "ddim"], "one of unipc, euler, dpm++, renoise, fastwan"),
         (["a.json", *QUICK, "--shift", "0"], "--shift must be greater than 0"),
         (["a.json", *QUICK, "--seed", "1", "--seed", "2"], "--seed takes one value, and is given 1 and 2"),
-        (["future.json"], "cannot read format 2"),
+        (["future.json"], "cannot read format 9"),
     ],
 )
 def test_bad_options_write_nothing(cli, words, message):
-    Path("future.json").write_text('{"format_version": 2, "mev_wan_version": "9"}')
+    Path("future.json").write_text('{"format_version": 9, "mev_wan_version": "9"}')
     status, printed = cli("generate", "--out", "v", *words)
     assert status == 1
     assert message in printed.err

@@ -76,6 +76,4 @@ def test_a_wrong_keyword_is_named(pipe, keywords, message):
 
 
 def test_the_docstring_lists_every_keyword():
-    assert [
-        key for key, field in OPTIONS.items() if not re.search(f"`{field.title or key}[`=]", generate.__doc__)
-    ] == []
+    assert [k for k, field in OPTIONS.items() if not re.search(f"`({k}|{field.title})[`=]", generate.__doc__)] == []

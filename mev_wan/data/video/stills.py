@@ -10,23 +10,31 @@ from PIL import ExifTags, Image, ImageOps
 
 from mev_wan.data.video.colour import apply_profile, conversion, to_srgb
 from mev_wan.errors import InputError
+from mev_wan.files.layers import expanded
+
+_KINDS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+_FORMATS = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
 
 
-def read_picture(source: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
+def read_picture(source: Any, size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
     """uint8 [H,W,3] from a path, a PIL image or an array: sRGB, upright, and on white where it is transparent.
 
     It is scaled to cover `size` (height, width) and cropped at its centre, as clips are.
     """
     if isinstance(source, str | Path):
+        path = expanded(source)
         try:
-            with Image.open(path := Path(source).expanduser()) as opened:
+            # A stranger's timeline may name any path, so nothing is opened that is not named and stored as a picture.
+            if path.suffix.lower() not in _FORMATS or (path.exists() and not path.is_file()):
+                raise ValueError("a picture is a PNG, JPEG, WebP, AVIF, TIFF, BMP, GIF or PPM file")
+            with Image.open(path, formats=sorted({*_FORMATS.values()})) as opened:
                 image = _as_shown(opened, path)
         except (OSError, SyntaxError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
             cause = getattr(error, "strerror", "") or error
             raise InputError(f"{source}: not a readable picture ({cause})") from None
     else:
         image = _as_shown(source if isinstance(source, Image.Image) else Image.fromarray(_as_bytes(source)))
-    return np.array(ImageOps.fit(image, size[::-1]))
+    return np.array(ImageOps.fit(image, size[::-1]) if size else image)
 
 
 def _as_shown(source: Image.Image, path: Path | None = None) -> Image.Image:

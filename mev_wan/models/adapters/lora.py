@@ -129,12 +129,11 @@ def remove_lora(model: nn.Module) -> None:
         model.set_submodule(name, layer.plain(merged=False))
 
 
-class MergedLinear(nn.Module):
+class MergedLinear:
     """A layer with LoRAs, as one product. A GPU merges at each pass, which costs far less than the product itself and
     keeps no second copy of the weights. The CPU merges once."""
 
     def __init__(self, base: Any, updates: list[Update], keep: bool) -> None:
-        super().__init__()
         self.base, self.updates = base, updates
         self.kept = merge(self.base.weight, updates) if keep else None
 
@@ -146,12 +145,12 @@ class MergedLinear(nn.Module):
     def bias(self) -> Tensor:
         return self.base.bias
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
 
 @torch.no_grad()
-def merged_linears(block: nn.Module, device: torch.device) -> dict[str, nn.Module]:
+def merged_linears(block: nn.Module, device: torch.device) -> dict[str, Any]:
     """For sampling on `device`: by name, a merged stand-in for each of the block's layers that has LoRAs."""
     return {
         name: MergedLinear(getattr(layer, "base_layer", layer), updates, keep=device.type == "cpu")
@@ -161,10 +160,10 @@ def merged_linears(block: nn.Module, device: torch.device) -> dict[str, nn.Modul
     }
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
+def is_plain_linear(layer: Any) -> bool:
     """Whether the layer's `weight` and `bias` alone give its result."""
-    plain = type(layer) is MergedLinear or (type(layer) is nn.Linear and type(layer.weight) is nn.Parameter)
-    return plain and not is_hooked(layer)
+    plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and not is_hooked(layer)
+    return plain or type(layer) is MergedLinear
 
 
 def _updates(layer: Any) -> list[Update]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 
 from mev_wan.errors import DivergenceError, InputError
 from mev_wan.files.content import hash_value, hash_weights
+from mev_wan.files.layers import expanded
 from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
 from mev_wan.models.few_steps import LEAST_SCALE, Distilled, recognise
 from mev_wan.models.folder import NANO, download
@@ -24,6 +25,8 @@ WEIGHTS = "adapter.safetensors"
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
+# What each earlier version of adapters and runs leaves unsaid.
+DESIGN_IN_VERSION: dict[Any, dict[str, Any]] = {1: PAPER_DESIGN | {"keyframes": False}, 2: {"keyframes": False}}
 
 
 class AdapterDesign(BaseModel):
@@ -38,6 +41,7 @@ class AdapterDesign(BaseModel):
     branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: a whole layer; 0: no branch
     captions_in_text: bool = True  # the captions also join the host's text attention, as with no adapter
     given_frames: bool = True  # it is trained to go on from clean frames, and to lead into them
+    keyframes: bool = True  # and to pass through pictures at any time, each one more frame of tokens
     window: WindowSize | None = None  # latent frames that self-attention reads; None for all
 
     @model_validator(mode="before")
@@ -52,6 +56,8 @@ class AdapterDesign(BaseModel):
             raise ValueError("with no branch the adapter is a LoRA alone, so lora_rank cannot be 0")
         if self.branch_rank is not None and not self.captions_in_text and self.event_preset != "flat":
             raise ValueError("only a whole branch (branch_rank null) works without captions_in_text")
+        if not self.given_frames:
+            self.keyframes = False
         return self
 
 
@@ -60,7 +66,7 @@ class AdapterConfig(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     host: str = WAN  # diffusers' class for the base's transformer
     base: str
     base_shape: dict[str, int]
@@ -76,10 +82,12 @@ class AdapterConfig(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_version_1(cls, given: Any) -> Any:
-        """Every branch was whole then, and alone read the captions."""
-        if isinstance(given, dict) and given.get("format_version") == 1 and isinstance(given.get("design"), dict):
-            return given | {"format_version": 2, "design": PAPER_DESIGN | given["design"]}
+    def _from_earlier_versions(cls, given: Any) -> Any:
+        version = (
+            given.get("format_version") if isinstance(given, dict) and isinstance(given.get("design"), dict) else None
+        )
+        if version in (1, 2):
+            return given | {"format_version": 3, "design": DESIGN_IN_VERSION[version] | given["design"]}
         return given
 
     def was_trained_on(self, *names: str) -> bool:
@@ -119,8 +127,8 @@ class StyleLora(BaseModel):
 
     def found(self) -> "StyleLora":
         """With its absolute path, once the file has been checked and its hash and name have been noted."""
-        path = Path(self.path).expanduser()
-        if path.suffix != ".safetensors" or path.is_dir():
+        path = expanded(self.path)
+        if path.suffix != ".safetensors" or (path.exists() and not path.is_file()):
             raise InputError(f"{path}: a LoRA must be a .safetensors file; pickled weights are never loaded")
         with open_tensors(path, "numpy"):
             found = StyleLora(path=str(path.absolute()), scale=self.scale, low_noise=self.low_noise)
@@ -158,7 +166,9 @@ def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple
     if config.host != host:
         raise InputError(f"{name}: made for {config.base}, a {config.host}, and not for a {host}")
     with open_tensors(folder / WEIGHTS, "numpy"):
-        content = hash_value([hash_weights(folder / WEIGHTS), config.design.model_dump(exclude_defaults=True)])
+        content = hash_value(
+            [hash_weights(folder / WEIGHTS), config.design.model_dump(exclude_defaults=True, exclude={"keyframes"})]
+        )
     config.source = full_name, content
     return folder, config
 

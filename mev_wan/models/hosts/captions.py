@@ -34,6 +34,7 @@ def encode_timelines(
 
     `options` are arguments of the pipeline's call. Those that concern its text encoder apply to the captions.
     """
+    check_events_alone(timelines)
     fps = usual_rate(pipe) if fps is None else fps
     check_length(pipe, num_frames)
     timelines = [timeline.scaled_to(num_frames / fps) for timeline in timelines]
@@ -46,6 +47,13 @@ def encode_timelines(
     times = latent_frame_times(num_frames, fps, frame_stride(pipe)).tolist()
     padding = times[:1] * (-len(times) % frames_a_patch(_model(pipe)))  # CogVideoX 1.5 drops these from the front
     return events, torch.tensor(padding + times, device=events.tokens.device).expand(len(timelines), -1)
+
+
+def check_events_alone(timelines: Sequence[Timeline]) -> None:
+    for timeline in timelines:
+        if timeline.keyframes or any(event.lora for event in timeline.events):
+            what = "keyframes" if timeline.keyframes else "an event's lora"
+            raise InputError(f"diffusers' pipelines cannot honour {what}: leave that out, or use MEVWanPipeline")
 
 
 def defaults(pipe: Any) -> dict[str, Any]:

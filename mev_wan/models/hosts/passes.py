@@ -92,11 +92,11 @@ def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...],
     arguments = dict(zip(names, args, strict=False)) | kwargs
     events, times = _checked(model, host, arguments, events, frame_times)
     design, rerope = getattr(adapter_of(model), "design", None), getattr(model, "rerope", None)
-    in_branch = None if rerope is None else _bind(rerope, events, times)
+    in_branch = None if rerope is None else rerope.bind(events, times)
     in_text = None
     if design is None or design.captions_in_text:
         shared = in_branch is not None and design is not None and design.event_preset == "default"
-        in_text = in_branch if shared else _bind(_TEXT_BINDING, events, times)
+        in_text = in_branch if shared else _TEXT_BINDING.bind(events, times)
     if (bound := in_text or in_branch) is None:
         raise InputError("events need an event branch, and the flat preset has none")
     if host.has_text_attention(model):  # the host embeds the captions along with its text
@@ -202,11 +202,3 @@ def _checked(
         raise InputError(f"events need frame_times of shape {[batch, frames]}: each latent frame's time in seconds")
     patch = frames_a_patch(model)
     return events.to(text.device, text.dtype), frame_times.to(text.device).unflatten(1, (-1, patch)).sum(-1) / patch
-
-
-def _bind(rerope: ReRoPE, events: EventCondition, times: Tensor) -> BoundEvents:
-    """A frame whose time is NaN, such as a reference picture, is no part of the video and sees no event."""
-    outside = times.isnan()
-    bound = rerope.bind(events, times.where(~outside, times.nan_to_num(torch.inf).amin(1, keepdim=True)))
-    bias = bound.bias.masked_fill(outside[..., None], -torch.inf)
-    return bound._replace(bias=bias, presence=bound.presence.masked_fill(outside, 0))

@@ -19,6 +19,7 @@ from mev_wan.files.stored import read_stored
 from mev_wan.models.adapters.weights import adapter_of
 from mev_wan.models.hosts.captions import (
     RATES,
+    check_events_alone,
     check_length,
     defaults,
     encode_timelines,
@@ -67,6 +68,7 @@ def run_timeline(
     transformers = transformers_of(pipe)
     if tried_host(transformers[0]).takes_timelines(pipe):
         return pipe(timelines, num_frames=num_frames, num_videos_per_prompt=num_videos_per_prompt, **options)
+    check_events_alone(timelines)
     host, adapter = _host_for(pipe), adapter_of(unwrap_module(transformers[0]))
     num_frames, fps = _set_length(pipe, timelines, num_frames, options)
     _check_dense(pipe, host, num_frames, options.pop("self_attention", "auto"))

@@ -1,18 +1,20 @@
 """What one pass gives Wan's blocks. It is always an argument: kept on a module, it would give wrong gradients under
 checkpointing, and other threads would see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import Attend
 from mev_wan.nn import BoundEvents, EventCondition, TimedText
 from mev_wan.nn.attention import Keys
 
-Linears = Mapping[str, nn.Module]  # stand-ins for a block's linear layers, by name, such as ones with LoRAs merged
+# Stand-ins for a block's linear layers, by name, such as ones with LoRAs merged. Offload would move them if they were
+# modules.
+Linears = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 class BlockContext(NamedTuple):
@@ -48,4 +50,8 @@ class Prompt(NamedTuple):
     events: EventCondition | None = None
     frame_times: Tensor | None = None
     memo: dict[int, list[BlockContext]] | None = None  # filled by each model's first pass; None to keep nothing
-    linears: Sequence[Linears] | None = None  # for each block
+    linears: Sequence[Linears] | None = None  # for each block, and last for the model's own layers
+
+    def to(self, *args: Any, **kwargs: Any) -> "Prompt":
+        """As `Tensor.to`, for the text. Without this, offload's hooks would copy the tuple, and its memo with it."""
+        return self._replace(text=self.text.to(*args, **kwargs))

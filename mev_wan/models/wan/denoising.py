@@ -31,19 +31,26 @@ class LoopOptions(NamedTuple):
     callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",)
 
 
+class Passes(NamedTuple):
+    """What the transformer gets at every step."""
+
+    prompts: list[Prompt]  # a second one is guidance's unconditional one
+    conditioning: FrameConditioning
+    self_attention: SelfAttention | None
+    restyle: Callable[..., None] | None  # `EventLoras.add`, for these frames
+
+
 @torch.no_grad()
 def denoise(
     pipe: Any,
-    prompts: list[Prompt],
+    passes: Passes,
     sampling: Sampling,
     method: Method,
-    conditioning: FrameConditioning,
-    self_attention: SelfAttention | None,
     options: LoopOptions,
     step_done: Callable[[], object],
 ) -> Tensor:
-    """The latents [B,C,F,h,w] for a batch of prompts. A second `Prompt` is guidance's unconditional one."""
-    device = pipe._execution_device
+    """The latents [B,C,F,h,w] for a batch of prompts."""
+    (prompts, conditioning, self_attention, restyle), device = passes, pipe._execution_device
     scheduler, noise_scale = start_scheduler(pipe.scheduler, sampling, device)
     scheduler.set_begin_index(0)  # or it would wait for the device, to find its place
     noise = {"generator": options.generator} if "generator" in signature(scheduler.step).parameters else {}
@@ -63,12 +70,12 @@ def denoise(
         for model, steps, guidance in _stages(pipe, scheduler, sampling):
             if method.preset == "fast":
                 stack.enter_context(reusing_steps(model, steps, pipe.num_timesteps))
-            dtype, prompts = model.dtype, _prepared(model, prompts, options, device)
+            dtype, prompts = model.dtype, _prepared(model, prompts, options, restyle, latents)
             for step in steps:
                 if pipe.interrupt:
                     break
                 timestep = pipe._current_timestep = scheduler.timesteps[step]
-                inputs = conditioning.inputs(latents.to(dtype), timestep)
+                inputs = conditioning.inputs(latents.to(dtype), timestep, pipe.vae_scale_factor_temporal)
                 inputs |= {"self_attention": self_attention, "attention_kwargs": options.attention_kwargs}
                 place = {"step_index": step, "timestep": timestep, "num_inference_steps": pipe.num_timesteps}
                 predictions = []
@@ -99,10 +106,13 @@ def _stages(pipe: Any, scheduler: Any, sampling: Sampling) -> list[tuple[Any, ra
     return [stage for stage in ((pipe.transformer, range(switch), first), low_noise) if stage[1]]
 
 
-def _prepared(model: Any, prompts: list[Prompt], options: LoopOptions, device: torch.device) -> list[Prompt]:
+def _prepared(model: Any, prompts: list[Prompt], options: LoopOptions, restyle: Any, latents: Tensor) -> list[Prompt]:
     """With LoRAs merged and the text's keys kept for all steps, unless a callback or a scale may change those."""
     steady = options.callback_on_step_end is None and "scale" not in (options.attention_kwargs or {})
-    linears = [merged_linears(block, device) for block in model.blocks] if steady and not is_offloaded(model) else None
+    merge, device = steady and not is_offloaded(model), latents.device
+    linears = [*(merged_linears(block, device) if merge else {} for block in model.blocks), {}]
+    if restyle is not None:
+        restyle(model, linears, latents=latents)
     return [
         p._replace(text=p.text.to(device, model.dtype), memo={} if steady else None, linears=linears) for p in prompts
     ]

@@ -123,7 +123,9 @@ class WanLoading(TimelineEncoding):
             elif (path / part).is_dir() and "event_preset" in folder.config(part):  # diffusers loads only its classes
                 kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
                 if merged := adapter_of(kwargs[part]):
-                    merged.design.window, merged.design.given_frames = info.stored.window, info.stored.given_frames
+                    merged.design = merged.design.model_copy(
+                        update=info.stored.model_dump(include={"window", "given_frames", "keyframes"})
+                    )
         pipe = super(WanLoading, cls._class_for(info.transformer)).from_pretrained(str(path), **kwargs)
         tokenizer = getattr(pipe.tokenizer, "backend_tokenizer", None)
         pipe._model = replace(info, recommended=within_vocabulary(info.recommended, tokenizer))
@@ -157,7 +159,9 @@ class WanLoading(TimelineEncoding):
             "window": info.trained_window,
             "given_frames": info.learned_conditioning,
         }
-        stored = SamplingFile(sampling=info.defaults, base_frames=base_frames, **learned)
+        stored = SamplingFile(
+            sampling=info.defaults, base_frames=base_frames, keyframes=info.learned_keyframes, **learned
+        )
         # Recommended values are left out, so that they go on applying to timelines alone.
         recommended = {
             key for key, value in replace(info, recommended={}).defaults if getattr(info.defaults, key) != value

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
@@ -63,21 +64,22 @@ class MEVWanPipeline(WanLoading):
         """
         options |= {"negative_prompt": negative_prompt, "height": height, "width": width, "num_frames": num_frames}
         options |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale}
-        with self._videos(prompt, options) as videos:
-            if output_type == "latent":
-                frames = videos.latents()
-            else:
-                frames = self.video_processor.postprocess_video(videos.pixels(), output_type=output_type)
-        output = MEVWanPipelineOutput(frames, videos.method, videos.cut_short if any(videos.cut_short) else None)
+        with self._videos(prompt, options) as batches:
+            frames = torch.cat([videos.latents() if output_type == "latent" else videos.pixels() for videos in batches])
+        if output_type != "latent":
+            frames = self.video_processor.postprocess_video(frames, output_type=output_type)
+        cut_short = [texts for videos in batches for texts in videos.cut_short]
+        output = MEVWanPipelineOutput(frames, batches[0].method, cut_short if any(cut_short) else None)
         return output if return_dict else (frames,)
 
     def stream(self, prompt: Timeline | str, **options: Any) -> Iterator[np.ndarray]:
         """One video as uint8 [t,H,W,3] pieces, made as they are read, in memory that does not grow with them."""
-        with self._videos(prompt, options) as videos:
+        with self._videos(prompt, options) as (videos,):
             yield from videos.each()[0]
 
     @contextmanager
-    def _videos(self, prompt: Any, options: dict[str, Any]) -> Iterator[Videos]:
+    def _videos(self, prompt: Any, options: dict[str, Any]) -> Iterator[list[Videos]]:
+        """One batch, or one for each timeline where they have keyframes or events to redo of their own."""
         prompts = [] if prompt is None else [prompt] if isinstance(prompt, str | Timeline) else list(prompt)
         options = {name: value for name, value in options.items() if value is not None}
         if bool(prompts) == ("prompt_embeds" in options):
@@ -88,15 +90,39 @@ class MEVWanPipeline(WanLoading):
             raise InputError("this pipeline needs MEVWanTransformer3DModel.from_wan(transformer, event_preset=None)")
         loop = {name: options.pop(name) for name in LoopOptions._fields if name in options}
         text = {name: options.pop(name) for name in TextOptions._fields if not isinstance(options.get(name, ""), str)}
-        request = plan_request(self.info, prompts, check_options(options, _OPTIONS))
-        for remark in request.settings.remarks:
+        asked = check_options(options, _OPTIONS) | {"in_one_piece": "latents" in loop}
+        apart = isinstance(asked.get("redo"), int | str) or any(getattr(item, "keyframes", ()) for item in prompts)
+        groups = [[item] for item in prompts] if apart else [prompts]
+        requests = [plan_request(self.info, group, asked) for group in groups]
+        if len({request.settings.sampling.num_frames for request in requests}) > 1:
+            raise InputError("these timelines differ in length: set `num_frames`, or make them one at a time")
+        for remark in requests[0].settings.remarks:
             logger.warning(remark)
-        with self.progress_bar(total=request.settings.sampling.num_inference_steps) as bar:
-            yield Videos(self, request, LoopOptions(**loop), TextOptions(**text), step_done=bar.update)
+        with self.progress_bar(total=sum(request.steps for request in requests)) as bar:
+            yield [
+                Videos(
+                    self,
+                    request,
+                    LoopOptions(**_share(loop, n, len(groups))),
+                    TextOptions(**_share(text, n, len(groups))),
+                    step_done=bar.update,
+                )
+                for n, request in enumerate(requests)
+            ]
 
     @classmethod
     def _class_for(cls, transformer_config: Any) -> Any:
         return MEVWanImagePipeline if cls is MEVWanPipeline and transformer_config.get("image_dim") else cls
+
+
+def _share(arguments: dict[str, Any], number: int, count: int) -> dict[str, Any]:
+    """The arguments for one of `count` prompts, where some have an entry for each prompt or for each video."""
+    return {
+        name: value[len(value) * number // count : -(-len(value) * (number + 1) // count)]
+        if isinstance(value, list | Tensor) and not name.startswith("callback")
+        else value
+        for name, value in arguments.items()
+    }
 
 
 class MEVWanImagePipeline(MEVWanPipeline):

@@ -1,5 +1,6 @@
 """Which self-attention a pass uses. A new kind is a class with `plan`, and a case in `choose_self_attention`."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -16,14 +17,17 @@ class Attend(Protocol):
 
 
 class SelfAttention(Protocol):
-    def plan(self, model: Any, patches: Tensor) -> Attend | None:
-        """Once a pass, for the embedded video [B,C,F,h,w]: what every block calls, or None for dense attention."""
+    def plan(self, model: Any, patches: Tensor, keyframes: Sequence[float]) -> Attend | None:
+        """Once a pass, for the embedded video [B,C,F,h,w]: what every block calls, or None for dense attention.
+
+        The last frames are keyframes, at these positions among the others.
+        """
 
 
 def choose_self_attention(
-    settings: Settings, frames: int, events: EventCondition | None, frame_times: Tensor | None
+    model: Any, settings: Settings, frames: int, events: EventCondition | None, frame_times: Tensor | None
 ) -> tuple[SelfAttention | None, dict[str, Any]]:
-    """For a video of `frames` latent frames, with the choice as its record keeps it. None is dense."""
+    """For a video of `frames` latent frames, with what its record says of the choice. None is dense."""
     if (window := settings.window_for(frames)) is None:
-        return None, {"self_attention": "dense", "window": None}
+        return None, {}
     return TimeWindow.anchored(window, events, frame_times), {"self_attention": "windowed", "window": window}

@@ -109,7 +109,7 @@ def _named_texts(prompt: Timeline | str, flat: bool) -> dict[str, str]:
         return {"the prompt": prompt}
     if flat:
         return {"the flat prompt": prompt.flat_prompt()}
-    return {"the prompt": prompt.prompt} | {f"event {n}": e.caption for n, e in enumerate(prompt.events, 1)}
+    return {"the prompt": prompt.prompt} | {f"event {n}": e.caption for n, e in enumerate(prompt.listed, 1)}
 
 
 def pad_texts(embeddings: Sequence[Tensor], length: int) -> Tensor:

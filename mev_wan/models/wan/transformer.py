@@ -1,7 +1,7 @@
 """diffusers' Wan transformer, conditioned on timed events."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from diffusers.utils import apply_lora_scale
 from einops import rearrange
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
 
 from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError, checked
@@ -32,6 +33,7 @@ from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import SelfAttention
 from mev_wan.models.wan.single_file import load_transformer_file
 from mev_wan.models.wan.step_cache import check_step_cache
+from mev_wan.models.window import time_frequencies
 from mev_wan.nn import EventCondition, ReRoPE, TimedText
 
 
@@ -198,11 +200,14 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         events: EventCondition | None = None,
         frame_times: Tensor | None = None,
         self_attention: SelfAttention | None = None,
+        keyframes: tuple[Tensor, Sequence[float]] | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """Wan's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
         `timestep` is [B], or [B,F] for each latent frame, or [B,N] for each token.
         `self_attention` replaces dense self-attention, as does a `TimeWindow` under "window" in `attention_kwargs`.
+        `keyframes` are pictures' latents [B,C,K,h,w], and their positions among the latent frames. Each is one more
+        frame of tokens, at timestep 0 and with its time at the end of `frame_times`, and is left out of the result.
         """
         self = self.style_offsets.for_one_pass(self)
         prompt = encoder_hidden_states
@@ -210,6 +215,15 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             prompt = Prompt(prompt, events, frame_times)
         elif events is not None:
             raise InputError("give the events to prepare(), along with the text")
+        rotary_emb, positions, length = (
+            self.rope(hidden_states),
+            keyframes[1] if keyframes else (),
+            hidden_states.shape[2],
+        )
+        if keyframes is not None:
+            hidden_states = torch.cat([hidden_states, keyframes[0].expand(len(hidden_states), -1, -1, -1, -1)], 2)
+            timestep = pad(timestep.reshape(len(timestep), -1).expand(-1, length), (0, len(positions)))
+            rotary_emb = self._with_keyframes(rotary_emb, length, positions)
         patches = self.patch_embedding(hidden_states)
         batch, _, frames, rows, _ = patches.shape
         if len(prompt.text) == 1:  # as diffusers' attention broadcasts it
@@ -221,7 +235,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         temb, modulation, _, image = self.condition_embedder(
             timestep.flatten(), prompt.text[:, :0], encoder_hidden_states_image, timestep[0].numel()
         )
-        modulation, rotary_emb = modulation.unflatten(2, (6, -1)), self.rope(hidden_states)
+        modulation = modulation.unflatten(2, (6, -1))
         x = patches.flatten(2).transpose(1, 2).contiguous()
         shard = None if self.context_group is None else Shard.of(self.context_group, x.shape[1], frames)
         if shard is not None:
@@ -229,33 +243,53 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
                 raise InputError("under context parallelism, FirstBlockCache's ranks would skip different steps")
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
         self_attention = (attention_kwargs or {}).get("window") or self_attention
-        plan = None if self_attention is None else self_attention.plan(self, patches)
+        plan = None if self_attention is None else self_attention.plan(self, patches, positions)
         if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
             raise InputError(
                 'this attention processor takes no window, and no context parallelism: pass `self_attention="dense"`'
             )
-        for block, context in zip(self.blocks, self._contexts(prompt, image), strict=True):
+        for block, context in zip(self.blocks, self._contexts(prompt, image, len(positions)), strict=True):
             x = block(x, context._replace(shard=shard, self_attention=plan), modulation, rotary_emb)
 
         shape = x.shape
         x, temb = by_timestep(x, temb)
         shift, scale = (self.scale_shift_table.to(x.device) + temb.to(x.device)[:, :, None]).unbind(2)
-        x = self.proj_out(modulated_norm(x, 1 + scale, shift, self.norm_out.eps).view(shape))
+        head = (prompt.linears or [{}])[-1].get("proj_out", self.proj_out)
+        x = head(modulated_norm(x, 1 + scale, shift, self.norm_out.eps).view(shape))
         if shard is not None:
             x = shard.gather(x)
         sizes = dict(zip("tyx", self.config.patch_size, strict=True), f=frames, h=rows)
-        sample = rearrange(x, "b (f h w) (t y x c) -> b c (f t) (h y) (w x)", **sizes)
+        sample = rearrange(x, "b (f h w) (t y x c) -> b c (f t) (h y) (w x)", **sizes)[:, :, :length]
         return Transformer2DModelOutput(sample) if return_dict else (sample,)
 
-    def _contexts(self, prompt: Prompt, image: Tensor | None) -> list[BlockContext]:
+    @property
+    def has_own_processors(self) -> bool:
+        own = (FusedSelfAttnProcessor, WanAttnProcessor)
+        return all((type(block.attn1.processor), type(block.attn2.processor)) == own for block in self.blocks)
+
+    def _with_keyframes(self, tables: Sequence[Tensor], length: int, positions: Sequence[float]) -> tuple[Tensor, ...]:
+        """RoPE's cosines and sines [1,N,1,d], and after them the first frame's, moved in time to each position."""
+        angles = torch.tensor(positions, dtype=torch.float64)[:, None] * time_frequencies(self.rope).repeat_interleave(
+            2
+        )
+        extended = []
+        for table, timed in zip(tables, (angles.cos(), angles.sin()), strict=True):
+            more = table[0, : table.shape[1] // length, 0].repeat(len(positions), 1, 1)
+            more[..., : timed.shape[1]] = timed[:, None].to(table)
+            extended.append(torch.cat([table, more.view(1, -1, 1, table.shape[3])], 1))
+        return tuple(extended)
+
+    def _contexts(self, prompt: Prompt, image: Tensor | None, keyframes: int) -> list[BlockContext]:
         """What each block attends to, with its keys already projected if the prompt can keep them."""
         eager = not torch.compiler.is_compiling()
         plain = all(type(block.attn2.processor) is WanAttnProcessor for block in self.blocks)
         memo = prompt.memo if eager and plain and not torch.is_grad_enabled() else None
         if memo is not None and id(self) in memo:
             return [context._replace(image=image) for context in memo[id(self)]]
-        shared = self._context(prompt, image, plain)
-        contexts = [shared._replace(linears=own) for own in prompt.linears or [{}] * len(self.blocks)]
+        shared = self._context(prompt, image, plain, keyframes)
+        contexts = [
+            shared._replace(linears=own) for own in (prompt.linears or [{}] * len(self.blocks))[: len(self.blocks)]
+        ]
         if memo is not None:
             weights = [block.attn2.norm_k.weight for block in self.blocks]
             # An offloaded or sharded block has its weights only during its own pass.
@@ -268,12 +302,12 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
                 context.mark_varying_sizes()
         return contexts
 
-    def _context(self, prompt: Prompt, image: Tensor | None, plain: bool) -> BlockContext:
+    def _context(self, prompt: Prompt, image: Tensor | None, plain: bool, keyframes: int) -> BlockContext:
         """This is where a timeline becomes attention. `plain` says that no one has replaced the text's processor."""
         text, embed, config = prompt.text, self.condition_embedder.text_embedder, self.config
         events = captions = None
         if prompt.events is not None and prompt.frame_times is not None:
-            timing = prompt.events.to(text.device, text.dtype), prompt.frame_times.to(text.device)
+            timing = prompt.events.to(text.device, text.dtype), prompt.frame_times.to(text.device), keyframes
             events = self.rerope.bind(*timing)
             if config.captions_in_text or config.event_preset is None:
                 captions = events if config.event_preset in (None, "default") else self.text_binding.bind(*timing)

@@ -17,7 +17,7 @@ from mev_wan.models.folder import ENCODERS, ModelFolder
 from mev_wan.models.vae import encode_frames
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.runtime import is_out_of_memory, pick_device
-from mev_wan.training.cache.manifest import content_key
+from mev_wan.training.cache.manifest import content_key, picture_frames
 
 ON_DEVICE, BY_LAYER, ON_CPU = "whole", "one layer at a time", "on the CPU"
 
@@ -79,7 +79,13 @@ class Encoders:
     def clip_bytes(self, shape: tuple[int, int, int]) -> int:
         (frames, height, width), config = shape, self._vae_config
         time, space = config.get("scale_factor_temporal", 4), config.get("scale_factor_spatial", 8)
-        return 4 * config["z_dim"] * math.ceil(frames / time) * (height // space) * (width // space)
+        return (
+            4
+            * config["z_dim"]
+            * (math.ceil(frames / time) + len(picture_frames(frames)))
+            * (height // space)
+            * (width // space)
+        )
 
     def text_bytes(self, keys: Collection[str]) -> list[int]:
         if not keys:

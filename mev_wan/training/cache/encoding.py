@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
@@ -21,7 +22,7 @@ from mev_wan.errors import InputError
 from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track
 from mev_wan.training.cache.encoders import Encoders
-from mev_wan.training.cache.manifest import Sample
+from mev_wan.training.cache.manifest import Sample, content_key, picture_frames
 from mev_wan.training.cache.samples import TakeSamples
 from mev_wan.training.cache.store import is_finished, write_tensor
 
@@ -49,9 +50,9 @@ def clips_to_encode(takes: Sequence[TakeSamples], missing: set[str]) -> list[Tak
     works, left = [], set(missing)
     for chosen in takes:
         pairs = zip(chosen.groups, chosen.samples, strict=True)
-        if times := {s.latents: group.source_times(s.shape[0]) for group, s in pairs if s.latents in left}:
+        if times := {s.latents: group.source_times(s.shape[0]) for group, s in pairs if left & {s.latents, s.pictures}}:
             works.append(TakeClips(chosen.take, chosen.samples[0].shape[1:], times))
-            left.difference_update(times)
+            left.difference_update(*((s.latents, s.pictures) for s in chosen.samples))
     return sorted(works, key=lambda work: -math.prod(work.size) * sum(map(len, work.times.values())))
 
 
@@ -60,8 +61,13 @@ def encode_clips(works: Sequence[TakeClips], footage: Footage, encoders: Encoder
     faults: dict[str, str] = {}
     with _read_ahead(_batches(works, footage, faults)) as batches:
         for keys, frames in batches:
-            for key, latents in zip(keys, encoders.encode_clips(frames), strict=True):
-                write_tensor(cache, key, latents)
+            if not all(is_finished(cache, key) for key in keys):  # a version 1 cache lacks only the pictures
+                for key, latents in zip(keys, encoders.encode_clips(frames), strict=True):
+                    write_tensor(cache, key, latents)
+            if chosen := picture_frames(frames.shape[1]):
+                pictures = torch.cat([torch.stack([*encoders.encode_clips(frames[:, [n]])]) for n in chosen], 2)
+                for key, latents in zip(keys, pictures, strict=True):
+                    write_tensor(cache, content_key("pictures", key), latents)
     return faults
 
 
@@ -119,8 +125,8 @@ def missing_keys(cache: Path, samples: Sequence[Sample], encoders: Encoders) -> 
     """The tensors still to be made. Says how much room they need, and refuses if there is less."""
     wanted = {encoders.text_key("")}.union(*(sample.keys for sample in samples))
     missing = {key for key in wanted if not is_finished(cache, key)}
-    clips = {sample.latents: encoders.clip_bytes(sample.shape) for sample in samples if sample.latents in missing}
-    texts = encoders.text_bytes(missing - clips.keys())
+    clips = {s.latents: encoders.clip_bytes(s.shape) for s in samples if missing & {s.latents, s.pictures}}
+    texts = encoders.text_bytes(missing & encoders.texts.keys())
     blocks = sum((size + _HEADER) // _BLOCK + 1 for size in [*clips.values(), *texts])
     needed, free = blocks * _BLOCK + len(samples) * _RECORD_BYTES, shutil.disk_usage(cache).free
     work = f"{len(clips):,} clips and {len(texts):,} texts to encode need {decimal(needed)}"

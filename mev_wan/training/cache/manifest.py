@@ -27,6 +27,7 @@ class Sample(BaseModel):
     split: Literal["train", "validation"] = "train"
     shape: tuple[int, int, int]  # its bucket: frames, height and width in pixels
     latents: str
+    pictures: str | None = None  # the latents of its `picture_frames`, each encoded alone; None in version 1
     prompts: dict[str, str] = Field(min_length=1)  # "short", "middle" and "long": those that the take has
     captions: list[str]
     spans: list[tuple[float, float]]  # seconds of the cached clip
@@ -36,12 +37,12 @@ class Sample(BaseModel):
 
     @property
     def keys(self) -> set[str]:
-        baselines = [*filter(None, [self.flat_prompt]), *(self.cut_captions or [])]
-        return {self.latents, *self.prompts.values(), *self.captions, *baselines}
+        optional = [*filter(None, [self.pictures, self.flat_prompt]), *(self.cut_captions or [])]
+        return {self.latents, *self.prompts.values(), *self.captions, *optional}
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     model: str
     encoders: str  # the fingerprint of the VAE, text encoder and tokenizer
     settings: Sampling  # with the commonest bucket's size and length
@@ -49,6 +50,11 @@ class Manifest(BaseModel):
     samples: list[Sample] = Field(min_length=1)
     skipped: list[Skipped]
     clipped: list[Skipped] = []  # events that are used, but end with their video
+
+
+def picture_frames(frames: int) -> range:
+    """A clip's frames that can serve as keyframes: every fifth, so they fall on each place in a latent frame."""
+    return range(frames - 1, 0, -5)
 
 
 def content_key(*parts: object) -> str:

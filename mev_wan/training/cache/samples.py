@@ -99,13 +99,15 @@ class Selection:
         frames, fps, key = self.plan.grouping.length(group), self.plan.settings.fps, self.encoders.text_key
         events = group.timeline(frames, fps).events
         flat_prompt, *cut_captions = [key(text) for text in self.plan.baseline_texts(group)] or [""]
+        latents = content_key("latents", source, frames, size, group.start, group.end)
         return Sample(
             take=take.id,
             first_event=group.first,
             speedup=group.speedup(frames, fps),
             split=split,
             shape=(frames, *size),
-            latents=content_key("latents", source, frames, size, group.start, group.end),
+            latents=latents,
+            pictures=content_key("pictures", latents) if frames > 1 else None,
             prompts={length: key(text) for length, text in self.plan.prompt_texts(take).items()},
             captions=[key(event.caption) for event in events],
             spans=[(event.start, event.end) for event in events],

@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 class RunRecord(BaseModel):
     """`run.json`."""
 
-    format_version: Literal[1, 2] = 2
-    began_in_version: int = 2  # of this format
+    format_version: Literal[1, 2, 3] = 3
+    began_in_version: int = 3  # of this format
     identity: dict[str, Any]  # all that decides the result
     recipe: dict[str, Any]
 
@@ -93,11 +93,11 @@ class Run:
                 if callback.monitor not in (validation_metric, "loss"):
                     raise InputError(f"EarlyStopping monitors {callback.monitor}; this run logs {validation_metric}")
 
-    def has_steps_left(self, identity: dict[str, Any], version_1: Mapping[str, Any] | None = None) -> bool:
+    def has_steps_left(self, identity: dict[str, Any], unsaid: Mapping[str, Any] | None = None) -> bool:
         """Whether there is work to do. Refuses a folder that holds a different run.
 
-        `identity` holds the caller's settings that decide the result. `version_1` has the values of those that
-        version 1 of `run.json` did not record.
+        `identity` holds the caller's settings that decide the result. `unsaid` has the values of those that
+        earlier versions of `run.json` did not record.
         """
         trainer, settings = self.trainer, self.recipe.model_dump(mode="json")
         identity |= {f"optimizer.{key}": value for key, value in settings["optimizer"].items()} | {
@@ -113,7 +113,7 @@ class Run:
         if (earlier := earlier_run(self.folder)) is None:
             return True
         self.record.began_in_version = earlier.began_in_version
-        was = {**(version_1 or {}), **earlier.identity} if earlier.format_version == 1 else earlier.identity
+        was = {**(unsaid or {}), **earlier.identity}
         longer = isinstance(was.get(STEPS), int) and trainer.max_steps > was[STEPS]
         finished = self.result.exists() and not longer
         changeable = set() if finished else {key for key in identity if not key.startswith(FIXED)}

@@ -1,0 +1,38 @@
+"""Several tries of one timeline in one picture, to choose from."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from mev_wan.data.video.media import find_media
+from mev_wan.data.video.read import frames_at
+from mev_wan.files.atomic import atomic_path
+from mev_wan.generation.plan import VideoJob
+
+COLUMNS, CELL, LABEL, HEADER, GAP = 8, 176, 96, 84, 4  # pixels, but for the first
+PAPER, INK, FAINT = "#17181b", "#e8e8ea", "#9a9ca4"
+
+
+def draw_contact_sheet(path: Path, jobs: Sequence[VideoJob]) -> None:
+    """A row for each seed. Above each column stand its time and what should be happening then."""
+    (timeline,), sampling = jobs[0].request.timelines, jobs[0].request.settings.sampling
+    shares, height = (
+        [(column + 0.5) / COLUMNS for column in range(COLUMNS)],
+        max(1, CELL * sampling.height // sampling.width),
+    )
+    sheet = Image.new("RGB", (LABEL + COLUMNS * (CELL + GAP), HEADER + len(jobs) * (height + GAP)), PAPER)
+    draw, font, seconds = ImageDraw.Draw(sheet), ImageFont.load_default(14), sampling.num_frames / sampling.fps
+    for column, share in enumerate(shares):
+        left, time = LABEL + column * (CELL + GAP), share * timeline.duration
+        captions = "; ".join(event.caption for event in timeline.events if event.start <= time < event.end)
+        draw.text((left, 6), f"{share * seconds:.1f} s", FAINT, font)
+        draw.text((left, 26), textwrap.fill(captions, 24, max_lines=3, placeholder="…"), INK, font)
+    for row, job in enumerate(jobs):
+        top = HEADER + row * (height + GAP)
+        draw.text((10, top + height // 2), f"seed {job.seed}", INK, font, anchor="lm")
+        for column, frame in enumerate(frames_at(find_media(job.target), [share * seconds for share in shares])):
+            sheet.paste(Image.fromarray(frame).resize((CELL, height)), (LABEL + column * (CELL + GAP), top))
+    with atomic_path(path) as draft:
+        sheet.save(draft)

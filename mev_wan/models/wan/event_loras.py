@@ -1,0 +1,102 @@
+"""A style LoRA on one event. A token's update is scaled by the share of its frame that the event holds."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from mev_wan.errors import InputError, located
+from mev_wan.models.adapters.lora import ON_TEXT
+from mev_wan.models.adapters.settings import StyleLora
+from mev_wan.models.adapters.styles import fit_style, read_style
+from mev_wan.models.wan.context_parallel import Shard
+from mev_wan.timeline import Timeline
+
+Factors = tuple[Tensor, Tensor, Tensor | None]  # down [rank, in], up [out, rank], and any difference to the bias
+
+logger = logging.getLogger(__name__)
+
+
+class ScaledByFrame:
+    """A linear layer, plus each LoRA's update times that LoRA's strength [B,N,1] for each token."""
+
+    def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
+        self.layer = layer
+        self.updates: list[tuple[Tensor, Tensor, Tensor | None, Tensor]] = []
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self.layer(x)
+        for down, up, bias, strength in self.updates:
+            low = linear(x.to(y.dtype), down.to(y.dtype)) * strength.to(y.dtype)
+            y = y.flatten(0, 1).addmm_(low.flatten(0, 1), up.to(y.dtype).T).view(y.shape)
+            y = y if bias is None else y.addcmul_(strength, bias)
+        return y
+
+
+class EventLoras:
+    """The LoRAs on the events of a batch of timelines, which are scaled to fill their videos."""
+
+    def __init__(self, model: Any, loras: Mapping[str, StyleLora], timelines: Sequence[Timeline]) -> None:
+        self.loras, self.timelines = loras, timelines
+        self.factors = {path: _on_tokens(model, path) for path in {lora.path: None for lora in loras.values()}}
+
+    def add(self, model: Any, linears: list[dict[str, Any]], times: list[np.ndarray], latents: Tensor) -> None:
+        """Wrap the layers in `linears`, which has a dict for each block and then the model's own.
+
+        `times` are the seconds of the pixel frames that each latent frame holds.
+        """
+        if not model.has_own_processors:
+            raise InputError("a LoRA on an event needs the transformer's own attention processors")
+        tokens_per_frame = latents[0, 0, 0].numel() // math.prod(model.config.patch_size)
+        device, tokens = latents.device, len(times) * tokens_per_frame
+        for text, lora in self.loras.items():
+            shares = torch.tensor([[_share(timeline, text, held) for held in times] for timeline in self.timelines])
+            if not shares.any():
+                continue
+            strength = (lora.scale * shares).repeat_interleave(tokens_per_frame, 1)[..., None]
+            if model.context_group is not None:
+                strength = Shard.of(model.context_group, tokens, len(times)).cut(strength)
+            for name, factors in self.factors[lora.path].items():
+                _, block, layer = name.split(".", 2) if name.startswith("blocks.") else ("", -1, name)
+                own = linears[int(block)]
+                if not isinstance(own.get(layer), ScaledByFrame):
+                    own[layer] = ScaledByFrame(own.get(layer) or model.get_submodule(name))
+                own[layer].updates.append(
+                    tuple(x if x is None else x.to(device, model.dtype) for x in (*factors, strength))
+                )
+
+
+def _share(timeline: Timeline, lora: str, times: np.ndarray) -> float:
+    spans = np.array([(event.start, event.end) for event in timeline.events if event.lora == lora]).reshape(-1, 2, 1)
+    return float(((spans[:, 0] <= times) & (times < spans[:, 1])).any(0).mean())
+
+
+def _on_tokens(model: Any, path: str) -> dict[str, Factors]:
+    """A file's factors for the linear layers that act on the video's tokens. Other layers have no frames."""
+    with located(path):
+        style = fit_style(model, *read_style(Path(path)))
+        parts = {name.removeprefix("transformer."): tensor for name, tensor in style.factors.items()} | style.offsets
+        if other := next((name for name in parts if "lokr" in name or "magnitude" in name), None):
+            raise InputError(f"an event takes a plain LoRA, and {other} belongs to a LoKr or a DoRA")
+        layers = [name.removesuffix(".lora_A.weight") for name in parts if name.endswith(".lora_A.weight")]
+        found = {
+            name: (
+                parts.pop(f"{name}.lora_A.weight"),
+                parts.pop(f"{name}.lora_B.weight"),
+                parts.pop(f"{name}.bias", None),
+            )
+            for name in layers
+            if (name == "proj_out" or name.startswith("blocks.")) and not name.endswith(ON_TEXT)
+        }
+        if not any(up.any() for _, up, _ in found.values()):
+            raise InputError("none of it acts on the video's tokens, so it can only be a LoRA for the whole video")
+    if parts:
+        kinds = "the text, the timestep or a norm, which an event's frames do not have to themselves"
+        logger.warning("%s: %d tensors, such as %s, are skipped: they act on %s", path, len(parts), min(parts), kinds)
+    return found
