@@ -53,7 +53,8 @@ def keyframes(pipe: MEVWanPipeline, timelines: list[Timeline], rng: np.random.Ge
         drawings, pinned, places = [world.render(timeline, rng) for timeline in timelines], [], []
         for timeline, drawing in zip(timelines, drawings, strict=True):
             frames = np.sort(rng.integers(1, world.NUM_FRAMES - 6 * (count - 1), count)) + 6 * np.arange(count)
-            pinned.append(replace(timeline, keyframes=[Keyframe((n + 0.5) / world.FPS, drawing[n]) for n in frames]))
+            pictures = [Keyframe((n + 0.5) / world.FPS, drawing[n]) for n in frames]
+            pinned.append(Timeline(timeline.prompt, timeline.events, pictures))
             places.append(frames)
         videos, near, stalls = make(pipe, pinned), [], []
         for video, drawing, frames in zip(videos, drawings, places, strict=True):
@@ -70,7 +71,7 @@ def lora(pipe: MEVWanPipeline, timelines: list[Timeline], rng: np.random.Generat
     with TemporaryDirectory() as folder:
         path = train_larger_ball(Path(folder, "large.safetensors"), rng)
         styled = [
-            replace(t, events=[t.events[0], replace(t.events[1], lora=str(path)), *t.events[2:]]) for t in timelines
+            Timeline(t.prompt, [t.events[0], replace(t.events[1], lora=str(path)), *t.events[2:]]) for t in timelines
         ]
         videos = {"nothing": make(pipe, timelines), "the event": make(pipe, styled)}
         pipe.load_lora_weights(path)

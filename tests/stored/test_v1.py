@@ -151,7 +151,8 @@ def test_a_cache_is_reused_and_its_ledger_withdraws_a_video(cli):
     Path("gone.txt").write_text(withdrawn["take"])
     words = "release/annotations/mev.json", "--videos", "release", "--model", "model", "--exclude", "gone.txt"
     assert cli("prepare", *words, "--out", "cache", "--device", "cpu")[0] == 0  # a GPU encodes the texts anew
-    assert holds(samples := document("cache/mev-cache.json")["samples"], [kept])
+    samples = document("cache/mev-cache.json")["samples"]
+    assert holds(samples, [kept])
     gone, after = (withdrawn["latents"], *withdrawn["captions"]), tensors()
     del after[samples[0]["pictures"]]  # which version 2 adds
     assert after == {key: date for key, date in before.items() if key not in gone}

@@ -126,7 +126,7 @@ def test_a_model_that_has_not_learned_them_is_refused(pipe, stock_folder, tmp_pa
     assert sample(MEVWanPipeline.from_pretrained(tmp_path), TIMELINE, image=FIRST).shape[1] == 17
     pipe.unload_event_adapter()
     for given in ({"image": FIRST}, {"video": CLIP[:5]}):
-        with pytest.raises(InputError, match=r"has not learned .* given_frames"):
+        with pytest.raises(InputError, match=r"has not learned to take .* An adapter from"):
             sample(pipe, TIMELINE, **given)
 
 
@@ -150,7 +150,7 @@ def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tm
     assert cli("generate", *retake, "--out", tmp_path / "b.mp4")[0] == 0
     record = read_record(tmp_path / "b.json")
     assert [event["caption"] for event in record.timeline["events"]] == ["one", "other", "three"]
-    assert record.given == {"video": str(take), "redo": 2}
+    assert record.given == {"video": str(take), "redo": 2, "kept": ((0, 1, 0), (13, 17, 0))}
     assert generate(tmp_path / "b.json", tmp_path / "c.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
     assert cli("generate", tmp_path / "a.json", "--redo", "0.3-0.5", "--out", tmp_path / "d.mp4")[0] == 0
     assert "already made" in cli("generate", tmp_path / "d.json", "--out", tmp_path / "d.mp4", "--resume")[1].err

@@ -89,7 +89,8 @@ def test_a_killed_run_is_finished_without_redoing_anything(words, run, cache, tm
     monkeypatch.setattr(Footage, "fingerprint", Mock(side_effect=AssertionError("hashed again")))
     monkeypatch.setattr(encoders, "encode_frames", encode := Mock(wraps=encoders.encode_frames))
     samples = run().samples
-    assert sum(len(call.args[1]) for call in encode.call_args_list) == len(samples) - len(finished)
+    clips = [frames for call in encode.call_args_list for frames in call.args[1] if len(frames) > 1]
+    assert len(clips) == sum(sample.latents not in finished for sample in samples) < len(samples)
     assert finished.items() <= files(tmp_path).items()
     assert_same(tmp_path, cache)
 
@@ -172,7 +173,7 @@ def test_the_room_needed_is_said_and_a_small_disk_is_refused_first(run, cache, t
     assert not files(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=int(1.5 * used)))
     clips = len(run().samples)
-    assert f"{clips} clips and {len(files(cache)) - clips} texts to encode need" in caplog.text
+    assert f"{clips} clips and {len(files(cache)) - 2 * clips} texts to encode need" in caplog.text
 
 
 def test_a_corrupt_video_costs_its_take_alone(toy_release, stock_folder, make_cache, cache, tmp_path):
@@ -207,6 +208,8 @@ def test_decoding_runs_during_encoding_but_only_so_far_ahead(run, cache, tmp_pat
             yield clip
 
     def encode_frames(vae, frames):
+        if frames.shape[1] == 1:  # one of the clip's pictures
+            return encode(vae, frames)
         with progress:
             if not leads:
                 assert progress.wait_for(lambda: len(decoded) > encoding.BATCHES_AHEAD, timeout=60)
