@@ -9,7 +9,7 @@ from typing import Any
 
 from mev_wan.annotation.curating import report
 from mev_wan.annotation.curating.measures import VERSION, Limits, Measures, measure
-from mev_wan.annotation.curating.report import PASSED, TRIAGE_FPS, TRIAGE_PROMPT, Decision, Report, Triage
+from mev_wan.annotation.curating.report import PASSED, TRIAGE_FPS, TRIAGE_PROMPT, Decision, Gate, Report, Triage
 from mev_wan.annotation.marks import LABELLED_BY, by_model, cut_take
 from mev_wan.annotation.stage import Results, Stage, share
 from mev_wan.annotation.videos import find_videos, media_seconds
@@ -75,14 +75,12 @@ def _filter(videos: Mapping[str, Media], limits: Limits, stage: Stage, threads: 
     results = stage.run_alone(short, partial(measure, stopping=stage.stopping), stage.file_key, threads)
     decisions = [_unreadable(*skipped) for skipped in lengths.failed + results.failed]
     for name in lengths.done.keys() - short.keys():
-        decisions.append(
-            Decision(video=name, rejected_by="statistics", reasons=limits.length_faults(lengths.done[name]))
-        )
+        faults = limits.length_faults(lengths.done[name])
+        decisions.append(Decision(video=name, rejected_by="statistics", reasons=faults))
     for name, result in results.done.items():
         faults = limits.faults(found := Measures(**result))
-        decisions.append(
-            Decision(video=name, rejected_by="statistics" if faults else None, reasons=faults, measures=found)
-        )
+        gate: Gate | None = "statistics" if faults else None
+        decisions.append(Decision(video=name, rejected_by=gate, reasons=faults, measures=found))
     return decisions
 
 
