@@ -1,6 +1,5 @@
 """`torch.ops.mev_kernels.sparse_attention`, which a compiler sees as one step, and the choice of its back end."""
 
-import importlib
 import math
 import os
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mev_kernels.backends import load, wants_grad
 from mev_kernels.first_use import use_triton
 from mev_kernels.sparse import portable
 from mev_kernels.sparse.reference import Shape, block_count, block_of_token, reference_attention
@@ -22,19 +22,15 @@ def attend(backend: str, *problem: Any, added: Tensor | None = None, factor: Ten
     """Attention + added·factor: `added` [B,N,H,d] has a row for each token, `factor` [B,H,blocks,d] for each block."""
     if backend == "reference":
         return _add(reference_attention(*problem), problem, added, factor)
-    if _wants_gradient(*problem[:3], added, factor):
+    if wants_grad(*problem[:3], added, factor):
         return _add(torch.ops.mev_kernels.sparse_attention(backend, *problem, None, None), problem, added, factor)
     return torch.ops.mev_kernels.sparse_attention(backend, *problem, added, factor)
 
 
 def pool(backend: str, x: Tensor, block: Shape, shapes: tuple[Shape, ...]) -> Tensor:
     """Each block's mean, for a problem with these `shapes`. A compiler fuses the portable path into one pass itself."""
-    fused = not (torch.compiler.is_compiling() or _wants_gradient(x)) and _use_triton(backend, [x], *shapes)
-    return (importlib.import_module(_KERNELS) if fused else portable).pool(x, shapes[0], block)
-
-
-def _wants_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    fused = not (torch.compiler.is_compiling() or wants_grad(x)) and _use_triton(backend, [x], *shapes)
+    return (load(_KERNELS) if fused else portable).pool(x, shapes[0], block)
 
 
 def _add(out: Tensor, problem: tuple[Any, ...], added: Tensor | None, factor: Tensor | None) -> Tensor:
@@ -65,7 +61,7 @@ def _probe(randn: Callable[..., Tensor], fused: bool, head_dim: int, *shapes: Sh
 
 def _forward(backend: str, *arguments: Any) -> Tensor:
     if _use_triton(backend, list(arguments[:3]), *arguments[4:7]):
-        return importlib.import_module(_KERNELS).attend(*arguments)
+        return load(_KERNELS).attend(*arguments)
     return _add(portable.attend(*arguments[:7]), arguments, *arguments[7:])
 
 
