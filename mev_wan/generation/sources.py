@@ -29,6 +29,9 @@ class Earlier(NamedTuple):
         if video is not None and not isinstance(video, str | Path):
             raise InputError("`video` must be a file here, since the video's record names it")
         if video is not None:
+            retake = own is not None and own.given.keys() & {"redo", "kept"} and not own.is_edited(timeline)
+            if retake and not options.keys() & {"from_video", "redo"}:  # the same retake, of a video that has moved
+                return cls(own)
             video = expanded(video)
             shows = record_of(video := video_path(video) if video.suffix.lower() == ".json" else video)
             if shows is None and "from_video" in options:

@@ -61,9 +61,9 @@ def encode_clips(works: Sequence[TakeClips], footage: Footage, encoders: Encoder
     faults: dict[str, str] = {}
     with _read_ahead(_batches(works, footage, faults)) as batches:
         for keys, frames in batches:
-            if not all(is_finished(cache, key) for key in keys):  # a version 1 cache lacks only the pictures
-                for key, latents in zip(keys, encoders.encode_clips(frames), strict=True):
-                    write_tensor(cache, key, latents)
+            if new := [n for n, key in enumerate(keys) if not is_finished(cache, key)]:  # others lack only pictures
+                for n, latents in zip(new, encoders.encode_clips(frames[new]), strict=True):
+                    write_tensor(cache, keys[n], latents)
             if chosen := picture_frames(frames.shape[1]):
                 pictures = torch.cat([torch.stack([*encoders.encode_clips(frames[:, [n]])]) for n in chosen], 2)
                 for key, latents in zip(keys, pictures, strict=True):

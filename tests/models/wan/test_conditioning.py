@@ -164,7 +164,7 @@ def test_a_record_is_redone_with_one_caption_changed(pipe, stock_folder, cli, tm
         ((*retake, "--out", take, "--overwrite"), "the new video is made from it"),
         ((tmp_path / "a.json", "--image", take), "a.mp4: not a readable picture"),
         ((tmp_path / "a.json", "--video", take, "--num-frames", 9), "longer than the timeline"),
-        ((tmp_path / "a.json", "--redo", "3-4"), "not a span inside the take"),
+        ((tmp_path / "a.json", "--redo", "3-4"), "not a span inside the video"),
         ((tmp_path / "a.json", "--redo", "two"), "an event's number"),
         ((tmp_path / "a.json", "--caption", "other"), "--caption needs --redo"),
     ):
