@@ -125,7 +125,10 @@ def _is_relay_list(document: object) -> bool:
 
 
 def _document(path: Path) -> Any:
-    data, suffix = read_bytes(path, MAX_BYTES, FORMATS), path.suffix.lower()
+    return parse_document(read_bytes(path, MAX_BYTES, FORMATS), path.suffix.lower())
+
+
+def parse_document(data: bytes, suffix: str) -> Any:
     if suffix == ".json":
         return parse_json(data)
     if suffix in (".csv", ".tsv"):

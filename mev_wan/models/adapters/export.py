@@ -13,9 +13,8 @@ from torch import Tensor
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import atomic_path, write_text
 from mev_wan.files.stored import open_tensors, save_tensors
-from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, write_adapter
-from mev_wan.models.adapters.styles import original_name
-from mev_wan.models.adapters.weights import split_experts
+from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, split_experts, write_adapter
+from mev_wan.models.adapters.styles import for_comfyui
 
 Form = Literal["adapter", "diffusers", "comfyui", "merged"]
 
@@ -48,7 +47,7 @@ def export(
         elif form == "merged":
             _merge(adapter, base, draft, allow_other_base)
         else:
-            stem, convert = ("lora", _for_comfyui) if form == "comfyui" else ("pytorch_lora_weights", _for_diffusers)
+            stem, convert = ("lora", for_comfyui) if form == "comfyui" else ("pytorch_lora_weights", _for_diffusers)
             experts = split_experts(tensors)
             for expert, own in zip(("_high_noise", "_low_noise") if len(experts) > 1 else ("",), experts, strict=True):
                 save_tensors(draft / f"{stem}{expert}.safetensors", convert(own, config))
@@ -75,16 +74,6 @@ def _for_diffusers(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[st
     scale = config.design.lora_alpha / config.design.lora_rank
     lora = {name: weight for name, weight in tensors.items() if ".lora_" in name}
     return {f"transformer.{name}": weight * scale if ".lora_B." in name else weight for name, weight in lora.items()}
-
-
-def _for_comfyui(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str, Tensor]:
-    renamed = {}
-    for name, weight in tensors.items():
-        if ".lora_" in name:
-            name = original_name(name).replace("lora_A", "lora_down").replace("lora_B", "lora_up")
-            renamed[f"diffusion_model.{name}"] = weight
-            renamed[f"diffusion_model.{name.partition('.lora_')[0]}.alpha"] = torch.tensor(config.design.lora_alpha)
-    return renamed
 
 
 def _merge(adapter: Path, model: str, out: Path, allow_other_base: bool) -> None:

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 CONFIG = "adapter.json"
 WEIGHTS = "adapter.safetensors"
+EXPERT_PREFIXES = ("", "transformer_2.")  # of each tensor's name, for Wan2.2's high-noise and low-noise experts
+PROBE = "base_probe"
+PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
@@ -183,6 +186,23 @@ def write_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, "Tenso
         raise DivergenceError(f"{broken} is not finite, so the adapter was not saved")
     write_stored(folder / CONFIG, config)
     save_tensors(folder / WEIGHTS, tensors)
+
+
+def split_experts(tensors: dict[str, "Tensor"]) -> list[dict[str, "Tensor"]]:
+    """A file's tensors for each transformer that it holds an adapter for, without their prefix."""
+    prefix = EXPERT_PREFIXES[1]
+    second = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return [{name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}, *filter(None, [second])]
+
+
+def probe_row(weight: "Tensor") -> "Tensor":
+    return weight.detach().flatten()[[n * weight.numel() // 16 for n in range(16)]].float().cpu()
+
+
+def probes_agree(stored: "Tensor", found: "Tensor") -> bool:
+    if stored.shape != found.shape or not (known := stored.any(1) & found.any(1)).any():
+        return False
+    return bool(((stored - found).norm(dim=1) <= PROBE_TOLERANCE * stored.norm(dim=1))[known].all())
 
 
 def first_not_finite(weights: dict[str, "Tensor"]) -> str | None:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from mev_wan.errors import InputError
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.branch import is_quantised
+from mev_wan.models.adapters.settings import AdapterConfig
 from mev_wan.models.folder import HUB_OPTIONS
 
 # diffusers' names, and those of Wan's original code, which ComfyUI, musubi and DiffSynth keep.
@@ -67,6 +68,16 @@ def original_name(name: str) -> str:
     for ours, theirs in _ORIGINAL_NAMES.items():
         name = name.replace(ours, theirs)
     return "head.modulation" if name == "modulation" else name
+
+
+def for_comfyui(tensors: dict[str, Tensor], config: AdapterConfig) -> dict[str, Tensor]:
+    renamed = {}
+    for name, weight in tensors.items():
+        if ".lora_" in name:
+            name = original_name(name).replace("lora_A", "lora_down").replace("lora_B", "lora_up")
+            renamed[f"diffusion_model.{name}"] = weight
+            renamed[f"diffusion_model.{name.partition('.lora_')[0]}.alpha"] = torch.tensor(config.design.lora_alpha)
+    return renamed
 
 
 def find_style(source: str | Path, weight_name: str | None = None, subfolder: str | None = None, **hub: Any) -> Path:

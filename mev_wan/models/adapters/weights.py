@@ -14,19 +14,21 @@ from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.lora import add_lora, remove_lora
 from mev_wan.models.adapters.settings import (
     CONFIG,
+    EXPERT_PREFIXES,
+    PROBE,
     SHAPE_KEYS,
     WEIGHTS,
     AdapterConfig,
     AdapterDesign,
     first_not_finite,
+    probe_row,
+    probes_agree,
+    split_experts,
     write_adapter,
 )
 from mev_wan.models.offload import is_offloaded
 
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
-EXPERT_PREFIXES = ("", "transformer_2.")  # of each tensor's name, for Wan2.2's high-noise and low-noise experts
-PROBE = "base_probe"
-PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 _FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
 _NOT_THE_BASES = (
     ".event_",
@@ -98,11 +100,7 @@ def base_probe(model: Any) -> Tensor:
         for name, weight in model.named_parameters()
         if weight.ndim > 1 and not any(part in name for part in _NOT_THE_BASES)
     }
-    rows = [
-        torch.zeros(16) if is_quantised(w) else w.detach().flatten()[torch.arange(16) * w.numel() // 16].float().cpu()
-        for _, w in sorted(matrices.items())
-    ]
-    return torch.stack(rows)
+    return torch.stack([torch.zeros(16) if is_quantised(w) else probe_row(w) for _, w in sorted(matrices.items())])
 
 
 def adapter_tensors(*experts: nn.Module) -> dict[str, Tensor]:
@@ -119,13 +117,6 @@ def adapter_tensors(*experts: nn.Module) -> dict[str, Tensor]:
         own = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
         tensors |= {prefix + name: tensor for name, tensor in (own | {PROBE: base_probe(model)}).items()}
     return tensors
-
-
-def split_experts(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """A file's tensors for each transformer that it holds an adapter for, without their prefix."""
-    prefix = EXPERT_PREFIXES[1]
-    second = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    return [{name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}, *filter(None, [second])]
 
 
 def save_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor]) -> None:
@@ -176,11 +167,7 @@ def load_adapter(
 
 
 def _is_base(model: Any, weights: dict[str, Tensor]) -> bool:
-    stored, found = weights.get(PROBE, torch.empty(0)), base_probe(model)
-    if stored.shape != found.shape:
-        return False
-    known = stored.any(1) & found.any(1)
-    return bool(known.any() and ((stored - found).norm(dim=1) <= PROBE_TOLERANCE * stored.norm(dim=1))[known].all())
+    return probes_agree(weights.get(PROBE, torch.empty(0)), base_probe(model))
 
 
 def _check_tensors(
