@@ -49,7 +49,7 @@ def generate(
     - Sampling: `seed` or `seeds`, `height`, `width`, `num_frames`, `steps`, `guidance`, `guidance_2`,
       `negative_prompt`, `shift`, `sampler`, `timesteps`.
     - Method: `flat`, `self_attention`, `preset`, `vae_tiling`.
-    - Starting from something: `from_video`, `image`, `last_image`, `video`, `redo`, `caption`.
+    - Starting from something: `from_video`, `keep_pictures`, `image`, `last_image`, `video`, `redo`, `caption`.
     - Files: `overwrite`, `resume`, `switch_frames`, and `extra` for more keys in each record.
     - Running: `device`, `offload`, `compile`, `attention_backend`, `memory_check`, `batch`, `context_parallel`. With
       `distributed=True`, the ranks of torchrun or srun share the work, and each returns only its own videos.
@@ -115,10 +115,7 @@ def _edited(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
         if not isinstance(redo, int) or not 1 <= redo <= len(events):
             raise InputError(f"`caption` needs `redo` with an event's number, from 1 to {len(events)}")
         events[redo - 1] = replace(events[redo - 1], caption=caption)
-    events = [replace(event, lora=str(expanded(event.lora).absolute())) if event.lora else event for event in events]
-    return Timeline(
-        timeline.prompt, events, [replace(k, image=expanded(k.image).absolute()) for k in timeline.keyframes]
-    )
+    return replace(timeline, events=tuple(events)).with_files(lambda name: str(expanded(name).absolute()))
 
 
 def _with_pictures_saved(source: Source, out: Path, undo: ExitStack) -> Source:

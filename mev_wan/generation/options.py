@@ -99,6 +99,7 @@ class OneVideo(BaseModel):
     from_video: Name | None = option(
         None, "edit this video: take its settings, and make again only what differs", "VIDEO", "from"
     )
+    keep_pictures: bool = option(True, "an edit keeps the `image` and `last_image` of the video that it edits")
     caption: str | None = option(None, "a new caption for the event that `redo` numbers", "TEXT")
     switch_frames: str | None = option(None, "a LongLive file's switch_frame_indices", "40,80")
 
@@ -111,6 +112,8 @@ class FromPython(BaseModel):
 SHARED = options_of(Setup, Styles, Sampling, Runtime)  # with `records generate` and `experiment`
 COMMAND = {**options_of(OneVideo, Given), **SHARED}
 OPTIONS = {**COMMAND, **options_of(FromPython)}
+FOR_LOADING = {*Setup.model_fields, *Styles.model_fields, "device", "offload", "compile", "attention_backend"}
+FOR_LOADING -= Method.model_fields.keys()  # a loaded pipeline takes these with each call
 
 
 def generation_options(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from mev_wan.errors import InputError, located
 from mev_wan.files.content import Sources
 from mev_wan.files.layers import expanded
 from mev_wan.generation.edits import Outline, kept_frames
-from mev_wan.generation.options import Setup, Styles, setup_from
+from mev_wan.generation.options import FOR_LOADING, Setup, setup_from
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import gaps
@@ -71,8 +71,7 @@ class Planner(NamedTuple):
 
     @classmethod
     def _of_pipeline(cls, pipe: Any, options: Mapping[str, Any], recorded: Setup | None) -> "Planner":
-        loading = {*Setup.model_fields, *Styles.model_fields, "device", "offload", "compile", "attention_backend"}
-        if fixed := sorted(options.keys() & loading - Method.model_fields.keys()):
+        if fixed := sorted(options.keys() & FOR_LOADING):
             raise InputError(
                 f"`{fixed[0]}` is for loading a model, and this pipeline is loaded: set it on the pipeline"
             )
@@ -82,7 +81,10 @@ class Planner(NamedTuple):
         # A LoRA that peft was given directly, like an adapter that was made here, has no file.
         known = all(getattr(expert, "peft_config", {}).keys() <= expert.style_loras.keys() for expert in pipe.experts)
         known &= all(lora.path for lora in model.loras) and (model.adapter is None or bool(model.adapter.source))
-        return cls._naming(setup, model, pipe.folder if known else None, None)
+        local = pipe.folder is not None and pipe.folder.hub_options is None  # the Hub would be asked at every call
+        return cls._naming(
+            setup, model, pipe.folder if known else None, pipe.folder.small_tokenizer() if local else None
+        )
 
     @classmethod
     def _naming(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any) -> "Planner":
@@ -119,7 +121,10 @@ class Planner(NamedTuple):
             )
         asked = {**asked, **files, **pick(Method, dict(self.setup))}
         with located(place):
-            check_vocabulary(self.tokenizer, [timeline.prompt, *(event.caption for event in timeline.events)])
+            captions = {f"event {number}": event.caption for number, event in enumerate(timeline.listed, 1)}
+            for part, text in ({"the prompt": timeline.prompt} | captions).items():
+                with located(part):
+                    check_vocabulary(self.tokenizer, [text])
             sampling = settle(self.model, [timeline], asked, defaults).sampling
             sources = self.sources | _hashes(timeline, files, sampling)
             outline = Outline.of(timeline, sampling, self.setup.loras, sources)

@@ -50,7 +50,8 @@ class Earlier(NamedTuple):
         dropped: set[str] = set()
         if self.video is not None or options.keys() & {"image", "last_image"}:
             dropped.update(_FROM_A_VIDEO)
-        if self.video is not None and not (self.compare or "redo" in options):  # a clip's pictures are in it already
+        goes_on = self.video is not None and not (self.compare or "redo" in options)  # its pictures are in the clip
+        if goes_on or not options.get("keep_pictures", True):
             dropped.update(("image", "last_image"))
         asked = {key: value for key, value in recorded.items() if key not in dropped}
         if self.video is not None and self.record is not None:

@@ -1,14 +1,14 @@
 """A timeline is a global prompt plus events, each a caption over a half-open span of seconds, and any keyframes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from numbers import Real
 from os import PathLike
 from typing import Any
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, located
 
 MAX_EVENTS = 1_000
 MAX_SECONDS = 1_000_000
@@ -121,6 +121,17 @@ class Timeline:
             self.prompt, events, [replace(k, time=k.time / self.duration * seconds) for k in self.keyframes]
         )
 
+    def with_files(self, rename: Callable[[str], str]) -> "Timeline":
+        """The same timeline, with `rename` applied to every file that it names. A LoRA's name includes its scale."""
+        events, keyframes = [], []
+        for number, event in enumerate(self.listed, 1):
+            with located(f"event {number}"):
+                events.append(replace(event, lora=rename(event.lora)) if event.lora else event)
+        for number, keyframe in enumerate(self.keyframes, 1):
+            with located(f"keyframe {number}"):
+                keyframes.append(replace(keyframe, image=rename(keyframe.image)))
+        return Timeline(self.prompt, events, keyframes)
+
     def to_dict(self) -> dict[str, Any]:
         """What a timeline file holds. A weight of 1 is left out, and so is what is absent."""
         events = [
@@ -165,9 +176,11 @@ def _in_order(keyframes: tuple[Keyframe, ...], duration: float) -> tuple[Keyfram
         raise InputError("each keyframe of a timeline must be a Keyframe(time, image)")
     ordered = tuple(sorted(keyframes, key=lambda keyframe: keyframe.time))
     if ordered[-1].time > duration:
-        raise InputError(f"the keyframe at {ordered[-1].time:g} s is outside the video, which ends at {duration:g} s")
-    if twice := [first.time for first, second in pairwise(ordered) if first.time == second.time]:
-        raise InputError(f"two keyframes are at {twice[0]:g} s")
+        with located(f"keyframe {keyframes.index(ordered[-1]) + 1}"):
+            raise InputError(f"{ordered[-1].time:g} s is outside the video, which ends at {duration:g} s")
+    if twice := [second for first, second in pairwise(ordered) if first.time == second.time]:
+        with located(f"keyframe {keyframes.index(twice[0]) + 1}"):
+            raise InputError(f"two keyframes are at {twice[0].time:g} s")
     return ordered
 
 

@@ -75,7 +75,7 @@ def test_a_video_is_replaced_only_on_request(cli, folder):
         (("end: 1", "end: .nan"), [], "a.yaml: event 1: end"),
         (("the blue ball moves up", '""'), [], "a.yaml: event 2: the caption is empty"),
         ((TIMELINE, "prompt: a ball\nevents: []"), [], "a.yaml: a timeline needs at least one event"),
-        (("blue", "purple"), [], "a.yaml: this model does not know 'purple'"),
+        (("blue", "purple"), [], "a.yaml: event 2: this model does not know 'purple'"),
         (("duration: 2", "duration: 9000"), ["--adapter", "none"], "a.yaml: num_frames is 144,017"),
         (None, ["--height", "40"], "height must be a multiple of 16"),
         (None, ["--num-frames", "50"], "num_frames must be 4n+1, such as 49 or 53"),

@@ -149,6 +149,22 @@ def test_a_retake_of_the_first_event_keeps_the_picture(pipe):
         assert abs(read_video(name)[0].astype(int) - picture).mean() < 3
 
 
+def test_an_edit_may_drop_the_first_picture_or_list_it_as_a_keyframe(pipe):
+    Image.fromarray(world.render(FIRST, np.random.default_rng(0))[0]).save("first.png")
+    generate(FIRST, "b.mp4", model=pipe, steps=1, image="first.png")
+    for name, keyframes, first_kept in (("c", [], 13), ("d", [Keyframe(0, "first.png")], 0)):
+        generate(
+            replace(FIRST, keyframes=keyframes), f"{name}.mp4", model=pipe, from_video="b.mp4", keep_pictures=False
+        )
+        assert read_record(Path(f"{name}.json")).given.keys() == {"video", "kept"}
+        assert read_record(Path(f"{name}.json")).given["kept"] == ((first_kept, 49, 0),)
+
+
+def test_a_loaded_pipeline_names_the_event_whose_word_it_does_not_know(pipe):
+    with pytest.raises(InputError, match="event 2: this model does not know 'purple'"):
+        generate(story((RED, 1), ("the purple ball", 1)), "b.mp4", model=pipe)
+
+
 @pytest.mark.parametrize("name", ["a", "b"])
 def test_times_that_are_changed_in_a_record_are_made_again(pipe, name):
     generate("a.json", "b.mp4", model=pipe, redo=1)
