@@ -36,7 +36,7 @@ PRIVATE_NAMES = {
         *("_cache_config", "_cp_plan", "_keep_in_fp32_modules", "_no_split_modules", "_repeated_blocks"),
     ],
     "lightning.pytorch.loops.training_epoch_loop": ["_batches_that_stepped"],
-    "torch": ["_C", "_addmm_activation", "_dynamo"],
+    "torch": ["_C", "_addmm_activation", "_dynamo", "_scaled_mm"],
     "torch._C": ["_SetExcludeDispatchKeyGuard"],
     "torch.distributed": ["_functional_collectives"],
     "torch.nn:Module": ["_forward_hooks", "_forward_pre_hooks"],

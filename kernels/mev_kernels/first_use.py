@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,8 @@ def use_triton(
     device, dtype and `variant`, which holds whatever else selects the compiled code, such as the head size.
     Call this in a registered op's body: code that a compiler traces gets the portable path.
     """
-    if backend != "triton" and (backend != "auto" or x.device.type not in CHECKED_DEVICES):
+    allowed = x.device.type in CHECKED_DEVICES and os.environ.get("MEV_KERNELS_BACKEND", "") in ("", "auto", "triton")
+    if backend != "triton" and not (backend == "auto" and allowed):
         return False
     if torch.compiler.is_dynamo_compiling() or type(x) not in (Tensor, torch.nn.Parameter):
         obstacle = "it takes plain tensors, and cannot be traced"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # Someone who repeats one of these expects both values to be used, so it is refused. For other flags the last wins.
 _ONLY_ONCE = {"seed", "seeds", "redo", "caption", "image", "last_image", "video", "from_video"}
-_ONLY_ONCE |= {"adapter", "transformer", "transformer_2"}
+_ONLY_ONCE |= {"adapter", "transformer", "transformer_2", "decoder"}
 
 
 def add_commands(parser: ArgumentParser, package: str, names: Sequence[str]) -> None:

@@ -21,6 +21,7 @@ from mev_wan.models.folder import COMPONENTS, ModelFolder
 from mev_wan.models.vae import decode_latents, encode_frames, to_frames
 from mev_wan.models.vae.wan import LEAST_PSNR, PIECE, WanDecoder, decoding_dtype
 from mev_wan.models.vocabulary import known_words
+from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.text import pad_texts
 
@@ -98,7 +99,7 @@ def compare_with_stock(model: ModelFolder, device: torch.device, dtype: torch.dt
     text, text_again = _stock_text(loader, prompts)
     yield from _check_text(loader, prompts, text, text_again)
     for part in ("transformer", "transformer_2"):
-        if (model.path / part).is_dir():
+        if (model.path / part).is_dir() and is_diffusers_layout(model.path / part):  # or stock cannot run it
             yield _check_step(loader, part, text)
     yield from _check_vae(loader)
 

@@ -15,6 +15,7 @@ from mev_wan.generation.plan import VideoJob
 from mev_wan.models.adapters.settings import WEIGHTS, find_adapter
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.offload import place_pipeline
+from mev_wan.models.wan.float8 import check_float8
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.runtime import pick_device, working_dtype
@@ -33,6 +34,8 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
     its hooks need."""
     model, device = setup.model_folder(), pick_device(runtime.device)
     dtype = working_dtype(device) if setup.dtype is None else getattr(torch, setup.dtype)
+    if setup.quantise:
+        check_float8(device, dtype)
     settings = model.info.sampling if largest is None else largest.request.denoised
     files = [Path(lora.path) for lora in setup.loras]
     adapter = None if setup.adapter in (None, "none") else str(setup.adapter)
@@ -45,9 +48,12 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
         extra = sum(
             path.stat().st_size for path in (*files, *([find_adapter(adapter)[0] / WEIGHTS] if adapter else []))
         )
+        extra += memory.weight_bytes(model, "transformer", dtype) // 2 if setup.quantise else 0  # the float8 copy
         offload = memory.choose_offload(model, settings, dtype, memory.free_on_gpu(device), extra)
         if offload != "none":
             logger.warning('Using `offload="%s"`, to fit in the free memory of %s', offload, device)
+    if setup.quantise and offload in ("group", "sequential"):
+        raise InputError(f'`quantise="fp8"` keeps all the blocks on the card, and `offload="{offload}"` does not')
 
     pipe = _load(model, dtype)
     if adapter is not None:

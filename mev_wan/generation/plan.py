@@ -11,11 +11,12 @@ from mev_wan.data.video.media import find_media
 from mev_wan.data.video.read import describe_video
 from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError, located
-from mev_wan.files.content import Sources
+from mev_wan.files.content import Sources, hash_file
 from mev_wan.files.layers import expanded
 from mev_wan.generation.edits import Outline, kept_frames
 from mev_wan.generation.options import FOR_LOADING, Setup, setup_from
 from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.models.decoder_file import check_decoder_file
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import gaps
 from mev_wan.models.request import Request, event_loras, plan_request
@@ -64,10 +65,11 @@ class Planner(NamedTuple):
         if (name := setup.adapter or ("none" if setup.flat else folder.adapter) or "none") != "none":
             path, adapter = find_adapter(name)
             adapter.check_shape(path, folder.name, dict(folder.info.transformer), setup.allow_other_base)
-        model = replace(folder.info, adapter=adapter, loras=[lora.found() for lora in setup.loras])
+        loras = [lora.found() for lora in setup.loras]
+        model = replace(folder.info, adapter=adapter, loras=loras, sparse_attention=folder.sparse_attention())
         if any(lora.low_noise for lora in model.loras) and not model.two_experts:
             raise InputError(f"`lora_2` is for Wan2.2's second expert, and {model.name} has one transformer")
-        return cls._naming(setup, model, folder, folder.small_tokenizer())
+        return cls._naming(setup, model, folder, folder.small_tokenizer(), folder.config("vae"))
 
     @classmethod
     def _of_pipeline(cls, pipe: Any, options: Mapping[str, Any], recorded: Setup | None) -> "Planner":
@@ -82,12 +84,11 @@ class Planner(NamedTuple):
         known = all(getattr(expert, "peft_config", {}).keys() <= expert.style_loras.keys() for expert in pipe.experts)
         known &= all(lora.path for lora in model.loras) and (model.adapter is None or bool(model.adapter.source))
         local = pipe.folder is not None and pipe.folder.hub_options is None  # the Hub would be asked at every call
-        return cls._naming(
-            setup, model, pipe.folder if known else None, pipe.folder.small_tokenizer() if local else None
-        )
+        tokenizer = pipe.folder.small_tokenizer() if local else None
+        return cls._naming(setup, model, pipe.folder if known else None, tokenizer, pipe.vae.config)
 
     @classmethod
-    def _naming(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any) -> "Planner":
+    def _naming(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any, vae: Mapping[str, Any]) -> "Planner":
         adapter, content = (model.adapter and model.adapter.source) or ("none", None)
         if setup.flat and content:
             raise InputError("`flat` is the baseline without an adapter: leave out `adapter`")
@@ -95,6 +96,9 @@ class Planner(NamedTuple):
         setup = setup.model_copy(update=names | {"adapter": adapter, "loras": tuple(model.loras)})
         sources = (folder.sources if folder else {"model": uuid4().hex}) | ({"adapter": content} if content else {})
         sources |= {f"LoRA {n}": lora.content for n, lora in enumerate(model.loras, 1)}
+        if setup.decoder is not None:
+            check_decoder_file(Path(setup.decoder), vae)
+            sources["decoder"] = hash_file(Path(setup.decoder))
         return cls(setup, model, sources, tokenizer)
 
     def job(

@@ -41,6 +41,7 @@ from mev_wan.timeline.subtitles import is_as_written, webvtt
 SEEN_IN_TRAINING = "seen_in_training"
 FIRST_NANO_ADAPTER = "nano-v1"  # records may name it, though it is no longer shipped
 _STEP_SETTINGS = ("sampler", "timesteps", "num_inference_steps", "guidance_scale", "guidance_scale_2")
+_SPARSE = {"fastwan", "rcm", "rcm-i2v"}  # the schedules of FastWan and TurboWan
 
 
 class CutShort(BaseModel):
@@ -92,6 +93,8 @@ class VideoRecord(Setup):
         changes = {"vae_tiling": tiled, "adapter": adapter}
         if (self.format_version, self.self_attention, self.method.get("self_attention")) == (1, "auto", "windowed"):
             changes["self_attention"] = "windowed"  # long videos were not yet made in pieces
+        elif self.format_version == 1 and self.self_attention == "auto" and _schedules(self, loras=False) & _SPARSE:
+            changes["self_attention"] = "dense"  # their sparse attention was not yet run
         return Setup.model_validate(pick(Setup, dict(self)) | changes)
 
     @property
@@ -124,7 +127,7 @@ class VideoRecord(Setup):
         """Those of the files that `job` takes from the recorded place which have changed."""
         if self.made_from is None:  # such a record is older than today's adapter for nano
             return ["adapter"] if self.setup.adapter == job.setup.adapter == "nano" else []
-        names = ("model", "adapter", *EXPERTS)
+        names = ("model", "adapter", "decoder", *EXPERTS)
         places = {name: getattr(self.setup, name) == getattr(job.setup, name) for name in names}
         places |= {name: file == self.given.get(name) for name, file in job.request.given.files.items()}
         places |= {name: name in job.made_from for name in self.made_from if Path(name).is_absolute()}
@@ -139,7 +142,7 @@ class VideoRecord(Setup):
         if self.made_from is None:
             return "its record has no hashes of the weights, which may have changed"
         recorded, asked = self._choices(), VideoRecord.of(job, self.method)._choices()
-        key = first_change({key: recorded.get(key) for key in asked}, asked)
+        key = first_change({key: recorded.get(key) for key in (*asked, *EXPERTS)}, asked)
         return key and f"its {key} is not what is asked for now"
 
     def _choices(self) -> dict[str, Any]:
@@ -151,9 +154,9 @@ class VideoRecord(Setup):
         return dict(self.settings) | self.model_dump(mode="json", exclude=ignored) | scales | (self.made_from or {})
 
 
-def _schedules(setup: Setup) -> set[str]:
+def _schedules(setup: Setup, loras: bool = True) -> set[str]:
     """By names alone, since a record's model may no longer be there."""
-    found = (recognise(setup.transformer or setup.model), *(lora.schedule for lora in setup.loras))
+    found = (recognise(setup.transformer or setup.model), *(lora.schedule for lora in setup.loras if loras))
     return {each.schedule for each in found if each and each.published}
 
 

@@ -21,11 +21,13 @@ _QUARTERS_AT_SHIFT_5 = (1000, 937.5, 2500 / 3, 625)
 SCHEDULES = {
     "fastwan": Schedule((1000, 757, 522), "renoise", "fastwan"),
     "causvid": Schedule((1000, 757, 522), "renoise", "causvid"),
+    "rcm-i2v": Schedule((995.0, 933.8, 852.9, 609.0), "renoise", "turbowan.*(?<!t)i2v"),
     "rcm": Schedule((987.7, 933.8, 852.9, 609.0), "renoise", "(?<![a-z])rcm(?![a-z])|turbowan"),
     "lightx2v": Schedule(_QUARTERS_AT_SHIFT_5, "euler", r"lightx2v|step.?distill|2.?2.lightning|4.?steps?\W?_?lora"),
     "self-forcing": Schedule(_QUARTERS_AT_SHIFT_5, "renoise", "self.?forcing|sfwan"),
     "5b-turbo": Schedule(_QUARTERS_AT_SHIFT_5, "renoise", "5b.turbo"),
 }
+PIPELINES = {"WanDMDPipeline": "fastwan", "TurboDiffusionPipeline": "rcm", "TurboDiffusionI2VPipeline": "rcm-i2v"}
 CAUSAL = "it is a causal Wan, which must be sampled block by block; use a bidirectional one, such as FastWan"
 LEAST_SCALE = 0.5  # of a distilled LoRA; people mix weaker ones into ordinary sampling
 
@@ -38,7 +40,8 @@ _PUBLISHED_WORDS = re.compile(
     r"|e5m2|fn|scaled|int8|ema|kj|comfy(ui)?|diffusers|gguf|safetensors)*+"
 )
 _NAMELESS = re.compile(  # files and folders that the folder above them names
-    r"((high|low)_noise|distill|adapter|diffusion_pytorch)_models?|pytorch_lora_weights|snapshots|[0-9a-f]{40}"
+    r"((high|low)_noise|distill|adapter|diffusion_pytorch)_models?|pytorch_lora_weights"
+    r"|transformer(_2)?|snapshots|[0-9a-f]{40}"
 )
 
 
@@ -50,14 +53,17 @@ class Distilled(NamedTuple):
     published: bool = True  # False if the name only resembles a published one, which is worth a hint and no more
 
 
+def name_of(source: str | Path) -> str:
+    """The part of a repo's name or of a path that names the weights."""
+    name = next((part for part in reversed(PurePath(source).parts) if not _NAMELESS.fullmatch(PurePath(part).stem)), "")
+    return name.rpartition("--")[2] if name.startswith("models--") else name  # the Hub's cache
+
+
 def recognise(source: str | Path) -> Distilled | None:
     """By the name of a repo, folder or file. A renamed file is known by the title in its header."""
-    path = PurePath(source)
-    names = [next((part for part in reversed(path.parts) if not _NAMELESS.fullmatch(PurePath(part).stem)), "")]
-    if names[0].startswith("models--"):  # the Hub's cache
-        names = [names[0].rpartition("--")[2]]
-    if path.suffix == ".safetensors" and Path(source).is_file():
-        with open_tensors(Path(source), "numpy") as file:
+    path, names = Path(source), [name_of(source)]
+    if path.suffix == ".safetensors" and path.is_file():
+        with open_tensors(path, "numpy") as file:
             names.append((file.metadata() or {}).get("modelspec.title", ""))
     found = [
         Distilled(name, key, bool(_NAMES_A_MODEL.search(name.lower()) and _PUBLISHED_WORDS.fullmatch(name.lower())))

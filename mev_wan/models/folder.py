@@ -14,11 +14,12 @@ from tokenizers import Tokenizer
 from mev_wan.errors import InputError
 from mev_wan.files.content import Sources, hash_file, hash_model_files, hash_value
 from mev_wan.files.stored import open_tensors, read_stored
-from mev_wan.models.few_steps import CAUSAL, Distilled, recognise
+from mev_wan.models.few_steps import CAUSAL, PIPELINES, Distilled, recognise
 from mev_wan.models.samplers import stored_shift
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, recommended_settings
 from mev_wan.models.settings import ModelInfo
 from mev_wan.models.vocabulary import within_vocabulary
+from mev_wan.models.wan.checkpoint_keys import sparse_kind, stored_keys
 
 NANO = Path(__file__).parent / "nano"
 ENCODERS = ("vae", "text_encoder", "tokenizer")
@@ -124,9 +125,16 @@ class ModelFolder:
         if found and found.published:
             if found.schedule == "self-forcing":  # only its LoRA is run bidirectionally
                 raise InputError(f"{source}: {CAUSAL}")
-        elif part not in self.files and self.config("").get("_class_name") == "WanDMDPipeline":
-            return Distilled(self.name, "fastwan")
+        elif part not in self.files and (schedule := PIPELINES.get(self.config("").get("_class_name", ""))):
+            return Distilled(self.name, schedule)
         return found
+
+    def sparse_attention(self) -> str | None:
+        """The kind that its weights were trained with. Only they can tell, so a distilled repo's are fetched."""
+        if self.info.is_distilled:
+            self.fetch(EXPERTS)
+        paths = [self.files.get(part, self.path / part) for part in EXPERTS]
+        return next(filter(None, (sparse_kind(stored_keys(path), path) for path in paths if path.exists())), None)
 
     @property
     def merged_lora(self) -> Path | None:
@@ -167,11 +175,8 @@ def check_transformer_file(path: Path) -> None:
     """Refuse, by its header, a file that is no transformer."""
     if not (path.is_file() and path.suffix in (".safetensors", ".gguf")):
         raise InputError(f"{path}: a transformer must be a .safetensors or .gguf file that exists")
-    if path.suffix == ".safetensors":
-        with open_tensors(path, "numpy") as file:
-            names = file.keys()
-        if any(".lora_" in name for name in names):
-            raise InputError(f"{path}: it is a LoRA, and not a whole transformer")
+    if any(".lora_" in name for name in stored_keys(path)):
+        raise InputError(f"{path}: it is a LoRA, and not a whole transformer")
 
 
 def download(kind: str, repo: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:

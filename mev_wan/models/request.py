@@ -8,7 +8,7 @@ from mev_wan.errors import InputError, located
 from mev_wan.models.adapters.settings import StyleLora
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import Kept, Piece, plan_pieces
-from mev_wan.models.sampling import Sampling
+from mev_wan.models.sampling import Sampling, is_image_model
 from mev_wan.models.settings import ModelInfo, Settings, settle
 from mev_wan.options import pick
 from mev_wan.timeline import Timeline
@@ -51,6 +51,12 @@ def plan_request(
     frames, stride = settings.sampling.num_frames, model.grid.frame_stride
     pictures = given.pictures(first, frames)
     given.check(model, list(pictures), frames)
+    sparse = model.sparse_attention if settings.method.self_attention != "dense" else None
+    if sparse and any(pictures) and not is_image_model(model.transformer):
+        raise InputError(
+            f"{model.name} was trained with {sparse.upper()}, which has no place for a picture after the first frame: "
+            'leave it out, or pass `self_attention="dense"`'
+        )
     for picture in pictures.values():
         read_picture(picture, settings.sampling.size)
     kept = given.kept_frames(first, settings.sampling, stride)
@@ -58,6 +64,9 @@ def plan_request(
     pieces = plan_pieces(kept, frames, stride, model.trained_frames, split, pictures)
     request = Request(tuple(prompts), settings, given, pictures, event_loras(timelines), kept, pieces)
     model.grid.check(request.denoised)
+    if sparse and settings.window_for(model.grid.latent_frames(request.denoised.num_frames)):
+        remark = f"this is longer than {model.name} was trained on, so a window takes the place of {sparse.upper()}"
+        return request._replace(settings=settings._replace(remarks=(*settings.remarks, remark)))
     return request
 
 

@@ -6,11 +6,13 @@ distilled checkpoint's schedule, what was set on a pipeline, a distilled LoRA's 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from mev_wan.errors import InputError
+from mev_wan.files.layers import expanded
 from mev_wan.models.few_steps import SCHEDULES, Distilled
 from mev_wan.models.sampling import (
     MAX_WINDOW,
@@ -28,6 +30,16 @@ if TYPE_CHECKING:
     from mev_wan.models.adapters.settings import AdapterConfig, StyleLora
 
 
+def _unless_none(value: Any) -> Any:
+    """The word turns off what a record would supply."""
+    return None if value == "none" else value
+
+
+def _file(value: Any) -> Any:
+    """Links stay unresolved: a tiny decoder is known by its name, which a blob in the Hub's cache has lost."""
+    return str(expanded(value).absolute()) if isinstance(value, str | Path) else value
+
+
 class Method(BaseModel):
     """How a video is computed, apart from its sampler."""
 
@@ -35,10 +47,16 @@ class Method(BaseModel):
 
     flat: bool = option(False, "the baseline: all events in one prompt, with no adapter")
     self_attention: Literal["auto", "dense", "windowed"] = option(
-        "auto", "auto: past the trained length, pieces or else a window"
+        "auto", "auto: the model's own, and past the trained length, pieces or else a window"
     )
     preset: Literal["exact", "fast"] = option("exact", "fast: a narrower window, and a step cache")
     vae_tiling: bool = option(False, "decode in tiles, in less memory")
+    quantise: Annotated[Literal["fp8"] | None, BeforeValidator(_unless_none)] = option(
+        None, "the blocks' products in float8, on a card that has it", "fp8|none"
+    )
+    decoder: Annotated[str | None, BeforeValidator(_file), BeforeValidator(_unless_none)] = option(
+        None, "a tiny decoder in the place of the VAE's: taew2_1 or taew2_2", "FILE|none"
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +74,7 @@ class ModelInfo:
     loras: Sequence["StyleLora"] = ()
     adapter: "AdapterConfig | None" = None
     chosen: Mapping[str, Any] = field(default_factory=dict)  # set on a pipeline's `sampling`, or on its scheduler
+    sparse_attention: str | None = None  # "vsa" or "sla", if the weights were trained with one
 
     @property
     def two_experts(self) -> bool:
@@ -112,7 +131,7 @@ class ModelInfo:
 class Settings(NamedTuple):
     sampling: Sampling  # with its shift and its length
     method: Method
-    dense_frames: int | None  # the most latent frames that get dense self-attention; None for any number
+    dense_frames: int | None  # the most latent frames that get the model's own self-attention; None for any number
     window: int  # the latent frames that each query reads, past that
     in_pieces: bool  # whether a long video is made in pieces of the trained length, each going on from the last
     remarks: tuple[str, ...]  # what was chosen for the user, who should hear of it
@@ -149,6 +168,8 @@ def settle(
     dense_frames: int | None = None if method.self_attention == "dense" else window
     if (method.self_attention, method.preset) == ("auto", "exact"):
         dense_frames = max(model.trained_frames, window) if timelines or model.trained_window else None
+    if model.sparse_attention and method.self_attention != "dense":  # it costs less than any window
+        dense_frames = max(model.trained_frames, window)
     continues = model.learned_conditioning and not (is_image_model(model.transformer) or model.trained_window)
     in_pieces = continues and method.self_attention == "auto" and not method.flat and model.trained_frames >= MIN_WINDOW
     return Settings(sampling, method, dense_frames, window, in_pieces, remarks)

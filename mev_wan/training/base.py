@@ -24,11 +24,20 @@ def experts_of(model: ModelFolder) -> list[str]:
             f"model {model.name}: Wan's image-to-video models cannot be trained here. Train its text-to-video model "
             "or Wan2.2-TI2V-5B, whose adapters learn to start from an image"
         )
+    check_dense(model.name, model.sparse_attention())
     if not (model.path / "transformer_2").is_dir():
         return ["transformer"]
     if not 0 < (model.config("").get("boundary_ratio") or 0) < 1:
         raise InputError(f"model {model.name}: it has two experts, and model_index.json has no boundary_ratio for them")
     return ["transformer", "transformer_2"]
+
+
+def check_dense(name: str, sparse_attention: str | None) -> None:
+    if sparse_attention:
+        raise InputError(
+            f"{name} uses {sparse_attention.upper()}, whose backward pass is too slow to train with. "
+            "Train on the Wan that it was distilled from, and give it that adapter"
+        )
 
 
 def check_cache(model: ModelFolder, cache: Path, manifest: Manifest) -> None:

@@ -31,7 +31,7 @@ from mev_wan.models.folder import ModelFolder
 from mev_wan.models.hosts import predict_flow, save_event_adapter
 from mev_wan.models.hosts.descriptions import host_of
 from mev_wan.models.window import TimeWindow
-from mev_wan.training.base import check_cache, load_experts, move_frozen, working_dtype_of
+from mev_wan.training.base import check_cache, check_dense, load_experts, move_frozen, working_dtype_of
 from mev_wan.training.data import EventBatch, EventDataModule
 from mev_wan.training.engine.module import PartlyFrozenModule
 from mev_wan.training.engine.recipes import OptimizerSettings
@@ -66,6 +66,7 @@ class EventFlowMatching(PartlyFrozenModule):
             raise InputError(f"optimizer must be one, or make one, as partial(SGD, lr=0.1) does; not {optimizer!r}")
         self.flow, self.loss_fn, self.context_parallel = checked(FlowSettings, flow), loss_fn, context_parallel
         self.design = design_of(transformer)
+        check_dense("this transformer", getattr(getattr(transformer, "config", None), "sparse_attention", None))
         only_ours = self.design.given_frames or self.design.window or context_parallel > 1
         if only_ours and host_of(transformer).add_adapter is None:
             raise InputError("given_frames, window and context_parallel need an MEVWanTransformer3DModel")

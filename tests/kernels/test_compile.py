@@ -211,3 +211,11 @@ def distinct_vae_kernels():
 @needs_triton
 def test_every_size_of_video_runs_the_vae_kernel_that_was_checked(in_child):
     assert in_child(distinct_vae_kernels) == 1
+
+
+@needs_triton
+def test_the_float8_kernel_holds_a_row_in_registers(in_child):
+    rows = in_child(compiled, "tests.kernels.float8.offline_compile", "sm_89 sm_90")
+    assert [row["spills"] for row in rows] == [0] * 6
+    timed = {1536: 38, 8960: 95, 13824: 255}  # the registers of the prototype that was timed on an H200
+    assert all(row["registers"] <= timed[row["width"]] for row in rows if row["target"] == "sm_90"), rows

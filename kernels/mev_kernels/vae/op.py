@@ -5,7 +5,6 @@ d0…d3 and weights (a, b, c) in time, it convolves d0 − d2, d1 + d2, d2 − d
 (a − b + c)/2 and c. Of those products m0…m3, the two frames are m0 + m1 + m2 and m1 − m2 − m3. One frame needs no m3.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -57,8 +56,6 @@ def between_convolutions(
         raise ValueError(f"The history must be {HISTORY} contiguous frames like x's, not {list(history.shape)}.")
     if history is None and len(x.parts) == 1 and x.bias is None and x.skip is None:
         return []
-    if backend == "auto" and os.environ.get("MEV_KERNELS_BACKEND", "") not in ("", "auto", "triton"):
-        backend = "torch"
     variant = width, len(x.parts) > 1, history is not None, gain is not None, winograd
     obstacle = None if width <= 1024 and first.numel() < 2**32 else "it takes 1,024 channels and 2³² numbers at most"
     if use_triton("the VAE", backend, first, _probe, *variant, obstacle=obstacle):

@@ -20,7 +20,8 @@ from mev_wan.models.offload import is_hooked
 
 MAX_ROUNDING = 0.05  # the share of an update that merging it in half precision may lose
 ROWS_CHECKED = 16
-ON_TEXT = ("attn2.to_k", "attn2.to_v", "add_k_proj", "add_v_proj")  # a block's layers that never see the video's tokens
+# A block's layers that never see the video's tokens. SLA's projection acts on sums over them.
+ON_TEXT = ("attn2.to_k", "attn2.to_v", "add_k_proj", "add_v_proj", "proj_l")
 
 
 class Update(NamedTuple):
@@ -155,7 +156,7 @@ def merged_linears(block: nn.Module, device: torch.device) -> dict[str, Any]:
     return {
         name: MergedLinear(getattr(layer, "base_layer", layer), updates, keep=device.type == "cpu")
         for name, layer in block.named_modules()
-        if not name.endswith(("base_layer", *ON_TEXT)) and (updates := _updates(layer))
+        if not name.endswith(("base_layer", *ON_TEXT)) and (updates := updates_of(layer))
         if _survive_rounding(getattr(layer, "base_layer", layer), updates)
     }
 
@@ -166,24 +167,22 @@ def is_plain_linear(layer: Any) -> bool:
     return plain or type(layer) is MergedLinear
 
 
-def _updates(layer: Any) -> list[Update]:
-    """All that the layer adds to its weight, or nothing if it cannot be merged: DoRA, or a quantised weight."""
-    if type(layer) not in (LoraLinear, PeftLinear):
-        return []
+def updates_of(layer: Any) -> list[Update] | None:
+    """All that a linear layer adds to its weight, or None if that cannot be merged: DoRA, or a quantised weight."""
     base = getattr(layer, "base_layer", layer)
-    if type(base) not in (nn.Linear, LoraLinear) or type(base.weight) is not nn.Parameter:
-        return []
-    if is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None) is not None:
-        return []
+    if type(layer) not in (nn.Linear, LoraLinear, PeftLinear) or type(base) not in (nn.Linear, LoraLinear):
+        return None
+    if type(base.weight) is not nn.Parameter or is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None):
+        return None
     own = [base.update] if isinstance(base, LoraLinear) else []
     if base is layer:
         return own
     off = layer.merged or layer.disable_adapters
     if layer.merged and layer.disable_adapters:  # peft's next pass unmerges the weight
-        return []
+        return None
     names = [] if off else [name for name in layer.active_adapters if name in layer.lora_A]
     if any(name in layer.lora_variant or layer.lora_bias[name] for name in names):
-        return []
+        return None
     return own + [Update(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
 
 

@@ -37,6 +37,8 @@ _NOT_THE_BASES = (
     ".to_qkv.",
     ".to_kv.",
     ".to_added_kv.",
+    ".to_gate_compress.",
+    ".proj_l.",
     "vace_",
 )  # VACE keeps Wan's weights
 

@@ -17,6 +17,8 @@ from mev_wan.models.adapters.lora import is_plain_linear
 from mev_wan.models.offload import is_hooked
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor, TextAttention
 from mev_wan.models.wan.context import BlockContext, Linears
+from mev_wan.models.wan.float8 import Float8Linear
+from mev_wan.models.wan.self_attention import SparseAttention
 from mev_wan.nn import LowRankEventAttention, TemporalCrossAttention, TimedText
 from mev_wan.nn.norm import RotaryRMSNorm
 
@@ -33,15 +35,17 @@ class MEVWanBlock(WanTransformerBlock):
     _compiled: Callable[..., Tensor] | None = None
 
     def __init__(
-        self, dim: int, ffn_dim: int, heads: int, cross_attn_norm: bool, eps: float, image_dim: int | None
+        self, dim: int, ffn_dim: int, heads: int, norm: bool, eps: float, image_dim: int | None, sparse: str | None
     ) -> None:
-        super().__init__(dim, ffn_dim, heads, cross_attn_norm=cross_attn_norm, eps=eps, added_kv_proj_dim=image_dim)
+        super().__init__(dim, ffn_dim, heads, cross_attn_norm=norm, eps=eps, added_kv_proj_dim=image_dim)
         self.attn1.set_processor(FusedSelfAttnProcessor())
         self.attn2 = TextAttention(dim, heads, dim // heads, eps, 0.0, image_dim, dim // heads, WanAttnProcessor())
         for attn in (self.attn1, self.attn2):
             attn.norm_q, attn.norm_k = RotaryRMSNorm(dim, eps), RotaryRMSNorm(dim, eps)
         self.ffn = FusedFeedForward(dim, inner_dim=ffn_dim, activation_fn="gelu-approximate")
         self.event_attn = None
+        self.to_gate_compress = nn.Linear(dim, dim) if sparse == "vsa" else None
+        self.proj_l = nn.Linear(dim // heads, dim // heads) if sparse == "sla" else None
 
     def set_event_branch(self, rank: int | None) -> None:
         """A new, untrained branch: low-rank, full-rank for None, or none for 0."""
@@ -99,8 +103,10 @@ class MEVWanBlock(WanTransformerBlock):
         x, temb = by_timestep(x, temb)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + temb.float()).unbind(2)
 
-        extras = {"context": context} if isinstance(self.attn1.processor, FusedSelfAttnProcessor) else {}
         normed = modulated_norm(x, 1 + scale, shift, self.norm1.eps).view(shape)
+        if isinstance(context.self_attention, SparseAttention):
+            context = context._replace(self_attention=context.self_attention.in_block(self, normed, context))
+        extras = {"context": context} if isinstance(self.attn1.processor, FusedSelfAttnProcessor) else {}
         update = self.attn1(normed, None, None, rotary_emb, **extras).reshape(x.shape)
         if isinstance(self.norm2, nn.LayerNorm) and not is_hooked(self.norm2):
             x, normed = residual_norm(x, update, gate, self.norm2.weight, self.norm2.bias, self.norm2.eps)
@@ -140,15 +146,14 @@ class FusedFeedForward(FeedForward):
     def forward(self, x: Tensor, linears: Linears | None = None) -> Tensor:
         """In sampling, cuBLAS applies the activation as it writes the product, which spares a pass over it."""
         up: Any = (linears or {}).get("ffn.net.0.proj", self.net[0].proj)
+        if isinstance(down := (linears or {}).get("ffn.net.2", self.net[2]), Float8Linear):
+            return down(up(x), gelu=True)
         eager_on_nvidia = x.is_cuda and not (torch.version.hip or torch.compiler.is_compiling())
         fusible = eager_on_nvidia and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
         if fusible and is_plain_linear(up) and up.bias.dtype == x.dtype:
-            hidden = torch._addmm_activation(up.bias, x.flatten(0, 1), up.weight.T, use_gelu=True).unflatten(
-                0, x.shape[:2]
-            )
-        else:
-            hidden = self.net[0].gelu(up(x))
-        return (linears or {}).get("ffn.net.2", self.net[2])(hidden)
+            hidden = torch._addmm_activation(up.bias, x.flatten(0, 1), up.weight.T, use_gelu=True)
+            return down(hidden.unflatten(0, x.shape[:2]))
+        return down(self.net[0].gelu(up(x)))
 
 
 def checkpoint_keeping_attention(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -17,6 +17,7 @@ from mev_wan.models.settings import Method
 from mev_wan.models.sharing import StandIn
 from mev_wan.models.wan.conditioning import FrameConditioning
 from mev_wan.models.wan.context import Prompt
+from mev_wan.models.wan.float8 import float8_linears
 from mev_wan.models.wan.self_attention import SelfAttention
 from mev_wan.models.wan.step_cache import reusing_steps
 
@@ -70,7 +71,7 @@ def denoise(
         for model, steps, guidance in _stages(pipe, scheduler, sampling):
             if method.preset == "fast":
                 stack.enter_context(reusing_steps(model, steps, pipe.num_timesteps))
-            dtype, prompts = model.dtype, _prepared(model, prompts, options, restyle, latents)
+            dtype, prompts = model.dtype, _prepared(model, prompts, method, options, restyle, latents)
             for step in steps:
                 if pipe.interrupt:
                     break
@@ -106,11 +107,21 @@ def _stages(pipe: Any, scheduler: Any, sampling: Sampling) -> list[tuple[Any, ra
     return [stage for stage in ((pipe.transformer, range(switch), first), low_noise) if stage[1]]
 
 
-def _prepared(model: Any, prompts: list[Prompt], options: LoopOptions, restyle: Any, latents: Tensor) -> list[Prompt]:
+def _prepared(
+    model: Any, prompts: list[Prompt], method: Method, options: LoopOptions, restyle: Any, latents: Tensor
+) -> list[Prompt]:
     """With LoRAs merged and the text's keys kept for all steps, unless a callback or a scale may change those."""
     steady = options.callback_on_step_end is None and "scale" not in (options.attention_kwargs or {})
     merge, device = steady and not is_offloaded(model), latents.device
-    linears = [*(merged_linears(block, device) if merge else {} for block in model.blocks), {}]
+    linears = [merged_linears(block, device) if merge and not method.quantise else {} for block in model.blocks]
+    if method.quantise:
+        linears = [] if is_offloaded(model) else [float8_linears(block, device, steady) for block in model.blocks]
+        if not any(linears):
+            raise InputError(
+                '`quantise="fp8"` can take no layer here: the weights are quantised, offloaded within the model, '
+                "or under LoRAs that a callback or a scale may change"
+            )
+    linears.append({})  # for the layers outside the blocks
     if restyle is not None:
         restyle(model, linears, latents=latents)
     return [

@@ -24,6 +24,7 @@ from mev_wan.models.samplers import scheduler_shift, with_shift
 from mev_wan.models.sampling import FILENAME, PUBLISHED_SHIFT, Sampling, SamplingFile, VideoGrid, recommended_settings
 from mev_wan.models.settings import ModelInfo
 from mev_wan.models.vocabulary import within_vocabulary
+from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.text import TimelineEncoding
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
@@ -82,6 +83,7 @@ class WanLoading(TimelineEncoding):
         return replace(
             self._model,
             index=self.config,
+            sparse_attention=next(filter(None, (model.config.get("sparse_attention") for model in self.experts)), None),
             adapter=next(map(adapter_of, self.experts), None),
             loras=[lora for lora in loras if lora.scale],
             chosen=dict(self._model.chosen) | ({} if shift == self._unchosen_shift else {"shift": shift}),
@@ -120,12 +122,16 @@ class WanLoading(TimelineEncoding):
             if file := folder.files.get(part):
                 where = {"config": str(path), "subfolder": part, "dtype": dtype or torch.float32}
                 kwargs[part] = MEVWanTransformer3DModel.from_single_file(file, **where)
-            elif (path / part).is_dir() and "event_preset" in folder.config(part):  # diffusers loads only its classes
+            elif not (path / part).is_dir():
+                continue
+            elif "event_preset" in folder.config(part):  # diffusers loads only its classes
                 kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
                 if merged := adapter_of(kwargs[part]):
                     merged.design = merged.design.model_copy(
                         update=info.stored.model_dump(include={"window", "given_frames", "keyframes"})
                     )
+            elif not is_diffusers_layout(path / part):
+                kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype, event_preset=None)
         pipe = super(WanLoading, cls._class_for(info.transformer)).from_pretrained(str(path), **kwargs)
         tokenizer = getattr(pipe.tokenizer, "backend_tokenizer", None)
         pipe._model = replace(info, recommended=within_vocabulary(info.recommended, tokenizer))

@@ -25,13 +25,15 @@ from mev_wan.models.adapters.lora import lora_layers
 from mev_wan.models.adapters.offsets import TensorOffsets, WithOffsets
 from mev_wan.models.adapters.settings import AdapterDesign, StyleLora
 from mev_wan.models.adapters.weights import new_adapter
+from mev_wan.models.folder import HUB_OPTIONS, download
 from mev_wan.models.offload import is_hooked, is_offloaded
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor
 from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
+from mev_wan.models.wan.checkpoint import load_transformer
+from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.context import BlockContext, Prompt
 from mev_wan.models.wan.context_parallel import Shard
-from mev_wan.models.wan.self_attention import SelfAttention
-from mev_wan.models.wan.single_file import load_transformer_file
+from mev_wan.models.wan.self_attention import SelfAttention, SparseAttention
 from mev_wan.models.wan.step_cache import check_step_cache
 from mev_wan.models.window import time_frequencies
 from mev_wan.nn import EventCondition, ReRoPE, TimedText
@@ -43,6 +45,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
     `event_preset` names the binding: "default" (ReRoPE and its bias), "paper" (the rotation alone), a baseline
     ("hard-mask", "plain-rope"), or None for no branch. `event_rank` is the branch's, or None for a full-rank one.
     With `captions_in_text`, or with no branch, the captions also join Wan's own text attention.
+    `sparse_attention` is the self-attention that the weights were trained with: "vsa", "sla", or None for dense.
     """
 
     _no_split_modules: ClassVar = ["MEVWanBlock"]
@@ -72,17 +75,16 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         event_preset: str | None = "default",
         event_rank: int | None = None,
         captions_in_text: bool = False,
+        sparse_attention: str | None = None,
     ) -> None:
         # diffusers reads the config's keys off this signature, and has already stored their values.
         super().__init__(**_stock_settings(self.config) | {"num_layers": 0})
         self.register_to_config(num_layers=num_layers)
-        sizes = num_attention_heads * attention_head_dim, ffn_dim, num_attention_heads
-        self.blocks.extend(MEVWanBlock(*sizes, cross_attn_norm, eps, added_kv_proj_dim) for _ in range(num_layers))
+        sizes = num_attention_heads * attention_head_dim, ffn_dim, num_attention_heads, cross_attn_norm
+        self.blocks.extend(MEVWanBlock(*sizes, eps, added_kv_proj_dim, sparse_attention) for _ in range(num_layers))
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
-        self.style_loras: dict[
-            str, tuple[StyleLora, Any]
-        ] = {}  # by name: each with a peft layer of it, or None once fused
+        self.style_loras: dict[str, tuple[StyleLora, Any]] = {}  # each with a peft layer of it, or None once fused
         self.text_binding = ReRoPE()
         self.set_event_branch(event_preset, event_rank, captions_in_text)
 
@@ -124,16 +126,24 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         cls, path: str | Path, event_preset: str | None = None, **kwargs: Any
     ) -> "MEVWanTransformer3DModel":
         """A safetensors or GGUF checkpoint in one file. `config` and `subfolder` say where its settings are."""
-        return cls.from_wan(load_transformer_file(Path(path).expanduser(), **kwargs), event_preset)
+        model = load_transformer(super().from_single_file, Path(path).expanduser(), **kwargs)
+        model.add_event_branch(event_preset)
+        return model.eval()
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "MEVWanTransformer3DModel":
         """Load one of ours, or a stock checkpoint, which gains a new event branch."""
+        source, subfolder = str(pretrained_model_name_or_path), kwargs.get("subfolder") or ""
         kwargs.setdefault("use_safetensors", True)
-        if "event_preset" in cls.load_config(pretrained_model_name_or_path, **kwargs):
-            return super().from_pretrained(pretrained_model_name_or_path, **kwargs)
-        preset = kwargs.pop("event_preset", "default")
-        return cls.from_wan(WanTransformer3DModel.from_pretrained(pretrained_model_name_or_path, **kwargs), preset)
+        if "event_preset" in cls.load_config(source, **kwargs):
+            return super().from_pretrained(source, **kwargs)
+        preset, folder = kwargs.pop("event_preset", "default"), Path(source)
+        if not folder.is_dir():
+            hub_options = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+            folder = download("model", source, [Path(subfolder, "*.safetensors").as_posix()], hub_options)
+        if not is_diffusers_layout(folder / subfolder):
+            return cls.from_single_file(folder / subfolder, preset, config=str(folder), **kwargs)
+        return cls.from_wan(WanTransformer3DModel.from_pretrained(source, **kwargs), preset)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """The event adapter's LoRA is saved merged into the weights, and stays as it is in this model."""
@@ -205,7 +215,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         """Wan's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
         `timestep` is [B], or [B,F] for each latent frame, or [B,N] for each token.
-        `self_attention` replaces dense self-attention, as does a `TimeWindow` under "window" in `attention_kwargs`.
+        `self_attention` replaces the model's own, as does a `TimeWindow` under "window" in `attention_kwargs`.
         `keyframes` are pictures' latents [B,C,K,h,w], and their positions among the latent frames. Each is one more
         frame of tokens, at timestep 0 and with its time at the end of `frame_times`, and is left out of the result.
         """
@@ -215,11 +225,8 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             prompt = Prompt(prompt, events, frame_times)
         elif events is not None:
             raise InputError("give the events to prepare(), along with the text")
-        rotary_emb, positions, length = (
-            self.rope(hidden_states),
-            keyframes[1] if keyframes else (),
-            hidden_states.shape[2],
-        )
+        rotary_emb, length = self.rope(hidden_states), hidden_states.shape[2]
+        positions = keyframes[1] if keyframes else ()
         if keyframes is not None:
             hidden_states = torch.cat([hidden_states, keyframes[0].expand(len(hidden_states), -1, -1, -1, -1)], 2)
             timestep = pad(timestep.reshape(len(timestep), -1).expand(-1, length), (0, len(positions)))
@@ -242,11 +249,11 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             if isinstance(self._cache_config, FirstBlockCacheConfig):
                 raise InputError("under context parallelism, FirstBlockCache's ranks would skip different steps")
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
-        self_attention = (attention_kwargs or {}).get("window") or self_attention
-        plan = None if self_attention is None else self_attention.plan(self, patches, positions)
+        self_attention = (attention_kwargs or {}).get("window") or self_attention or SparseAttention()
+        plan = self_attention.plan(self, patches, positions)
         if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
             raise InputError(
-                'this attention processor takes no window, and no context parallelism: pass `self_attention="dense"`'
+                'this processor takes no window, sparsity or context parallelism: pass `self_attention="dense"`'
             )
         for block, context in zip(self.blocks, self._contexts(prompt, image, len(positions)), strict=True):
             x = block(x, context._replace(shard=shard, self_attention=plan), modulation, rotary_emb)
@@ -269,9 +276,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
 
     def _with_keyframes(self, tables: Sequence[Tensor], length: int, positions: Sequence[float]) -> tuple[Tensor, ...]:
         """RoPE's cosines and sines [1,N,1,d], and after them the first frame's, moved in time to each position."""
-        angles = torch.tensor(positions, dtype=torch.float64)[:, None] * time_frequencies(self.rope).repeat_interleave(
-            2
-        )
+        angles = torch.tensor(positions, dtype=torch.float64).outer(time_frequencies(self.rope).repeat_interleave(2))
         extended = []
         for table, timed in zip(tables, (angles.cos(), angles.sin()), strict=True):
             more = table[0, : table.shape[1] // length, 0].repeat(len(positions), 1, 1)

@@ -21,6 +21,7 @@ from mev_wan.models.wan.conditioning import FrameConditioning, Shown
 from mev_wan.models.wan.context import Prompt
 from mev_wan.models.wan.denoising import LoopOptions, Passes, denoise
 from mev_wan.models.wan.event_loras import EventLoras
+from mev_wan.models.wan.float8 import check_float8
 from mev_wan.models.wan.self_attention import choose_self_attention
 from mev_wan.models.wan.text import TextOptions
 from mev_wan.nn import EventCondition
@@ -46,6 +47,8 @@ class Videos:
     ) -> None:
         self.pipe, self.request, self.loop, self.step_done = pipe, request, loop, step_done
         self.sampling, method = request.settings.sampling, request.settings.method
+        if method.quantise:
+            check_float8(pipe._execution_device, pipe.experts[0].dtype)
         scaled = [timeline.scaled_to(self.sampling.num_frames / self.sampling.fps) for timeline in request.timelines]
         with taking_turns(pipe):
             self.loras = EventLoras(
@@ -59,9 +62,10 @@ class Videos:
                 *cut,
             ):
                 logger.warning("%s: %s", labels[number - 1] if labels else f"prompt {number}", remark)
-        self.decoder = None if pipe.vae is None else choose_decoder(pipe.vae, method.vae_tiling)
+        self.decoder = None if pipe.vae is None else choose_decoder(pipe.vae, method.vae_tiling, method.decoder)
         binding = "flat" if not timed else "adapter" if pipe.experts[0].config.event_preset else "training-free"
-        self._method = {"self_attention": "dense", "window": None, "preset": method.preset, "binding": binding}
+        attention = pipe.info.sparse_attention or "dense"
+        self._method = {"self_attention": attention, "window": None, "preset": method.preset, "binding": binding}
 
     @property
     def method(self) -> dict[str, Any]:
@@ -128,9 +132,7 @@ class Videos:
                 ]
                 prompt = self._during(self.prompts[0], [float(seconds.mean()) for seconds in times])
                 own_times = None if prompt.frame_times is None else prompt.frame_times[:, : len(held)]
-                attention, described = choose_self_attention(
-                    pipe.experts[0], settings, len(held), prompt.events, own_times
-                )
+                attention, described = choose_self_attention(settings, len(held), prompt.events, own_times)
                 self._method |= described
                 restyle = partial(self.loras.add, times=times) if self.request.loras else None
                 passes = Passes([prompt, *self.prompts[1:]], conditioning, attention, restyle)
