@@ -5,7 +5,6 @@ gradient_checkpointing: false
 
 adapter:
   lora_rank: 32
-  lora_alpha: 32
 
 data:
   batch_size: 16

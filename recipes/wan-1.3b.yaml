@@ -18,10 +18,11 @@ attention_backend: null # null: torch's choice; or one of diffusers' names, such
 
 adapter:
   lora_rank: 32 # paper
-  lora_alpha: 32
   lora_targets: null # null: attention and feed-forward; or the endings of linear layers' names, such as [to_q, to_v]
-  # These four are shown at their defaults. Any other preset starts from the paper's design: see paper.yaml.
-  # event_preset: default # ReRoPE with a window
+  # These are shown at their defaults. The paper's presets start from the paper's design: see paper.yaml.
+  # lora_alpha: 32 # the rank
+  # event_preset: default # the binding: ReRoPE with a window; or another, with any arguments, as mine(width=2)
+  # text_binding: default # the text attention's; it follows event_preset
   # branch_rank: 8 # of the event branch's update to the text attention; null for a whole layer, 0 for no branch
   # captions_in_text: true # the captions also join the text attention, as they do with no adapter
   # given_frames: true # learn to start from a picture, go on from a clip and redo a span

@@ -1,6 +1,7 @@
 """The `mev-wan` command. Only the chosen subcommand is imported, and it loads torch only after checking its input."""
 
 import argparse
+import runpy
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -23,10 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         set_up_process()
     parser = argparse.ArgumentParser(prog="mev-wan", description="Videos from timelines of events, on Wan2.1.")
     parser.add_argument("--version", action="version", version=version("mev-wan"))
+    plugins = "run this Python file first, so that it can register bindings; may be repeated"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=plugins)
     add_commands(parser, __name__, COMMANDS)
     arguments = argparse.Namespace(command=parser)
     try:
         parser.parse_args(argv, arguments)
+        for plugin in arguments.plugin:
+            runpy.run_path(plugin)
         with showing_remarks(arguments.command):
             return arguments.run(arguments) or 0
     except (InputError, DivergenceError, StoppedError, OSError) as error:

@@ -7,7 +7,7 @@ from mev_wan.cli.generate import add_timelines
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.errors import InputError, located
 
-OPTIONS = ("model", "adapter", "num_frames", "switch_frames")  # as for `generate`
+OPTIONS = ("model", "adapter", "binding", "num_frames", "switch_frames")  # as for `generate`
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".pdf", ".svg")  # any other name is a folder's
 
 
@@ -37,8 +37,11 @@ def run(arguments: Namespace) -> None:
         adapter = None if arguments.adapter in (None, "none") else find_adapter(arguments.adapter)[1]
         wan = VideoGrid.from_configs({}, {}), SamplingFile(sampling=Sampling())
         model = ModelInfo("Wan2.1", {}, {}, *wan, recommended={}, scheduler_shift=1, adapter=adapter)
-    preset = model.adapter.design.event_preset if model.adapter else None
-    if preset == "flat":
+    preset, source = arguments.binding, None
+    if adapter := model.adapter:
+        preset = adapter.design.text_binding if adapter.design.branch_rank == 0 else adapter.design.event_preset
+        source = adapter.source and adapter.source[0]
+    if adapter and model.flat:
         raise InputError("this adapter is the flat baseline: it takes one prompt, and binds no event to any frame")
 
     pictures = []
@@ -58,6 +61,6 @@ def run(arguments: Namespace) -> None:
     from mev_wan.progress import track
 
     for target, entry, sampling in track(pictures, "Drawing", disable=len(pictures) == 1):
-        attention = frame_attention(entry.timeline, sampling, model.grid.frame_stride, preset)
+        attention = frame_attention(entry.timeline, sampling, model.grid.frame_stride, preset, source)
         save_preview(attention, entry.name, target)
         print(target)

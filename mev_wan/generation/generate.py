@@ -48,7 +48,7 @@ def generate(
       `allow_other_base`, `lora`, `lora_2`, `dtype`.
     - Sampling: `seed` or `seeds`, `height`, `width`, `num_frames`, `steps`, `guidance`, `guidance_2`,
       `negative_prompt`, `shift`, `sampler`, `timesteps`.
-    - Method: `flat`, `self_attention`, `preset`, `vae_tiling`, `quantise`, `decoder`.
+    - Method: `flat`, `binding`, `self_attention`, `preset`, `vae_tiling`, `quantise`, `decoder`.
     - Starting from something: `from_video`, `keep_pictures`, `image`, `last_image`, `video`, `redo`, `caption`.
     - Files: `overwrite`, `resume`, `switch_frames`, and `extra` for more keys in each record.
     - Running: `device`, `offload`, `compile`, `attention_backend`, `memory_check`, `batch`, `context_parallel`. With

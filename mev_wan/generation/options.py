@@ -134,6 +134,6 @@ def setup_from(options: Mapping[str, Any], recorded: Setup | None = None) -> Set
         kept = [lora for lora in recorded.loras if lora.low_noise == low_noise] if recorded else []
         loras += [StyleLora.parse(text, bool(low_noise)) for text in options[key]] if key in options else kept
     changes = pick(Setup, options) | {"loras": loras}
-    if options.get("flat") or options.get("adapter"):  # either one replaces the binding that was recorded
-        changes = {"flat": False, "adapter": "none"} | changes
+    if any(map(options.get, ("flat", "adapter", "binding"))):  # each replaces the binding that was recorded
+        changes = {"flat": False, "adapter": "none", "binding": None} | changes
     return Setup.model_validate(dict(recorded or {}) | changes)

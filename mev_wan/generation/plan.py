@@ -15,7 +15,7 @@ from mev_wan.files.content import Sources, hash_file
 from mev_wan.files.layers import expanded
 from mev_wan.generation.edits import Outline, kept_frames
 from mev_wan.generation.options import FOR_LOADING, Setup, setup_from
-from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.models.adapters.settings import find_adapter, try_bindings
 from mev_wan.models.decoder_file import check_decoder_file
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import gaps
@@ -62,7 +62,7 @@ class Planner(NamedTuple):
         if setup.model == IN_MEMORY:
             raise InputError("this video was made with a pipeline that no files describe: give `model` again")
         folder, adapter = setup.model_folder(), None
-        if (name := setup.adapter or ("none" if setup.flat else folder.adapter) or "none") != "none":
+        if (name := setup.adapter or ("none" if setup.flat or setup.binding else folder.adapter) or "none") != "none":
             path, adapter = find_adapter(name)
             adapter.check_shape(path, folder.name, dict(folder.info.transformer), setup.allow_other_base)
         loras = [lora.found() for lora in setup.loras]
@@ -90,6 +90,7 @@ class Planner(NamedTuple):
     @classmethod
     def _naming(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any, vae: Mapping[str, Any]) -> "Planner":
         adapter, content = (model.adapter and model.adapter.source) or ("none", None)
+        try_bindings(setup.binding)
         if setup.flat and content:
             raise InputError("`flat` is the baseline without an adapter: leave out `adapter`")
         names = {"model": folder.name, **{part: str(file) for part, file in folder.files.items()}} if folder else {}

@@ -15,9 +15,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from mev_wan.data.annotations.statistics import save
-from mev_wan.models.adapters.branch import BINDINGS
+from mev_wan.files.stored import open_tensors
+from mev_wan.models.adapters.settings import WEIGHTS, find_adapter
 from mev_wan.models.sampling import Sampling
 from mev_wan.nn import EventCondition
+from mev_wan.nn.bindings import make_binding
 from mev_wan.timeline import Timeline, latent_frame_times
 
 MOST_LABELS = 40
@@ -37,9 +39,15 @@ class Attention(NamedTuple):
     biased: bool
 
 
-def frame_attention(timeline: Timeline, settings: Sampling, stride: int = 4, binding: str | None = None) -> Attention:
-    """`binding` is the adapter's event preset. With no adapter it is the default."""
-    rerope = BINDINGS[binding or "default"]()
+@torch.no_grad()
+def frame_attention(
+    timeline: Timeline, settings: Sampling, stride: int = 4, binding: str | None = None, adapter: str | None = None
+) -> Attention:
+    """`binding` names one other than the default. Any weights that it has are read from `adapter`."""
+    rerope = make_binding(binding or "default")
+    if adapter and (weights := dict(rerope.named_parameters())):
+        with open_tensors(find_adapter(adapter)[0] / WEIGHTS) as file:
+            rerope.load_state_dict({name: file.get_tensor(f"rerope.{name}") for name in weights}, strict=False)
     timeline = timeline.scaled_to(settings.num_frames / settings.fps)
     times = torch.tensor(latent_frame_times(settings.num_frames, settings.fps, stride), dtype=torch.float32)
     spans = [event.weighted_span for event in timeline.events]

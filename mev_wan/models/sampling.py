@@ -20,6 +20,7 @@ MAX_VIDEO_FRAMES = 1_000_000
 MIN_WINDOW, MAX_WINDOW = 5, 21  # latent frames: the least that `mev_kernels.window` takes, and all that Wan2.1 has seen
 
 WindowSize = Annotated[int, Field(ge=MIN_WINDOW, le=MAX_WINDOW)]
+BindingName = Annotated[str, Field(pattern=r"^[^`|\n\r]+$", max_length=1000)]  # a model card shows it in a table
 
 # Wan's authors never sample with an empty negative prompt. This one names the faults that theirs does.
 NEGATIVE_PROMPT = (

@@ -17,6 +17,7 @@ from mev_wan.models.few_steps import SCHEDULES, Distilled
 from mev_wan.models.sampling import (
     MAX_WINDOW,
     MIN_WINDOW,
+    BindingName,
     Sampling,
     SamplingFile,
     VideoGrid,
@@ -46,6 +47,7 @@ class Method(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     flat: bool = option(False, "the baseline: all events in one prompt, with no adapter")
+    binding: BindingName | None = option(None, "such as prompt-relay, with no adapter", "NAME[(KEY=VALUE)]")
     self_attention: Literal["auto", "dense", "windowed"] = option(
         "auto", "auto: the model's own, and past the trained length, pieces or else a window"
     )
@@ -163,6 +165,8 @@ def settle(
     model.grid.check(sampling, any_length=True)
 
     method = Method.model_validate(pick(Method, asked) | {"flat": asked.get("flat") or model.flat})
+    if method.binding and (method.flat or model.adapter):
+        raise InputError("`binding` is for a timeline with no adapter, so it goes with neither `flat` nor `adapter`")
     window = min(model.trained_frames, MAX_WINDOW)
     window = max(MIN_WINDOW, (window + 1) // 2 if method.preset == "fast" else window)
     dense_frames: int | None = None if method.self_attention == "dense" else window

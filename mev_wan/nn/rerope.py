@@ -1,8 +1,9 @@
 """ReRoPE: where each frame stands relative to each event, on a clock that gives all events one length."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -62,10 +63,13 @@ class ReRoPE(nn.Module):
         tokens, lengths = events.packed()
         if frame_times.ndim != 2 or not 0 <= extra_frames < frame_times.shape[1]:
             raise ValueError(f"frame_times must be [B,F] with F above {extra_frames}, not {list(frame_times.shape)}")
-        spans, valid, outside = events.spans[..., :2], lengths > 0, frame_times.isnan()[..., None]
+        valid = lengths > 0
+        hidden = frame_times.isnan()[..., None] | ~valid[:, None]
+        # Padding spans one second, so that a subclass may divide by an event's length.
+        spans = events.spans[..., :2].where(valid[..., None], torch.arange(2, device=valid.device))
         times, extra = frame_times.split([frame_times.shape[1] - extra_frames, extra_frames], 1)
         earliest = times.nan_to_num(math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)  # a repeat changes nothing
-        with self._finite_gradients():
+        with self._learning(frame_times.device):
             offset, bias = self(spans, times.where(times == times, earliest), valid)
             if extra_frames:
                 spans, valid = (x.repeat_interleave(extra_frames, 0) for x in (spans, valid))
@@ -74,20 +78,25 @@ class ReRoPE(nn.Module):
                     torch.cat([x, more.reshape(*extra.shape, -1)], 1)
                     for x, more in zip((offset, bias), alone, strict=True)
                 )
-            offset, bias = (
-                offset.masked_fill(outside, 0),
-                bias.masked_fill(outside | (lengths == 0)[:, None], -math.inf),
-            )
+            offset, bias = offset.masked_fill(hidden, 0), bias.masked_fill(hidden, -math.inf)
             # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
             at_edge = self._bias(bias.new_full((), 0.5)).nan_to_num()
             presence = (bias.amax(-1) - at_edge).clamp(max=0).exp()
         return BoundEvents(tokens, lengths, offset, events.weigh(bias), presence)
 
-    def _finite_gradients(self) -> AbstractContextManager[Any]:
-        """A weight that multiplies −∞ would get the gradient 0·∞. So the backward pass sees large numbers instead."""
+    def _learning(self, device: torch.device) -> ExitStack | nullcontext[None]:
+        """Autocast would round times in a subclass's layers. And a weight that multiplies −∞ would get the gradient
+        0·∞, so the backward pass sees large numbers instead."""
         if torch.compiler.is_compiling() or next(self.parameters(), None) is None:
             return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(_finite, lambda saved: saved)
+        stack = ExitStack()
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_finite, lambda saved: saved))
+        return stack
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Like the times, weights stay float32 in a model that is cast to 16 bits."""
+        return super()._apply(lambda x: x.to(y.device) if (y := fn(x)).element_size() == 2 else y, recurse)
 
     def _bias(self, delta: Tensor) -> Tensor:
         if not self.window:

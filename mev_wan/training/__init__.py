@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from mev_wan.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from mev_wan.training.data import EventBatch, EventDataModule
+    from mev_wan.training.batch import EventBatch
+    from mev_wan.training.data import EventDataModule
     from mev_wan.training.module import EventFlowMatching
 
 __getattr__, __all__ = lazy_names(
-    __name__, {"data": ["EventBatch", "EventDataModule"], "module": ["EventFlowMatching"]}
+    __name__, {"batch": ["EventBatch"], "data": ["EventDataModule"], "module": ["EventFlowMatching"]}
 )

@@ -81,4 +81,4 @@ def move_frozen(model: nn.Module, device: torch.device | str) -> None:
 def working_dtype_of(model: nn.Module) -> torch.dtype:
     """That of the base's first layer. diffusers' `dtype` may name a table that stays float32."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d))
-    return next(layer.weight.dtype for layer in layers if layer.weight.element_size() > 1)
+    return next((layer.weight.dtype for layer in layers if layer.weight.element_size() > 1), torch.float32)

@@ -6,8 +6,7 @@ resume, and the number of devices changes nothing.
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -16,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -26,6 +24,7 @@ from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import latent_frame_times
 from mev_wan.timeline.frames import latent_position
+from mev_wan.training.batch import EventBatch, Keyframes
 from mev_wan.training.cache.held_out import CacheSplit
 from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, picture_frames, read_manifest, tensor_path
 from mev_wan.training.cache.store import is_finished
@@ -36,54 +35,6 @@ PromptChoice = Literal["short", "middle", "long", "random", "flat"]
 KEYFRAME_COUNTS = (0, 0, 1, 1, 2, 3)  # a batch has one of these
 
 logger = logging.getLogger(__name__)
-
-
-class Keyframes(NamedTuple):
-    """Pictures for a batch to pass through. All of its samples have theirs at the same places."""
-
-    latents: Tensor  # [B,C,K,H,W], each picture encoded alone; K may be 0
-    positions: list[float]  # among the latent frames
-    times: Tensor  # seconds [B,K]
-
-
-class EventBatch:
-    """What `EventFlowMatching` trains on. A dict of these arguments does as well, or a tuple of the first few.
-
-    It is no tuple or dataclass, since Lightning's half precisions would cast the times in one to 16 bits.
-    """
-
-    def __init__(
-        self,
-        latents: Tensor,  # [B,C,F,H,W], normalised as the transformer takes them
-        text: Tensor,  # [B,S,C]
-        events: EventCondition | None,
-        frame_times: Tensor,  # seconds [B,F]
-        text_mask: Tensor | None = None,  # [B,S], for a host that takes one
-        empty_text: Tensor | None = None,  # [1,S,C], which replaces a dropped prompt; without it only events drop
-        empty_text_mask: Tensor | None = None,  # [1,S]
-        seed: int | None = None,  # of the noise; None draws from torch's own generator
-        counts: bool = True,  # False: a repeat that evens out the ranks, and is left out of the validation loss
-        keyframes: Keyframes | None = None,  # without them, the adapter does not learn keyframes
-        **more: Any,  # for the host's own `forward`, such as HunyuanVideo's `pooled_projections`
-    ) -> None:
-        self.latents, self.text, self.events, self.frame_times = latents, text, events, frame_times
-        self.text_mask, self.empty_text, self.empty_text_mask = text_mask, empty_text, empty_text_mask
-        self.seed, self.counts, self.keyframes, self.more = seed, counts, keyframes, more
-        if frame_times.element_size() < 4:
-            raise InputError("frame_times are too coarse in 16 bits: if Lightning cast them, give it an EventBatch")
-
-    @classmethod
-    def of(cls, batch: Any) -> "EventBatch":
-        return batch if isinstance(batch, cls) else cls(**batch) if isinstance(batch, Mapping) else cls(*batch)
-
-    def to(self, device: torch.device | str, **_: Any) -> "EventBatch":
-        moved = copy(self)
-        vars(moved).update(move_data_to_device(vars(self), device))
-        return moved
-
-    def pin_memory(self) -> "EventBatch":
-        self.latents, self.text = self.latents.pin_memory(), self.text.pin_memory()
-        return self
 
 
 class Draw(NamedTuple):

@@ -12,7 +12,7 @@ from mev_wan.models.vae import decode_latents
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.training.cache.manifest import Sample
 from mev_wan.training.data import Draw, EventDataModule
-from mev_wan.training.engine.callbacks import MovingAverage, StepCallback
+from mev_wan.training.engine.callbacks import StepCallback
 from mev_wan.training.engine.sharding import unsharded
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import Recipe
@@ -23,22 +23,17 @@ logger = logging.getLogger(__name__)
 class Gates(StepCallback):
     """Logs how far each block's event branch has opened. A second expert's blocks are numbered after the first's."""
 
-    def on_fit_start(self, trainer: Trainer, module: EventFlowMatching) -> None:  # type: ignore[override]
-        self.gates = [weight for name, weight in module.trained().items() if name.endswith(".gate")]
-
     def after_step(self, trainer: Trainer, module: EventFlowMatching) -> None:
-        if self.gates:
-            opened = torch.cat([unsharded(gate) for gate in self.gates]).tanh()
+        if gates := module.gates():
+            opened = torch.cat([unsharded(gate) for gate in gates]).tanh()
             module.log_dict({f"gate/{n:02d}": value for n, value in enumerate(opened)})
 
 
 class SampleVideos(StepCallback):
     """Videos for the timelines of cached samples, whose text is encoded already: no text encoder is loaded."""
 
-    def __init__(
-        self, module: EventFlowMatching, data: EventDataModule, recipe: Recipe, average: MovingAverage | None
-    ) -> None:
-        self.data, self.settings, self.average, self.out = data, recipe.samples, average, recipe.out / "samples"
+    def __init__(self, module: EventFlowMatching, data: EventDataModule, recipe: Recipe) -> None:
+        self.data, self.settings, self.out = data, recipe.samples, recipe.out / "samples"
         config = module.adapter_files({})[0]
         parts = {"tokenizer": None, "text_encoder": None, "transformer": module.transformer, "transformer_2": None}
         self.pipe = MEVWanPipeline.from_pretrained(config.base, **parts)
@@ -59,8 +54,7 @@ class SampleVideos(StepCallback):
         if together or trainer.is_global_zero:
             with nullcontext() if together else _surviving_out_of_memory(step):
                 vae.to(module.device)  # the pipeline takes its device from its parts
-                averaged = self.average.in_use() if self.average else nullcontext()
-                with averaged, trainer.precision_plugin.forward_context():
+                with module.averaged(), trainer.precision_plugin.forward_context():
                     samples = self.data.examples(self.settings.count)
                     videos = [self._denoise(module, sample, seed) for seed, sample in enumerate(samples)]
         with _surviving_out_of_memory(step):

@@ -19,13 +19,13 @@ from mev_wan.models.adapters.settings import (
     AdapterConfig,
     AdapterDesign,
     find_adapter,
+    try_bindings,
     write_adapter,
 )
 from mev_wan.models.folder import ModelFolder
 from mev_wan.training.base import check_cache, experts_of
 from mev_wan.training.cache.manifest import content_key, read_manifest
 from mev_wan.training.data import EventDataModule
-from mev_wan.training.engine.callbacks import MovingAverage
 from mev_wan.training.engine.checkpoints import SafetensorsIO, Tensors, checkpoints_in
 from mev_wan.training.engine.run import Run, earlier_run, open_run
 from mev_wan.training.module import EventFlowMatching, starting_design
@@ -43,6 +43,7 @@ def train(recipe: Recipe) -> Path:
     model = _find_model(recipe)
     init, init_hash = _find_init(recipe)
     recipe = recipe.model_copy(update={"adapter": _design(recipe, init)})
+    learns = try_bindings(*recipe.adapter.other_bindings)
     options = recipe.data.model_dump()
     if recipe.adapter.event_preset == "flat":
         options["prompt"] = "flat"
@@ -54,8 +55,8 @@ def train(recipe: Recipe) -> Path:
         context_parallel=recipe.parallel.context,
         seed=recipe.seed,
     )
-    two_experts = len(experts_of(model)) > 1
-    with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, two_experts) as run:
+    unused_weights = learns or len(experts_of(model)) > 1  # the text attention has no use for an offset
+    with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, unused_weights) as run:
         run.check_early_stopping(data.validation_metric)
         unsaid = _flattened(adapter=DESIGN_IN_VERSION[1], flow=FlowSettings().model_dump())
         if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, unsaid):
@@ -71,6 +72,7 @@ def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: 
         design=recipe.adapter,
         dtype=dtype,
         optimizer=recipe.optimizer,
+        ema_decay=recipe.ema_decay,
         context_parallel=recipe.parallel.context,
         **recipe.model_dump(include={"quantise", "gradient_checkpointing", "keep_attention", "seed"}),
         **recipe.flow.model_dump(),
@@ -89,14 +91,10 @@ def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: 
         write_text(recipe.out / "too-fast.txt", "".join(lines))
         logger.warning("%s lists the samples that are over data.max_speedup", recipe.out / "too-fast.txt")
 
-    average = MovingAverage(recipe.ema_decay) if recipe.ema_decay else None
     callbacks: list[Callback] = [Preflight(dtype, windowed=recipe.adapter.window is not None), Gates()]
-    callbacks += [average] if average else []
     if recipe.samples.every:
-        callbacks.append(SampleVideos(module, data, recipe, average))
+        callbacks.append(SampleVideos(module, data, recipe))
     run.fit(AdapterCheckpointIO(module), callbacks, datamodule=data)
-    if average:
-        average.swap()
     module.save_adapter(run.result)
 
 
@@ -148,12 +146,13 @@ def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
     if init is not None:
         design = starting_design(recipe.adapter, find_adapter(init)[1])
         for key, value in asked.items():
-            if value is not None and value != (kept := getattr(design, key)):
-                logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, kept, recipe.init, value)
+            if value is not None and value != (its := getattr(design, key)):
+                logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, its, recipe.init, value)
+    kept: dict[str, Any] = {"lora_alpha": design.lora_alpha}
     if (earlier := earlier_run(recipe.out)) and (then := DESIGN_IN_VERSION.get(earlier.began_in_version)):
-        preset = {"event_preset": earlier.identity.get("adapter.event_preset", "default")}
-        return design.model_copy(update=then if init else then | preset | asked)
-    return design
+        began = {key: earlier.identity.get(f"adapter.{key}") for key in ("event_preset", "lora_alpha")}
+        kept = then | kept if init else then | began | asked
+    return design.model_copy(update=kept)
 
 
 def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict[str, Any]:

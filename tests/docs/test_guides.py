@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from mev_wan.data import read_video
 from mev_wan.evaluation import read_results
@@ -27,9 +28,10 @@ def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter_and_its_cache_sui
     samples = read_manifest(Path("cache/mine")).samples
     assert [(sample.take, len(sample.captions)) for sample in samples] == [("first.mp4", 2), ("second.mp4", 2)]
 
-    (script,) = (block.content for block in tokens(DOCS / "training.md") if block.info == "python")
-    exec(script.replace("max_steps=100", "max_steps=2"), {})
+    script = "".join(block.content for block in tokens(DOCS / "training.md") if block.info == "python")
+    exec(script.replace("max_steps=100", "max_steps=2"), names := {})
     assert Path("my-adapter/adapter.safetensors").is_file()
+    assert names["mine"].transformer.events.gate != 1e-3
 
 
 def test_the_tutorial_ends_in_a_longer_take():
@@ -53,6 +55,23 @@ def test_comparing_ends_in_a_page_with_both_methods_videos():
     assert timeline["tga"] > flat["tga"]
     assert Path("comparison/index.html").is_file()
     assert len(list(Path("comparison").rglob("*.mp4"))) == 12
+
+
+def test_a_new_binding_ends_in_a_report_whose_videos_each_name_their_binding():
+    run_page(GUIDES / "your-own-binding.md")
+    learned = load_file("runs/early/adapter/adapter.safetensors")
+    assert learned["rerope.log_sharpness"] != 0 and 0 < abs(learned["rerope.seconds"] - 0.05) < 0.01
+    first = {folder.name: min(folder.glob("*.mp4")) for folder in Path("comparison/videos").iterdir()}
+    assert {
+        name: read_json(video.with_suffix(".json"))["method"].get("text_binding") for name, video in first.items()
+    } == {
+        "ours": None,
+        "prompt-relay": "prompt-relay",
+        "early-untrained": "early(seconds=0.05)",
+        "early-trained": "early(seconds=0.05)",
+    }
+    assert len({read_video(video).tobytes() for video in first.values()}) == 4
+    assert "early-trained" in Path("comparison/index.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,25 @@
 
 import runpy
 import sys
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
 
 from mev_wan import InputError, MEVWanPipeline, MEVWanTransformer3DModel, add_event_branch, load_event_adapter
 from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.nn import TemporalCrossAttention
 from mev_wan.training import EventBatch, EventDataModule, EventFlowMatching
 from mev_wan.training.base import move_frozen
-from tests.fixtures import random_events, stock_transformer
+from tests.bindings import Learned
+from tests.fixtures import TEXT_DIM, random_events, stock_transformer
 from tests.models.hosts.tiny import stock_model
 from tests.training.runs import logged, weights
 
@@ -162,3 +166,128 @@ def test_a_branch_from_from_wan_is_trained_alone_and_saved(tmp_path):
     assert {".event_attn" in name for name, w in module.transformer.named_parameters() if w.grad is not None} == {True}
     module.save_adapter(tmp_path / "adapter")
     assert load_event_adapter(stock_transformer(), tmp_path / "adapter").event_adapter.design.branch_rank == 8
+
+
+class Denoiser(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = torch.nn.Linear(4, 16).requires_grad_(False), torch.nn.BatchNorm1d(24)
+        self.attend, self.head = TemporalCrossAttention(16, 2, TEXT_DIM, rerope=Learned()), torch.nn.Linear(16, 4)
+        self.gate = torch.nn.Parameter(torch.ones(1))  # not one of ours
+
+
+def predict(model, noisy, timestep, text, text_mask, events, frame_times):
+    assert timestep.ndim == 1 and text is None
+    x = model.norm(model.embed(noisy.flatten(2).mT))
+    return model.gate * model.head(x + model.attend(x, events, frame_times)).mT.reshape(noisy.shape)
+
+
+@pytest.mark.parametrize("lightnings", [False, True])
+def test_any_module_trains_and_resumes_exactly_with_either_moving_average(trainer, tmp_path, caplog, lightnings):
+    batches = [EventBatch(torch.randn(2, 4, 6, 2, 2), None, *random_events(), seed=n) for n in range(2)]
+
+    def fit(path=None):
+        torch.manual_seed(0)
+        options = {"optimizer": partial(torch.optim.Adam, lr=0.01), "ema_decay": None if lightnings else 0.5}
+        module = EventFlowMatching(Denoiser(), predict=predict, **options)
+        callbacks = [ModelCheckpoint(tmp_path / str(bool(path)), "{step}", save_top_k=-1)]
+        callbacks += [EMAWeightAveraging(decay=0.5)] * lightnings
+        trainer(max_epochs=2, callbacks=callbacks).fit(module, DataLoader(batches, batch_size=None), ckpt_path=path)
+        with module.averaged():
+            return deepcopy(module.transformer.state_dict())
+
+    torch.manual_seed(0)
+    before, unbroken = Denoiser().state_dict(), fit()
+    assert {name.split(".")[-2] for name in before if torch.equal(before[name], unbroken[name])} == {"embed", "rerope"}
+    assert before["attend.rerope.turns"] != unbroken["attend.rerope.turns"] and "keyframes" not in caplog.text
+    torch.testing.assert_close(fit(tmp_path / "False" / "step=2.ckpt"), unbroken, rtol=0, atol=0)
+    last = tmp_path / "False" / "step=4.ckpt"
+    with (again := EventFlowMatching.load_from_checkpoint(last, transformer=Denoiser(), predict=predict)).averaged():
+        torch.testing.assert_close(again.transformer.state_dict(), unbroken, rtol=0, atol=0)
+    assert again.rate_factors() == {again.transformer.attend.gate: 20}
+
+
+def test_a_module_of_ones_own_is_told_what_it_lacks(tmp_path):
+    batch = EventBatch(torch.randn(2, 4, 6, 2, 2), None, *random_events())
+    for call, message in (
+        (lambda: EventFlowMatching(Denoiser()), "give `predict`"),
+        (lambda: EventFlowMatching(Denoiser(), predict=predict).save_adapter(tmp_path), "save its state_dict"),
+        (
+            lambda: EventFlowMatching(Denoiser(), predict=lambda _, x, *__: x[:, :1]).loss(batch),
+            r"is \[2, 1, 6, 2, 2\]",
+        ),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_loss_gets_one_layout_with_sigma_and_the_conditioning_frames(cache, stock_folder, calls, training):
+    batch, seen = next(iter(EventDataModule(cache, 64).train_dataloader())), {}
+
+    def loss(loss_fn):
+        return EventFlowMatching.from_pretrained(stock_folder, loss_fn=loss_fn).train(training).loss(batch)
+
+    def own(prediction, target, sigma, conditioning):
+        seen.update(error=prediction - target, sigma=sigma, conditioning=conditioning)
+        return seen["error"].square().mean() / (~conditioning).float().mean()
+
+    torch.testing.assert_close(loss(own), loss(mse_loss))
+    timestep = calls[0]["timestep"].view(len(batch.latents), 1, -1, 1, 1).expand(-1, -1, 3, -1, -1)
+    assert seen["error"].shape == batch.latents.shape and seen["conditioning"].any() == training
+    assert torch.equal(seen["conditioning"], timestep == 0)
+    assert torch.equal(seen["conditioning"], (seen["error"] == 0).all((1, 3, 4), keepdim=True))
+    torch.testing.assert_close(seen["sigma"], timestep.amax(2, keepdim=True) / 1000)
+    for two_arguments in (torch.dist, lambda a, b, sigma=1.0: sigma * (a - b).norm()):
+        torch.testing.assert_close(loss(two_arguments), seen["error"].norm())
+    torch.testing.assert_close(loss(torch.nn.L1Loss(reduction="sum")), seen["error"].abs().sum())
+
+
+def test_a_checkpoint_loads_with_its_design_average_and_videos_and_into_no_other(
+    trainer, cache, stock_folder, tmp_path
+):
+    design = {"lora_rank": 4, "lora_alpha": 32, "event_preset": "learned(width=0.4)"}
+
+    def fit(path=None, **changes):
+        module = EventFlowMatching.from_pretrained(stock_folder, design=design | changes, ema_decay=0.5, shift=2)
+        saving = ModelCheckpoint(tmp_path / str(bool(path)), "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer(max_steps=3, callbacks=[saving]).fit(module, datamodule=EventDataModule(cache, 2), ckpt_path=path)
+        return module
+
+    first, last = (tmp_path / "False" / f"step={n}.ckpt" for n in (1, 3))
+    (module := fit()).save_adapter(tmp_path / "unbroken")
+    assert weights(tmp_path / "unbroken")["rerope.turns"] not in (8, module.transformer.rerope.turns)
+    for name, other in (("resumed", fit(first)), ("loaded", EventFlowMatching.load_from_checkpoint(last))):
+        other.save_adapter(tmp_path / name)
+        torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+        assert find_adapter(tmp_path / name)[1].model_dump() == find_adapter(tmp_path / "unbroken")[1].model_dump()
+    for key, value in (("lora_alpha", 64), ("event_preset", "learned(width=0.5)")):
+        with pytest.raises(InputError, match=f"another design: its {key} is"):
+            fit(first, **{key: value})
+        with pytest.raises(InputError, match=f"another design: its {key} is"):
+            EventFlowMatching.load_from_checkpoint(last, design=design | {key: value})
+
+    torch.save({k: v for k, v in torch.load(last).items() if k != "mev_wan"}, older := tmp_path / "older.ckpt")
+    EventFlowMatching.load_from_checkpoint(older, model=stock_folder, design=design)
+    with pytest.raises(InputError, match=r"lora_alpha is 32, and not 4"):
+        EventFlowMatching.load_from_checkpoint(
+            older, model=stock_folder, design={"lora_rank": 4, "event_preset": "learned"}
+        )
+
+
+def test_lightnings_average_and_a_binding_set_by_hand_are_refused_before_a_step(
+    trainer, cache, stock_folder, run, calls
+):
+    module, data = EventFlowMatching.from_pretrained(stock_folder), EventDataModule(cache)
+    with pytest.raises(InputError, match="ema_decay"):
+        trainer(max_steps=1, callbacks=[EMAWeightAveraging()]).fit(module, datamodule=data)
+    with pytest.raises(InputError, match="ema_decay"):
+        run('trainer.callbacks=[{"class_path": "EMAWeightAveraging"}]')
+    module.transformer.rerope = Learned()
+    with pytest.raises(InputError, match="Learned cannot be stored"):
+        trainer(max_steps=1).fit(module, datamodule=data)
+    with pytest.raises(InputError, match="unknown binding 'mine'"):
+        run("adapter.event_preset=mine")
+    with pytest.raises(InputError, match="learned needs a new adapter"):
+        EventFlowMatching.from_pretrained("nano", "nano", design={"event_preset": "learned"})
+    assert not calls

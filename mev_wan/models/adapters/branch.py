@@ -1,22 +1,13 @@
-"""What every host needs to gain an event branch: the bindings by name, and a whole branch's starting weights."""
+"""A whole event branch's starting weights, on any host."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
-from mev_wan.nn import ReRoPE, TemporalCrossAttention
-from mev_wan.nn.baselines import HardMask, PlainRoPE
-
-BINDINGS: dict[str, Callable[[], ReRoPE]] = {
-    "default": ReRoPE,
-    "paper": partial(ReRoPE, window=False),
-    "hard-mask": HardMask,
-    "plain-rope": PlainRoPE,
-}
+from mev_wan.nn import TemporalCrossAttention
 
 
 def attention_sources(attention: str) -> dict[str, str]:

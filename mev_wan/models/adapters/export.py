@@ -31,6 +31,8 @@ def export(
     """`model` is the base, by default the adapter's own. `repo` is where the card says that the export lies."""
     if form in ("diffusers", "comfyui") and not config.design.lora_rank:
         raise InputError(f"{adapter}: it has no LoRA, which is all that the {form} format holds")
+    if form in ("diffusers", "comfyui") and (others := config.design.other_bindings):
+        raise InputError(f"{adapter}: its LoRA needs the binding {others[0]}, which the {form} format cannot hold")
     with open_tensors(adapter / WEIGHTS) as file:
         tensors = file.get_tensors()
     base = model or config.base

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.bindings import BINDING_PARTS
 from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.offload import is_hooked
 
@@ -115,10 +116,15 @@ def add_lora(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) 
     matched = set()
     for name, layer in list(model.named_modules()):
         found = {target for target in targets if f".{name}".removesuffix(".base_layer").endswith(f".{target}")}
-        if found and isinstance(layer, nn.Linear) and ".event_attn" not in name:
+        if found and isinstance(layer, nn.Linear) and not is_ours(name):
             model.set_submodule(name, LoraLinear(layer, rank, alpha))
             matched |= found
     return [target for target in targets if target not in matched]
+
+
+def is_ours(name: str) -> bool:
+    """Whether a layer or a weight of this name belongs to the event adapter."""
+    return ".event_" in name or name.partition(".")[0] in BINDING_PARTS
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:

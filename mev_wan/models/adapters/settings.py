@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
-from mev_wan.errors import DivergenceError, InputError
+from mev_wan.errors import DivergenceError, InputError, located
 from mev_wan.files.content import hash_value, hash_weights
 from mev_wan.files.layers import expanded
 from mev_wan.files.stored import open_tensors, read_stored, save_tensors, write_stored
 from mev_wan.models.few_steps import LEAST_SCALE, Distilled, recognise
 from mev_wan.models.folder import NANO, download
-from mev_wan.models.sampling import Sampling, WindowSize
+from mev_wan.models.sampling import BindingName, Sampling, WindowSize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,19 +28,22 @@ PROBE_TOLERANCE = 0.01  # loading in bfloat16 moves a weight by at most 0.4%
 WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
+PAPER_PRESETS = ("paper", "hard-mask", "plain-rope", "flat")
 # What each earlier version of adapters and runs leaves unsaid.
-DESIGN_IN_VERSION: dict[Any, dict[str, Any]] = {1: PAPER_DESIGN | {"keyframes": False}, 2: {"keyframes": False}}
+_IN_VERSION_2 = {"keyframes": False, "text_binding": "default", "lora_alpha": 32}
+DESIGN_IN_VERSION: dict[Any, dict[str, Any]] = {1: PAPER_DESIGN | _IN_VERSION_2, 2: _IN_VERSION_2}
 
 
 class AdapterDesign(BaseModel):
-    """What an adapter adds to its base. The presets other than "default" start from the paper's design."""
+    """What an adapter adds to its base. The paper's presets start from the paper's design."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     lora_rank: int = Field(default=32, ge=0, le=4096)  # 0: the branch alone
-    lora_alpha: PositiveFloat = 32
+    lora_alpha: PositiveFloat = 32  # left out, it is the rank
     lora_targets: tuple[str, ...] | None = None  # endings of linear layers' names; None for attention and feed-forward
-    event_preset: Literal["default", "paper", "hard-mask", "plain-rope", "flat"] = "default"  # flat: the LoRA alone
+    event_preset: BindingName = "default"  # the binding, or "flat" for the LoRA alone
+    text_binding: BindingName = "default"  # left out, it is the preset's, except beside the branch of a paper's preset
     branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: a whole layer; 0: no branch
     captions_in_text: bool = True  # the captions also join the host's text attention, as with no adapter
     given_frames: bool = True  # it is trained to go on from clean frames, and to lead into them
@@ -50,18 +53,32 @@ class AdapterDesign(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _preset_defaults(cls, given: Any) -> Any:
-        is_baseline = isinstance(given, dict) and given.get("event_preset", "default") != "default"
-        return PAPER_DESIGN | given if is_baseline else given
+        is_papers = isinstance(given, dict) and str(given.get("event_preset")).partition("(")[0] in PAPER_PRESETS
+        return PAPER_DESIGN | given if is_papers else given
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        if not self.lora_rank and (self.event_preset == "flat" or self.branch_rank == 0):
+        name = self.event_preset.partition("(")[0]
+        follows = name not in PAPER_PRESETS or (self.branch_rank == 0 and name != "flat")
+        implied = {
+            "lora_alpha": float(self.lora_rank or 1),
+            "text_binding": self.event_preset if follows else "default",
+        }
+        # These do not count as set, and the fields' own defaults stay, as an adapter's hash leaves those out.
+        vars(self).update({key: value for key, value in implied.items() if key not in self.model_fields_set})
+        if not self.lora_rank and (name == "flat" or (self.branch_rank == 0 and self.text_binding == "default")):
             raise ValueError("with no branch the adapter is a LoRA alone, so lora_rank cannot be 0")
         if self.branch_rank is not None and not self.captions_in_text and self.event_preset != "flat":
             raise ValueError("only a whole branch (branch_rank null) works without captions_in_text")
         if not self.given_frames:
             self.keyframes = False
         return self
+
+    @property
+    def other_bindings(self) -> list[str]:
+        """Those that are neither the default nor a branch's under one of the paper's presets."""
+        branch = [] if self.event_preset in PAPER_PRESETS else [self.event_preset]
+        return sorted({*branch, self.text_binding} - {"default"})
 
 
 class AdapterConfig(BaseModel):
@@ -168,12 +185,23 @@ def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple
     config = read_stored(folder / CONFIG, AdapterConfig)
     if config.host != host:
         raise InputError(f"{name}: made for {config.base}, a {config.host}, and not for a {host}")
+    with located(name):
+        try_bindings(*config.design.other_bindings)
     with open_tensors(folder / WEIGHTS, "numpy"):
         content = hash_value(
             [hash_weights(folder / WEIGHTS), config.design.model_dump(exclude_defaults=True, exclude={"keyframes"})]
         )
     config.source = full_name, content
     return folder, config
+
+
+def try_bindings(*names: str | None) -> bool:
+    """Refuse an unknown binding, or wrong arguments, before a model loads. True if any has weights."""
+    if not any(names):
+        return False
+    from mev_wan.nn.bindings import make_binding  # it imports torch
+
+    return any([list(make_binding(name).parameters()) for name in names if name])  # noqa: C419 (each is tried)
 
 
 def is_repo_id(name: str) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.stored import open_tensors
+from mev_wan.models.adapters.bindings import check_bindings
 from mev_wan.models.adapters.branch import is_quantised
-from mev_wan.models.adapters.lora import add_lora, remove_lora
+from mev_wan.models.adapters.lora import add_lora, is_ours, remove_lora
 from mev_wan.models.adapters.settings import (
     CONFIG,
     EXPERT_PREFIXES,
@@ -31,7 +32,6 @@ from mev_wan.models.offload import is_offloaded
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
 _FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
 _NOT_THE_BASES = (
-    ".event_",
     ".lora_",
     ".lokr_",
     ".to_qkv.",
@@ -47,7 +47,7 @@ def add_adapter(model: Any, design: AdapterDesign) -> None:
     """Give `MEVWanTransformer3DModel` an untrained adapter in the place of any that it has."""
     model.unfuse_qkv_projections()  # a fused copy would miss the LoRA, even once that is merged
     preset = None if design.event_preset == "flat" else design.event_preset
-    model.set_event_branch(preset, design.branch_rank, design.captions_in_text)
+    model.set_event_branch(preset, design.branch_rank, design.captions_in_text, design.text_binding)
     complete_adapter(model, design, LORA_TARGETS)
 
 
@@ -88,7 +88,7 @@ def config_of(model: Any, base: str, shape_keys: Sequence[str] = SHAPE_KEYS, **m
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By their names in the file, where the LoRA's are diffusers' usual `….lora_A.weight`."""
-    return {_file_name(name): parameter for name, parameter in model.named_parameters() if ".event_" in name}
+    return {_file_name(name): parameter for name, parameter in model.named_parameters() if is_ours(name)}
 
 
 def base_probe(model: Any) -> Tensor:
@@ -100,7 +100,7 @@ def base_probe(model: Any) -> Tensor:
     matrices = {
         _file_name(name): unstyled.get(_file_name(name), weight)
         for name, weight in model.named_parameters()
-        if weight.ndim > 1 and not any(part in name for part in _NOT_THE_BASES)
+        if weight.ndim > 1 and not is_ours(name) and not any(part in name for part in _NOT_THE_BASES)
     }
     return torch.stack([torch.zeros(16) if is_quantised(w) else probe_row(w) for _, w in sorted(matrices.items())])
 
@@ -116,6 +116,7 @@ def adapter_tensors(*experts: nn.Module) -> dict[str, Tensor]:
             raise InputError(
                 "a style LoRA is fused, so this adapter would not load on its base: call unfuse_lora() first"
             )
+        check_bindings(model)
         own = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
         tensors |= {prefix + name: tensor for name, tensor in (own | {PROBE: base_probe(model)}).items()}
     return tensors

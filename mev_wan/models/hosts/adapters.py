@@ -7,7 +7,7 @@ from diffusers.models.attention import AttentionMixin
 from diffusers.utils.torch_utils import unwrap_module
 
 from mev_wan.errors import InputError, checked
-from mev_wan.models.adapters.branch import BINDINGS
+from mev_wan.models.adapters.bindings import set_bindings
 from mev_wan.models.adapters.lora import remove_lora
 from mev_wan.models.adapters.settings import AdapterDesign, find_adapter
 from mev_wan.models.adapters.weights import (
@@ -31,6 +31,7 @@ def add_event_branch(
 ) -> Model:
     """Add an untrained branch in place, with a LoRA if it has a rank, and freeze all else. Alpha defaults to the rank.
 
+    `preset` names a binding, with any arguments: "mine(width=2)".
     The transformer then also takes `events` and `frame_times`. Without them it gives the result that it gave before.
     `design` holds other fields of `AdapterDesign`, such as `branch_rank` or `captions_in_text`.
     """
@@ -88,10 +89,12 @@ def _add_adapter(model: Any, design: AdapterDesign) -> None:
         else None
         for block in blocks
     ]
+    set_bindings(
+        model, None if rank == 0 else design.event_preset, design.text_binding if design.captions_in_text else None
+    )
     accept_events(model, host)
     for block, branch in zip(blocks, branches, strict=True):
         block.event_attn = branch
-    model.rerope = None if rank == 0 else BINDINGS[design.event_preset]()
     # Fused projections would miss the LoRA. CogVideoX's own way to undo them fails unless there are some.
     if getattr(model, "original_attn_processors", None):
         model.unfuse_qkv_projections()

@@ -6,30 +6,22 @@ from contextlib import contextmanager
 from functools import partial
 from inspect import signature
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from diffusers import FasterCacheConfig
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
-from mev_wan.models.adapters.weights import adapter_of
+from mev_wan.models.adapters.bindings import PassEvents, bind_events
 from mev_wan.models.hosts.attention import attend_with_captions
 from mev_wan.models.hosts.descriptions import Host, frames_a_patch
 from mev_wan.models.sharing import StandIn
-from mev_wan.nn import BoundEvents, EventCondition, LowRankEventAttention, ReRoPE, TemporalCrossAttention
+from mev_wan.nn import EventCondition, LowRankEventAttention, TemporalCrossAttention
 
 Forward = Callable[..., Any]
 TEXT = "encoder_hidden_states"
 NO_BRANCH = "{} has no text cross-attention and no event branch: call add_event_branch or load_event_adapter first"
-_TEXT_BINDING = ReRoPE()
-
-
-class PassEvents(NamedTuple):
-    """What a block gets. Where the host has a text attention, the captions come as the last rows of its text."""
-
-    in_text: BoundEvents | None  # None where they stay out of the text attention
-    in_branch: BoundEvents | None  # None with no branch
 
 
 def accept_events(model: Any, host: Host) -> bool:
@@ -82,7 +74,7 @@ def _is_ours(forward: Any) -> bool:
 
 def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
     """The host's call, plus `events` and `frame_times`, as keywords or in the `attention_kwargs` of a pipeline."""
-    events, frame_times = kwargs.pop("events", None), kwargs.pop("frame_times", None)
+    events, frame_times, binding = (kwargs.pop(name, None) for name in ("events", "frame_times", "binding"))
     if kwargs.get("attention_kwargs"):
         others = kwargs["attention_kwargs"] = dict(kwargs["attention_kwargs"])
         events, frame_times = others.pop("events", events), others.pop("frame_times", frame_times)
@@ -91,15 +83,9 @@ def _run_model(forward: Forward, model: Any, host: Host, names: tuple[str, ...],
 
     arguments = dict(zip(names, args, strict=False)) | kwargs
     events, times = _checked(model, host, arguments, events, frame_times)
-    design, rerope = getattr(adapter_of(model), "design", None), getattr(model, "rerope", None)
-    in_branch = None if rerope is None else rerope.bind(events, times)
-    in_text = None
-    if design is None or design.captions_in_text:
-        shared = in_branch is not None and design is not None and design.event_preset == "default"
-        in_text = in_branch if shared else _TEXT_BINDING.bind(events, times)
-    if (bound := in_text or in_branch) is None:
-        raise InputError("events need an event branch, and the flat preset has none")
-    if host.has_text_attention(model):  # the host embeds the captions along with its text
+    in_text, in_branch = bind_events(model, events, times, binding=binding)
+    bound: Any = in_text or in_branch
+    if host.has_text_attention(model):  # the host embeds the captions as the last rows of its text
         text, rest = _split_text(arguments[TEXT])
         text = torch.cat([text.expand(len(times), -1, -1), bound.tokens.flatten(1, 2)], 1)
         arguments[TEXT] = (text, *rest) if rest else text

@@ -34,6 +34,7 @@ from mev_wan.models.samplers import scheduler_shift, shift_key, with_shift
 from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, frames_for
 from mev_wan.models.sharing import taking_turns
 from mev_wan.nn import EventCondition
+from mev_wan.nn.bindings import make_binding
 from mev_wan.timeline import Timeline
 from mev_wan.timeline.frames import check_positive
 
@@ -55,7 +56,7 @@ def run_timeline(
 
     A timeline sets the length, unless `num_frames` or a video to be edited does. Guidance's unconditional pass sees
     the negative prompt and no events. A host with a text cross-attention needs no adapter. The scheduler runs
-    at `shift`, by default the adapter's if it has one.
+    at `shift`, by default the adapter's if it has one. `binding` names another binding, for a model with no adapter.
     """
     timelines: list[Any] = list(timeline) if isinstance(timeline, list | tuple) else [timeline]
     if not timelines or not all(isinstance(item, Timeline) for item in timelines):
@@ -72,6 +73,7 @@ def run_timeline(
     host, adapter = _host_for(pipe), adapter_of(unwrap_module(transformers[0]))
     num_frames, fps = _set_length(pipe, timelines, num_frames, options)
     _check_dense(pipe, host, num_frames, options.pop("self_attention", "auto"))
+    binding = make_binding(name) if (name := options.pop("binding", None)) else None
     sampling = adapter and adapter.sampling
     if shift := options.pop("shift", None) or (sampling and sampling.shift) or (adapter and adapter.flow_shift):
         pipe = _with_shift(pipe, shift)
@@ -85,7 +87,7 @@ def run_timeline(
             options[name] = given[rows] if isinstance(given, Tensor) else [given[row] for row in rows]
         elif name.startswith("negative_prompt") and isinstance(given, str) and len(rows) > 1:
             options[name] = [given] * len(rows)
-    flat = adapter is not None and adapter.design.event_preset == "flat"
+    flat = binding is None and adapter is not None and adapter.design.event_preset == "flat"
     prompts = [timelines[row].flat_prompt() if flat else timelines[row].prompt for row in rows]
     options["prompt"] = prompts if len(prompts) > 1 else prompts[0]  # VACE takes no list
     with taking_turns(pipe), ExitStack() as stack:
@@ -94,7 +96,9 @@ def run_timeline(
             others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
             events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
             leading = any(options.get(name) is not None for name in host.leading_frames_with)
-            passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
+            passes = _Passes(
+                host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading, binding
+            )
             passes.follow_steps(options)
             for transformer in transformers:
                 stack.enter_context(accepting_events(unwrap_module(transformer), host))
@@ -109,8 +113,11 @@ class _Passes:
     conditional, and one that follows with another text is not. The texts' values cannot tell: both may be empty.
     """
 
-    def __init__(self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool) -> None:
+    def __init__(
+        self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool, binding: Any
+    ) -> None:
         self.host, self.events, self.frame_times, self.leading_frames = host, events, frame_times, leading_frames
+        self.binding = {} if binding is None else {"binding": binding}
         self.names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
         self.thread = get_ident()  # another thread may call the pipeline with a plain prompt
         self.first_pass: tuple[Any, int] | None = None  # this step's text and batch size
@@ -146,7 +153,10 @@ class _Passes:
                 "it must make the whole video in one piece, at the length that num_frames gives"
             )
         times = pad(self.frame_times, (extra, 0), value=torch.nan).repeat(batch // videos, 1)
-        return args, kwargs | {"events": self.events if batch == videos else self.doubled, "frame_times": times}
+        return args, kwargs | self.binding | {
+            "events": self.events if batch == videos else self.doubled,
+            "frame_times": times,
+        }
 
 
 def _host_for(pipe: Any) -> Host:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import Attend
-from mev_wan.nn import BoundEvents, EventCondition, TimedText
+from mev_wan.nn import BoundEvents, EventCondition, ReRoPE, TimedText
 from mev_wan.nn.attention import Keys
 
 # Stand-ins for a block's linear layers, by name, such as ones with LoRAs merged. Offload would move them if they were
@@ -51,6 +51,7 @@ class Prompt(NamedTuple):
     frame_times: Tensor | None = None
     memo: dict[int, list[BlockContext]] | None = None  # filled by each model's first pass; None to keep nothing
     linears: Sequence[Linears] | None = None  # for each block, and last for the model's own layers
+    binding: ReRoPE | None = None  # in the place of the default, for a model with no adapter
 
     def to(self, *args: Any, **kwargs: Any) -> "Prompt":
         """As `Tensor.to`, for the text. Without this, offload's hooks would copy the tuple, and its memo with it."""

@@ -60,8 +60,8 @@ class MEVWanPipeline(WanLoading):
         """`WanPipeline`'s arguments, with `self.sampling` as their defaults. A timeline sets the video's length.
 
         The other keywords are as in `mev_wan.generate`: `shift`, `sampler`, `timesteps`; `self_attention`, `preset`,
-        `flat`, `vae_tiling`, `quantise`, `decoder`; `image`, `last_image`, `video`, `redo`. Guidance's unconditional
-        pass sees no events.
+        `flat`, `binding`, `vae_tiling`, `quantise`, `decoder`; `image`, `last_image`, `video`, `redo`. Guidance's
+        unconditional pass sees no events.
         """
         options |= {"negative_prompt": negative_prompt, "height": height, "width": width, "num_frames": num_frames}
         options |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale}

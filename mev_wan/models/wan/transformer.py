@@ -20,7 +20,8 @@ from torch.nn.functional import pad
 
 from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError, checked
-from mev_wan.models.adapters.branch import BINDINGS, is_quantised
+from mev_wan.models.adapters.bindings import BINDING_PARTS, bind_events, check_bindings, set_bindings
+from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.lora import lora_layers
 from mev_wan.models.adapters.offsets import TensorOffsets, WithOffsets
 from mev_wan.models.adapters.settings import AdapterDesign, StyleLora
@@ -36,21 +37,20 @@ from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import SelfAttention, SparseAttention
 from mev_wan.models.wan.step_cache import check_step_cache
 from mev_wan.models.window import time_frequencies
-from mev_wan.nn import EventCondition, ReRoPE, TimedText
+from mev_wan.nn import EventCondition, TimedText
 
 
 class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
     """Wan with a gated temporal cross-attention in each block. Without events it gives diffusers' result.
 
-    `event_preset` names the binding: "default" (ReRoPE and its bias), "paper" (the rotation alone), a baseline
-    ("hard-mask", "plain-rope"), or None for no branch. `event_rank` is the branch's, or None for a full-rank one.
-    With `captions_in_text`, or with no branch, the captions also join Wan's own text attention.
+    `event_preset` names the branch's binding, or is None for no branch. `event_rank` is None for a full-rank branch.
+    With `captions_in_text`, or with no branch, the captions also join, under `text_binding`, Wan's own text attention.
     `sparse_attention` is the self-attention that the weights were trained with: "vsa", "sla", or None for dense.
     """
 
     _no_split_modules: ClassVar = ["MEVWanBlock"]
     _repeated_blocks: ClassVar = ["MEVWanBlock"]
-    _keep_in_fp32_modules: ClassVar = [*WanTransformer3DModel._keep_in_fp32_modules, "gate"]
+    _keep_in_fp32_modules: ClassVar = [*WanTransformer3DModel._keep_in_fp32_modules, "gate", *BINDING_PARTS]
     _cp_plan = None  # diffusers' plan would bind a shard's tokens to the wrong frames: see enable_context_parallel
 
     @register_to_config
@@ -76,6 +76,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         event_rank: int | None = None,
         captions_in_text: bool = False,
         sparse_attention: str | None = None,
+        text_binding: str = "default",
     ) -> None:
         # diffusers reads the config's keys off this signature, and has already stored their values.
         super().__init__(**_stock_settings(self.config) | {"num_layers": 0})
@@ -85,8 +86,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
         self.style_loras: dict[str, tuple[StyleLora, Any]] = {}  # each with a peft layer of it, or None once fused
-        self.text_binding = ReRoPE()
-        self.set_event_branch(event_preset, event_rank, captions_in_text)
+        self.set_event_branch(event_preset, event_rank, captions_in_text, text_binding)
 
     @classmethod
     def from_wan(cls, stock: WanTransformer3DModel, event_preset: str | None = "default") -> "MEVWanTransformer3DModel":
@@ -147,6 +147,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """The event adapter's LoRA is saved merged into the weights, and stays as it is in this model."""
+        check_bindings(self)
         layers = lora_layers(self)
         try:
             for name, layer in layers.items():
@@ -161,19 +162,17 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
 
         None removes it.
         """
-        if preset is not None and preset not in BINDINGS:
-            raise InputError(f"unknown event preset {preset!r}: choose from {', '.join(BINDINGS)}")
-        design = AdapterDesign.model_validate({"event_preset": preset or "default"})
-        self.set_event_branch(preset, design.branch_rank, design.captions_in_text)
+        design = checked(AdapterDesign, {"event_preset": preset or "default"})
+        self.set_event_branch(preset, design.branch_rank, design.captions_in_text, design.text_binding)
 
-    def set_event_branch(self, preset: str | None, rank: int | None, captions_in_text: bool) -> None:
+    def set_event_branch(self, preset: str | None, rank: int | None, captions_in_text: bool, text_binding: str) -> None:
         preset = None if rank == 0 else preset
-        self.rerope = BINDINGS[preset or "default"]()
+        set_bindings(self, preset, text_binding if captions_in_text or preset is None else None)
         for block in self.blocks:
             block.set_event_branch(0 if preset is None else rank)
-        self.register_to_config(event_preset=preset, event_rank=rank, captions_in_text=captions_in_text)
-        design = {"event_preset": preset, "branch_rank": rank, "captions_in_text": captions_in_text}
-        alone = design | {"lora_rank": 0, "given_frames": False}
+        design = {"event_preset": preset, "captions_in_text": captions_in_text, "text_binding": text_binding}
+        self.register_to_config(event_rank=rank, **design)
+        alone = design | {"branch_rank": rank, "lora_rank": 0, "given_frames": False}
         self.event_adapter = None if preset is None else new_adapter(checked(AdapterDesign, alone))
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Callable[..., Tensor] | None = None) -> None:
@@ -313,12 +312,8 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         events = captions = None
         if prompt.events is not None and prompt.frame_times is not None:
             timing = prompt.events.to(text.device, text.dtype), prompt.frame_times.to(text.device), keyframes
-            events = self.rerope.bind(*timing)
-            if config.captions_in_text or config.event_preset is None:
-                captions = events if config.event_preset in (None, "default") else self.text_binding.bind(*timing)
-            if config.event_preset is None:
-                events = None
-            elif config.event_rank is None:
+            captions, events = bind_events(self, *timing, prompt.binding)
+            if events is not None and config.event_rank is None:
                 events = events._replace(tokens=embed(events.tokens))
         if plain and (image is not None or config.added_kv_proj_dim is None):
             timed = TimedText.of(text, captions)

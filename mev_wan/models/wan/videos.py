@@ -25,6 +25,7 @@ from mev_wan.models.wan.float8 import check_float8
 from mev_wan.models.wan.self_attention import choose_self_attention
 from mev_wan.models.wan.text import TextOptions
 from mev_wan.nn import EventCondition
+from mev_wan.nn.bindings import make_binding
 
 MANY_EVENTS = 32  # past this, a piece gets only the events that can reach it
 
@@ -55,6 +56,8 @@ class Videos:
                 pipe.experts[0], request.loras, [t for t in scaled for _ in range(text.num_videos_per_prompt)]
             )
             self.prompts, self.cut_short = pipe.encode_request(request, text)
+        if method.binding:
+            self.prompts[0] = self.prompts[0]._replace(binding=make_binding(method.binding))
         timed, self.count = self.prompts[0].events is not None, len(self.prompts[0].text)
         for number, (prompt, cut) in enumerate(zip(request.prompts, self.cut_short, strict=True), 1):
             for remark in (
@@ -66,6 +69,9 @@ class Videos:
         binding = "flat" if not timed else "adapter" if pipe.experts[0].config.event_preset else "training-free"
         attention = pipe.info.sparse_attention or "dense"
         self._method = {"self_attention": attention, "window": None, "preset": method.preset, "binding": binding}
+        branch, in_text = (None, method.binding) if method.binding else pipe.experts[0].binding_names
+        named = {"event_preset": branch, "text_binding": in_text}
+        self._method |= {key: name for key, name in named.items() if timed and name not in (None, "default")}
 
     @property
     def method(self) -> dict[str, Any]:

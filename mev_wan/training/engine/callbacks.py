@@ -1,16 +1,18 @@
 """Callbacks that count optimizer steps, where Lightning's hooks count batches."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from mev_wan.errors import InputError
 from mev_wan.progress import track
 
 
@@ -81,23 +83,23 @@ class Progress(StepCallback):
 class MovingAverage(StepCallback):
     """Averages the trained weights, and validates with the average. Lightning's own would copy the frozen base too."""
 
-    def __init__(self, decay: float) -> None:
-        self.decay = decay
+    def __init__(self, decay: float, weights: Callable[[], Mapping[str, Tensor]]) -> None:
+        self.decay, self.weights = decay, weights  # a function, since sharding replaces them
         self.average: dict[str, Tensor] = {}
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        self.weights: dict[str, Tensor] = module.trained()
-        self.average = {n: self.average.get(n, w).detach().to(w.device, copy=True) for n, w in self.weights.items()}
+        self.average = {n: self.average.get(n, w).detach().to(w.device, copy=True) for n, w in self.weights().items()}
+        self.live = list(self.weights().values())
 
     def after_step(self, trainer: Trainer, module: Any) -> None:
         step = trainer.global_step
         decay = min(self.decay, step / (step + 9))  # a short memory at first, or the start would linger
-        get_ema_multi_avg_fn(decay)([self.average[name] for name in self.weights], list(self.weights.values()), None)
+        get_ema_multi_avg_fn(decay)(list(self.average.values()), self.live, None)
 
     @torch.no_grad()
     def swap(self, *_: Any, **__: Any) -> None:
-        """Exchange the model's weights and their average."""
-        for name, weight in self.weights.items():
+        """Exchange the model's weights and their average, once there is one."""
+        for name, weight in self.weights().items() if self.average else ():
             held = weight.clone()
             weight.copy_(self.average[name])
             self.average[name].copy_(held)
@@ -117,3 +119,11 @@ class MovingAverage(StepCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.average = state_dict
+
+
+def refuse_weight_averaging(trainer: Any) -> None:
+    if found := [type(callback).__name__ for callback in trainer.callbacks if isinstance(callback, WeightAveraging)]:
+        raise InputError(
+            f"{found[0]} would copy the frozen base, and lose its average when the run resumes. "
+            "To average an adapter's weights, set `ema_decay`, in the recipe or on EventFlowMatching"
+        )

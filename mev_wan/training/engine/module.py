@@ -32,9 +32,9 @@ class PartlyFrozenModule(LightningModule):
         """The weights that train, by their names in files."""
         raise NotImplementedError
 
-    def rate_factor(self, name: str) -> float:
-        """A trained weight's learning rate, as a multiple of the usual one."""
-        return 1
+    def rate_factors(self) -> dict[Tensor, float]:
+        """For weights that do not train at the usual learning rate, their multiple of it."""
+        return {}
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Logs the mean over all the batches of a step, where Lightning alone would log the last."""
@@ -54,7 +54,8 @@ class PartlyFrozenModule(LightningModule):
             decay = settings.final_rate_factor + (1 - settings.final_rate_factor) * cosine
             return min(1.0, (step + 1) / (settings.warmup_steps + 1)) * decay
 
-        factors: dict[Tensor, float] = {weight: self.rate_factor(name) for name, weight in self.trained().items()}
+        special = self.rate_factors()
+        factors: dict[Tensor, float] = {weight: special.get(weight, 1) for weight in self.trained().values()}
         # In float16, gradients must be unscaled before they are clipped, and a fused optimizer does that too late.
         optimizer = make_optimizer(settings, factors, fused=self.trainer.precision != "16-mixed")
         every_step = {"scheduler": LambdaLR(optimizer, schedule), "interval": "step"}

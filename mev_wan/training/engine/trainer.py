@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, SingleDe
 
 from mev_wan.errors import InputError
 from mev_wan.runtime import Ranks, in_slurm_shell, working_dtype
+from mev_wan.training.engine.callbacks import refuse_weight_averaging
 from mev_wan.training.engine.recipes import RunRecipe
 from mev_wan.training.engine.sharding import ShardedStrategy
 
@@ -77,6 +78,7 @@ def make_trainer(recipe: RunRecipe, fsdp: bool = False, unused_weights: bool = F
 
 
 def _check(trainer: Trainer, asked_strategy: str) -> None:
+    refuse_weight_averaging(trainer)
     # FSDP1 and DeepSpeed hide the weights from our checkpoints, and a spawned run's weights never come back.
     strategy = trainer.strategy
     known = isinstance(strategy, SingleDeviceStrategy | ShardedStrategy) or type(strategy) is DDPStrategy

@@ -159,7 +159,7 @@ def test_what_cannot_take_the_branch_is_told_why():
     for model, design, message in (
         (torch.nn.Linear(2, 2), {}, "Linear is not a known transformer"),
         ("ltx", {}, "neither a transformer nor a pipeline"),
-        (stock_model("ltx"), {"preset": "papr"}, r"event_preset: .*'paper'"),
+        (stock_model("ltx"), {"preset": "papr"}, "unknown binding 'papr': choose from default, paper"),
         (stock_model("ltx"), {"preset": "flat"}, "lora_rank cannot be 0"),
         (stock_model("mochi"), {"captions_in_text": True}, "no text cross-attention"),
         (stock_model("cogvideox").to(torch.float8_e4m3fn), {}, "before quantising"),

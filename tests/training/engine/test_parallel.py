@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import tests.bindings  # noqa: F401 (it registers one)
 from mev_wan.cli import main
 from tests.fixtures import relative_error
 from tests.training.runs import logged
@@ -31,12 +32,14 @@ COMMON = [
 TWO_BATCHES = "trainer.accumulate_grad_batches=2"
 BF16 = ["trainer.precision=bf16-mixed", "trainer.gradient_clip_val=0.01", "samples.every=3", "samples.steps=1"]
 WINDOW = ["cache={long}", "adapter.window=5", "samples.every=3", "samples.steps=1"]
+BINDING = ["adapter.event_preset=learned(width=0.4)"]
 CASES = {  # two processes' settings, and those of one process that should match them
     "ddp": ([], [TWO_BATCHES]),
     "ddp with accumulation": ([TWO_BATCHES], ["trainer.accumulate_grad_batches=4"]),
     "fsdp": (["parallel.fsdp=true"], [TWO_BATCHES]),
     "context": (["parallel.context=2"], []),
-    "fsdp and context": (["parallel.fsdp=true", "parallel.context=2"], []),
+    "a binding under fsdp and context": (["parallel.fsdp=true", "parallel.context=2", *BINDING], BINDING),
+    "a binding with no branch": ([*BINDING, "adapter.branch_rank=0"], [*BINDING, "adapter.branch_rank=0", TWO_BATCHES]),
     "fsdp in bfloat16": (["parallel.fsdp=true", *BF16], [TWO_BATCHES, *BF16]),
     "two experts": (["model={experts}"], ["model={experts}", TWO_BATCHES]),
     "a window under fsdp and context": (["parallel.fsdp=true", "parallel.context=2", *WINDOW], WINDOW),
@@ -94,6 +97,8 @@ def test_two_processes_match_one(two_process_runs, words, tmp_path, name):
     two, tolerance = two_process_runs / name, 0.03 if "bfloat16" in name else 1e-4
     state = "checkpoints/step-000002/training.safetensors"
     assert relative_error(flat(two / state, "exp_avg/"), flat(tmp_path / state, "exp_avg/")) < tolerance
+    if "binding" in name:
+        assert relative_error(*(flat(run / state, "exp_avg/rerope.") for run in (two, tmp_path))) < tolerance
     adapter = "adapter/adapter.safetensors"
     assert relative_error(flat(two / adapter), flat(tmp_path / adapter)) < tolerance
     # Each rank gives half of its own validation samples to each expert.

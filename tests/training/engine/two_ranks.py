@@ -2,7 +2,9 @@
 
 import json
 import sys
+from pathlib import Path
 
 from mev_wan.cli import main
 
-sys.exit(any(main(["train", *json.loads(words)]) for words in sys.argv[1:]))
+PLUGIN = str(Path(__file__).parents[2] / "bindings.py")
+sys.exit(any(main(["--plugin", PLUGIN, "train", *json.loads(words)]) for words in sys.argv[1:]))

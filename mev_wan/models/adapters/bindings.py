@@ -1,0 +1,64 @@
+"""A host's bindings. `rerope` is its branch's, or with no branch its text attention's. `text_rerope` is the text
+attention's where the two differ."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mev_wan.errors import InputError
+from mev_wan.nn import BoundEvents, EventCondition, ReRoPE
+from mev_wan.nn.bindings import make_binding, sample_of
+
+BINDING_PARTS = ("rerope", "text_rerope")
+_UNTRAINED, _DEFAULT = (None, "default"), ReRoPE()
+
+
+class PassEvents(NamedTuple):
+    in_text: BoundEvents | None  # None where the captions stay out of the text attention
+    in_branch: BoundEvents | None  # None with no branch
+
+
+def set_bindings(model: Any, branch: str | None, text: str | None) -> None:
+    """New bindings, by name. None stands for no branch, and for captions that stay out of the text attention."""
+    made, like = [make_binding(name) for name in _distinct(branch, text)], next(model.parameters())
+    made = made if like.is_meta else [binding.to(like.device) for binding in made]  # an empty model is filled later
+    model.rerope, model.text_rerope, *_ = *made, None, None
+    model.binding_names = branch, text
+
+
+def bind_events(
+    model: Any, events: EventCondition, times: Tensor, extra_frames: int = 0, binding: ReRoPE | None = None
+) -> PassEvents:
+    """`binding` is one call's own, for a model with no adapter."""
+    names, second = getattr(model, "binding_names", _UNTRAINED), getattr(model, "text_rerope", None)
+    if binding is not None and (names != _UNTRAINED or getattr(model, "event_adapter", None)):
+        raise InputError("`binding` is for a model with no adapter, and this one has an adapter, with its own binding")
+    first = getattr(model, "rerope", _DEFAULT) if binding is None else binding.to(times.device)
+    if first is None:
+        raise InputError("events need an event branch, and the flat preset has none")
+    bound = first.bind(events, times, extra_frames)
+    in_text = bound if second is None else second.bind(events, times, extra_frames)
+    return PassEvents(in_text if names[1] else None, bound if names[0] else None)
+
+
+def check_bindings(model: Any) -> None:
+    """Refuse a binding that its name and its weights would not bring back."""
+    for part, name in zip(BINDING_PARTS, _distinct(*getattr(model, "binding_names", ())), strict=False):
+        binding, loaded = getattr(model, part), make_binding(name)
+        weights = dict(binding.named_parameters())
+        same = type(binding) is type(loaded) and weights.keys() == dict(loaded.named_parameters()).keys()
+        if same and all(type(weight) is torch.nn.Parameter and not weight.is_meta for weight in weights.values()):
+            loaded.load_state_dict(weights, strict=False)  # sharded or offloaded weights cannot be tried
+            device = next((tensor.device for tensor in binding.state_dict().values()), "cpu")
+            same = torch.allclose(sample_of(binding, device).cpu(), sample_of(loaded), 1e-3, 1e-4, equal_nan=True)
+        if not same:
+            raise InputError(
+                f"this model's {type(binding).__name__} cannot be stored, since {name!r} and the weights would load as "
+                "another binding. Name its class with register_binding, choose it as the preset, with any arguments as "
+                '"NAME(KEY=VALUE)", and keep all that changes in its parameters'
+            )
+
+
+def _distinct(*names: str | None) -> list[str]:
+    return list(dict.fromkeys(filter(None, names)))
