@@ -21,7 +21,7 @@ class PassEvents(NamedTuple):
 
 def set_bindings(model: Any, branch: str | None, text: str | None) -> None:
     """New bindings, by name. None stands for no branch, and for captions that stay out of the text attention."""
-    made, like = [make_binding(name) for name in _distinct(branch, text)], next(model.parameters())
+    made, like = [make_binding(name) for name in _distinct(branch, text)], next(model.parameters(), torch.empty(0))
     made = made if like.is_meta else [binding.to(like.device) for binding in made]  # an empty model is filled later
     model.rerope, model.text_rerope, *_ = *made, None, None
     model.binding_names = branch, text
