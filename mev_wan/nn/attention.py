@@ -74,17 +74,8 @@ class TemporalCrossAttention(nn.Module):
 
         q = self.query_norm(self.query(self.norm(x))).unflatten(-1, (self.num_heads, -1))
         k, v = keys or self.project(events.tokens)
-        attended = event_attention(
-            q,
-            k,
-            v,
-            events.lengths,
-            events.offset,
-            events.bias,
-            self.backend,
-            tokens_per_frame=tokens_per_frame,
-            token_offset=token_offset,
-        )
+        place: dict[str, Any] = {"tokens_per_frame": tokens_per_frame, "token_offset": token_offset}
+        attended = event_attention(q, k, v, events.lengths, events.offset, events.bias, self.backend, **place)
 
         update = self.out(attended.reshape(-1, x.shape[-1]))
         strength = _strength(self.gate, events, x.shape[1], tokens_per_frame, token_offset).to(x.dtype)

@@ -74,10 +74,8 @@ class ReRoPE(nn.Module):
             if extra_frames:
                 spans, valid = (x.repeat_interleave(extra_frames, 0) for x in (spans, valid))
                 alone = self(spans, extra.nan_to_num(0).reshape(-1, 1), valid)
-                offset, bias = (
-                    torch.cat([x, more.reshape(*extra.shape, -1)], 1)
-                    for x, more in zip((offset, bias), alone, strict=True)
-                )
+                offset = torch.cat([offset, alone[0].reshape(*extra.shape, -1)], 1)
+                bias = torch.cat([bias, alone[1].reshape(*extra.shape, -1)], 1)
             offset, bias = offset.masked_fill(hidden, 0), bias.masked_fill(hidden, -math.inf)
             # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
             at_edge = self._bias(bias.new_full((), 0.5)).nan_to_num()

@@ -1,8 +1,8 @@
 """The Lightning module: flow matching on a video transformer's adapter, or on a model of one's own."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -27,7 +27,6 @@ from mev_wan.models.adapters.weights import (
     add_adapter,
     base_probe,
     config_of,
-    design_of,
     load_adapter,
     save_adapter,
 )
@@ -82,10 +81,10 @@ class EventFlowMatching(PartlyFrozenModule):
             raise InputError(f"`ema_decay` must be between 0 and 1, not {ema_decay}")
         self.average = MovingAverage(ema_decay, self.trained) if ema_decay else None
         self.predict: Callable[..., Tensor] = predict or predict_flow
-        self.has_adapter = adapter_of(transformer) is not None
+        self.has_adapter = (adapter := adapter_of(transformer)) is not None
         if not self.has_adapter and (predict is None or transformer_2 is not None):
             raise InputError("this model has no event branch: call add_event_branch, or give `predict` for your own")
-        self.design = design_of(transformer) if self.has_adapter else AdapterDesign(given_frames=False)
+        self.design = adapter.design if adapter else AdapterDesign(given_frames=False)
         self.strict_loading = not self.has_adapter
         only_ours = self.design.given_frames or self.design.window or context_parallel > 1
         if only_ours and host_of(transformer).add_adapter is None:
@@ -185,7 +184,7 @@ class EventFlowMatching(PartlyFrozenModule):
         options = self.flow.model_dump() | {"ema_decay": self.average and self.average.decay}
         saved = checkpoint[CHECKPOINT_KEY] = {"options": options, "loading": self._loading}
         if self.has_adapter:
-            self._check_bindings()
+            check_bindings(*self.experts)
             super().on_save_checkpoint(checkpoint)
             saved["design"] = self.design.model_dump(mode="json")
             saved["adapter"] = self.adapter_config and self.adapter_config.model_dump(mode="json")
@@ -221,7 +220,7 @@ class EventFlowMatching(PartlyFrozenModule):
         """Write a new folder that `load_event_adapter` takes. Call it on every rank; the first writes."""
         if not self.has_adapter:
             raise InputError("this model has no adapter: save its state_dict, or one of Lightning's checkpoints")
-        self._check_bindings()
+        check_bindings(*self.experts)
         if self.adapter_config is None and (len(self.experts) > 1 or self.device_mesh is not None):
             raise InputError("to save two experts or a sharded model, make the module with from_pretrained")
         first = not dist.is_initialized() or dist.get_rank() == 0
@@ -232,9 +231,15 @@ class EventFlowMatching(PartlyFrozenModule):
             elif first:
                 save_event_adapter(self.transformer, folder)
 
-    def averaged(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
         """Within this, the model has the moving average of its weights, if there is one."""
-        return self.average.in_use() if self.average else nullcontext()
+        swap = self.average.swap if self.average else lambda: None
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def adapter_files(self, weights: dict[str, Tensor]) -> tuple[AdapterConfig, dict[str, Tensor]]:
         """The settings and the tensors of an adapter with these trained weights."""
@@ -271,10 +276,6 @@ class EventFlowMatching(PartlyFrozenModule):
     def _without_keyframes(self) -> None:
         for adapter in filter(None, (self.adapter_config, *map(adapter_of, self.experts))):
             adapter.design = self.design = self.design.model_copy(update={"keyframes": False})
-
-    def _check_bindings(self) -> None:
-        for expert in self.experts:
-            check_bindings(expert)
 
     def _predict(self, model: Any, sample: FlowSample, batch: EventBatch, kept: Tensor, dtype: torch.dtype) -> Tensor:
         """A sample that is not `kept` is exactly guidance's unconditional pass: the empty prompt, and no events."""
@@ -341,7 +342,7 @@ class EventFlowMatching(PartlyFrozenModule):
             self.use_cache(data)
 
     def on_train_start(self) -> None:
-        self._check_bindings()
+        check_bindings(*self.experts)
 
     def configure_model(self) -> None:
         if self.device_mesh is not None and len(self.experts) > 1:

@@ -44,17 +44,10 @@ def train(recipe: Recipe) -> Path:
     init, init_hash = _find_init(recipe)
     recipe = recipe.model_copy(update={"adapter": _design(recipe, init)})
     learns = try_bindings(*recipe.adapter.other_bindings)
-    options = recipe.data.model_dump()
-    if recipe.adapter.event_preset == "flat":
-        options["prompt"] = "flat"
-    data = EventDataModule(
-        recipe.cache,
-        **options,
-        validation_count=recipe.validation.count,
-        validate_on_training=True,
-        context_parallel=recipe.parallel.context,
-        seed=recipe.seed,
-    )
+    options: dict[str, Any] = recipe.data.model_dump()
+    options |= {"prompt": "flat"} if recipe.adapter.event_preset == "flat" else {}
+    options |= {"validation_count": recipe.validation.count, "context_parallel": recipe.parallel.context}
+    data = EventDataModule(recipe.cache, **options, validate_on_training=True, seed=recipe.seed)
     unused_weights = learns or len(experts_of(model)) > 1  # the text attention has no use for an offset
     with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, unused_weights) as run:
         run.check_early_stopping(data.validation_metric)
@@ -72,9 +65,8 @@ def _fit(run: Run, recipe: Recipe, model: ModelFolder, init: Path | None, data: 
         design=recipe.adapter,
         dtype=dtype,
         optimizer=recipe.optimizer,
-        ema_decay=recipe.ema_decay,
         context_parallel=recipe.parallel.context,
-        **recipe.model_dump(include={"quantise", "gradient_checkpointing", "keep_attention", "seed"}),
+        **recipe.model_dump(include={"quantise", "gradient_checkpointing", "keep_attention", "seed", "ema_decay"}),
         **recipe.flow.model_dump(),
     )
     for expert in module.experts:
@@ -148,9 +140,9 @@ def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
         for key, value in asked.items():
             if value is not None and value != (its := getattr(design, key)):
                 logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, its, recipe.init, value)
-    kept: dict[str, Any] = {"lora_alpha": design.lora_alpha}
+    kept: dict[str, Any] = {"lora_alpha": design.lora_alpha}  # as if it were set: run.json vouches for it
     if (earlier := earlier_run(recipe.out)) and (then := DESIGN_IN_VERSION.get(earlier.began_in_version)):
-        began = {key: earlier.identity.get(f"adapter.{key}") for key in ("event_preset", "lora_alpha")}
+        began = {key: earlier.identity.get(f"adapter.{key}", getattr(design, key)) for key in ("event_preset", *kept)}
         kept = then | kept if init else then | began | asked
     return design.model_copy(update=kept)
 
@@ -162,9 +154,7 @@ def _identity(recipe: Recipe, model: ModelFolder, data: EventDataModule) -> dict
         "ema_decay": recipe.ema_decay,
         "quantise": recipe.quantise,
         "base model's hash": model.fingerprint(*experts_of(model))[:12],
-        "training data's hash": content_key(
-            [sample.model_dump(exclude={"pictures"}) for sample in data.training_samples]
-        )[:12],
+        "training data's hash": content_key([s.model_dump(exclude={"pictures"}) for s in data.training_samples])[:12],
     }
 
 

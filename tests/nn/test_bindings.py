@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from mev_wan import InputError
-from mev_wan.nn import EventCondition, ReRoPE, register_binding
+from mev_wan.nn import EventCondition, ReRoPE, TemporalCrossAttention, register_binding
 from mev_wan.nn.bindings import make_binding
 from tests.bindings import Learned
 from tests.docs.pages import DOCS, run_page
+from tests.fixtures import TEXT_DIM, random_events, relative_error
 
 
 def test_arguments_are_literals_and_random_weights_start_alike_without_moving_the_generator():
@@ -80,3 +81,20 @@ def test_times_and_weights_stay_float32_under_autocast_and_in_a_bfloat16_model()
             torch.nn.Sequential(make_binding("learned")).bfloat16()[0].bind(events, times).bias, expected
         )
     assert isinstance(make_binding("learned").double(), ReRoPE) and Learned().double().turns.dtype == torch.float64
+
+
+def test_a_layer_with_a_learnable_binding_exports_and_has_the_float64_references_gradients(tmp_path):
+    layer = TemporalCrossAttention(16, 2, TEXT_DIM, rerope=Learned(), gate_init=1.0)
+    x, (events, times) = torch.randn(2, 12, 16), random_events()
+    torch.export.save(torch.export.export(layer, (x, events, times := times.contiguous())), tmp_path / "layer.pt2")
+    events = events._replace(spans=events.spans * 0.8)
+    torch.testing.assert_close(
+        torch.export.load(tmp_path / "layer.pt2").module()(x, events, times), layer(x, events, times)
+    )
+
+    exact = TemporalCrossAttention(16, 2, TEXT_DIM, rerope=Learned(), backend="reference").double()
+    exact.load_state_dict(layer.state_dict())
+    layer(x, events, times).square().sum().backward()
+    exact(x.double(), events.to("cpu", torch.float64), times.double()).square().sum().backward()
+    for ours, reference in zip(layer.rerope.parameters(), exact.rerope.parameters(), strict=True):
+        assert not ours.requires_grad or relative_error(ours.grad, reference.grad) < 1e-3

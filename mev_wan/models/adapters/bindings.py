@@ -42,22 +42,27 @@ def bind_events(
     return PassEvents(in_text if names[1] else None, bound if names[0] else None)
 
 
-def check_bindings(model: Any) -> None:
+def check_bindings(*models: Any) -> None:
     """Refuse a binding that its name and its weights would not bring back."""
-    for part, name in zip(BINDING_PARTS, _distinct(*getattr(model, "binding_names", ())), strict=False):
-        binding, loaded = getattr(model, part), make_binding(name)
-        weights = dict(binding.named_parameters())
-        same = type(binding) is type(loaded) and weights.keys() == dict(loaded.named_parameters()).keys()
-        if same and all(type(weight) is torch.nn.Parameter and not weight.is_meta for weight in weights.values()):
-            loaded.load_state_dict(weights, strict=False)  # sharded or offloaded weights cannot be tried
-            device = next((tensor.device for tensor in binding.state_dict().values()), "cpu")
-            same = torch.allclose(sample_of(binding, device).cpu(), sample_of(loaded), 1e-3, 1e-4, equal_nan=True)
-        if not same:
-            raise InputError(
-                f"this model's {type(binding).__name__} cannot be stored, since {name!r} and the weights would load as "
-                "another binding. Name its class with register_binding, choose it as the preset, with any arguments as "
-                '"NAME(KEY=VALUE)", and keep all that changes in its parameters'
-            )
+    for model in models:
+        for part, name in zip(BINDING_PARTS, _distinct(*getattr(model, "binding_names", ())), strict=False):
+            if not _loads_as(binding := getattr(model, part), make_binding(name)):
+                raise InputError(
+                    f"this model's {type(binding).__name__} cannot be stored: {name!r} and the weights would load as "
+                    "another binding. Name its class with register_binding, choose that as the preset, with any "
+                    'arguments as "NAME(KEY=VALUE)", and keep all that changes in its parameters'
+                )
+
+
+def _loads_as(binding: ReRoPE, new: ReRoPE) -> bool:
+    weights = dict(binding.named_parameters())
+    if type(binding) is not type(new) or weights.keys() != dict(new.named_parameters()).keys():
+        return False
+    if any(type(weight) is not torch.nn.Parameter or weight.is_meta for weight in weights.values()):
+        return True  # sharded or offloaded weights cannot be tried
+    new.load_state_dict(weights, strict=False)
+    device = next((tensor.device for tensor in binding.state_dict().values()), "cpu")
+    return torch.allclose(sample_of(binding, device).cpu(), sample_of(new), 1e-3, 1e-4, equal_nan=True)
 
 
 def _distinct(*names: str | None) -> list[str]:

@@ -60,10 +60,8 @@ class AdapterDesign(BaseModel):
     def _is_coherent(self) -> Self:
         name = self.event_preset.partition("(")[0]
         follows = name not in PAPER_PRESETS or (self.branch_rank == 0 and name != "flat")
-        implied = {
-            "lora_alpha": float(self.lora_rank or 1),
-            "text_binding": self.event_preset if follows else "default",
-        }
+        in_text = self.event_preset if follows else "default"
+        implied = {"lora_alpha": float(self.lora_rank or 1), "text_binding": in_text}
         # These do not count as set, and the fields' own defaults stay, as an adapter's hash leaves those out.
         vars(self).update({key: value for key, value in implied.items() if key not in self.model_fields_set})
         if not self.lora_rank and (name == "flat" or (self.branch_rank == 0 and self.text_binding == "default")):
@@ -103,11 +101,8 @@ class AdapterConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_versions(cls, given: Any) -> Any:
-        version = (
-            given.get("format_version") if isinstance(given, dict) and isinstance(given.get("design"), dict) else None
-        )
-        if version in (1, 2):
-            return given | {"format_version": 3, "design": DESIGN_IN_VERSION[version] | given["design"]}
+        if isinstance(given, dict) and given.get("format_version") in (1, 2) and isinstance(given.get("design"), dict):
+            return given | {"format_version": 3, "design": DESIGN_IN_VERSION[given["format_version"]] | given["design"]}
         return given
 
     def was_trained_on(self, *names: str) -> bool:
@@ -188,10 +183,8 @@ def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple
     with located(name):
         try_bindings(*config.design.other_bindings)
     with open_tensors(folder / WEIGHTS, "numpy"):
-        content = hash_value(
-            [hash_weights(folder / WEIGHTS), config.design.model_dump(exclude_defaults=True, exclude={"keyframes"})]
-        )
-    config.source = full_name, content
+        design = config.design.model_dump(exclude_defaults=True, exclude={"keyframes"})
+        config.source = full_name, hash_value([hash_weights(folder / WEIGHTS), design])
     return folder, config
 
 

@@ -1,5 +1,6 @@
 """An adapter's weights, on any host: a LoRA on its projections, and the event branch."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,16 +32,8 @@ from mev_wan.models.offload import is_offloaded
 
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
 _FILE_NAMES = {".base_layer": "", ".event_down": ".lora_A.weight", ".event_up": ".lora_B.weight"}
-_NOT_THE_BASES = (
-    ".lora_",
-    ".lokr_",
-    ".to_qkv.",
-    ".to_kv.",
-    ".to_added_kv.",
-    ".to_gate_compress.",
-    ".proj_l.",
-    "vace_",
-)  # VACE keeps Wan's weights
+# Style LoRAs, fused copies, and what sparse attention and VACE add to Wan's weights.
+_NOT_THE_BASES = re.compile(r"\.lora_|\.lokr_|\.(to_qkv|to_kv|to_added_kv|to_gate_compress|proj_l)\.|vace_")
 
 
 def add_adapter(model: Any, design: AdapterDesign) -> None:
@@ -100,7 +93,7 @@ def base_probe(model: Any) -> Tensor:
     matrices = {
         _file_name(name): unstyled.get(_file_name(name), weight)
         for name, weight in model.named_parameters()
-        if weight.ndim > 1 and not is_ours(name) and not any(part in name for part in _NOT_THE_BASES)
+        if weight.ndim > 1 and not is_ours(name) and not _NOT_THE_BASES.search(name)
     }
     return torch.stack([torch.zeros(16) if is_quantised(w) else probe_row(w) for _, w in sorted(matrices.items())])
 
@@ -131,18 +124,17 @@ def save_adapter(folder: Path, config: AdapterConfig, tensors: dict[str, Tensor]
 
 
 def load_adapter(
-    model: Any,
+    models: Sequence[Any],
     folder: Path,
     config: AdapterConfig,
     base: str,
     allow_other_base: bool = False,
     add: Callable[[Any, AdapterDesign], None] = add_adapter,
 ) -> None:
-    """Check the adapter against `model`, known to the user as `base`, and only then change the model.
+    """Check the adapter against the model, known to the user as `base`, and only then change the model.
 
-    `model` may be a list of Wan2.2's two experts. One expert alone takes the half that was trained on it.
+    `models` is one transformer, or Wan2.2's two experts. One expert alone takes the half that was trained on it.
     """
-    models = model if isinstance(model, list) else [model]
     with open_tensors(folder / WEIGHTS) as file:
         halves = split_experts(file.get_tensors())
     if len(halves) < len(models):

@@ -4,6 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.branch import attention_sources, copy_of_attention, is_quantised
@@ -11,7 +12,10 @@ from mev_wan.models.hosts.descriptions import Host
 from mev_wan.nn import LowRankEventAttention, TemporalCrossAttention
 
 
-def low_rank_branch(block: Any, host: Host, rank: int) -> LowRankEventAttention:
+def new_branch(block: Any, host: Host, config: Any, rank: int | None) -> nn.Module | None:
+    """Full-rank for None, and none for 0."""
+    if not rank:
+        return full_rank_branch(block, host, config) if rank is None else None
     query = getattr(block, host.text_attention).to_q
     dtype = torch.float32 if is_quantised(query.weight) else query.weight.dtype
     return LowRankEventAttention(query.out_features, rank, device=query.weight.device, dtype=dtype)

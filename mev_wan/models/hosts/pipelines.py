@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from threading import get_ident
@@ -96,13 +97,12 @@ def run_timeline(
             others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
             events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
             leading = any(options.get(name) is not None for name in host.leading_frames_with)
-            passes = _Passes(
-                host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading, binding
-            )
+            passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
+            add_events = partial(passes.add_events, binding=binding)
             passes.follow_steps(options)
             for transformer in transformers:
                 stack.enter_context(accepting_events(unwrap_module(transformer), host))
-                stack.enter_context(transformer.register_forward_pre_hook(passes.add_events, with_kwargs=True))
+                stack.enter_context(transformer.register_forward_pre_hook(add_events, with_kwargs=True))
         return pipe(**options)
 
 
@@ -113,11 +113,8 @@ class _Passes:
     conditional, and one that follows with another text is not. The texts' values cannot tell: both may be empty.
     """
 
-    def __init__(
-        self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool, binding: Any
-    ) -> None:
+    def __init__(self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool) -> None:
         self.host, self.events, self.frame_times, self.leading_frames = host, events, frame_times, leading_frames
-        self.binding = {} if binding is None else {"binding": binding}
         self.names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
         self.thread = get_ident()  # another thread may call the pipeline with a plain prompt
         self.first_pass: tuple[Any, int] | None = None  # this step's text and batch size
@@ -136,7 +133,7 @@ class _Passes:
         if hasattr(callback, "tensor_inputs"):  # one of diffusers' classes, which the pipeline would have asked
             options[f"{CALLBACK}_tensor_inputs"] = callback.tensor_inputs  # type: ignore[union-attr]
 
-    def add_events(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def add_events(self, _: nn.Module, args: Any, kwargs: dict[str, Any], binding: Any) -> tuple[Any, dict[str, Any]]:
         if get_ident() != self.thread:
             return args, kwargs
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
@@ -153,10 +150,8 @@ class _Passes:
                 "it must make the whole video in one piece, at the length that num_frames gives"
             )
         times = pad(self.frame_times, (extra, 0), value=torch.nan).repeat(batch // videos, 1)
-        return args, kwargs | self.binding | {
-            "events": self.events if batch == videos else self.doubled,
-            "frame_times": times,
-        }
+        events = self.events if batch == videos else self.doubled
+        return args, kwargs | {"events": events, "frame_times": times, "binding": binding}
 
 
 def _host_for(pipe: Any) -> Host:

@@ -37,7 +37,7 @@ from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import SelfAttention, SparseAttention
 from mev_wan.models.wan.step_cache import check_step_cache
 from mev_wan.models.window import time_frequencies
-from mev_wan.nn import EventCondition, TimedText
+from mev_wan.nn import EventCondition, ReRoPE, TimedText
 
 
 class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
@@ -210,6 +210,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         frame_times: Tensor | None = None,
         self_attention: SelfAttention | None = None,
         keyframes: tuple[Tensor, Sequence[float]] | None = None,
+        binding: ReRoPE | None = None,  # in the place of the default, for a model with no adapter
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """Wan's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
@@ -221,7 +222,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         self = self.style_offsets.for_one_pass(self)
         prompt = encoder_hidden_states
         if not isinstance(prompt, Prompt):
-            prompt = Prompt(prompt, events, frame_times)
+            prompt = Prompt(prompt, events, frame_times, binding=binding)
         elif events is not None:
             raise InputError("give the events to prepare(), along with the text")
         rotary_emb, length = self.rope(hidden_states), hidden_states.shape[2]

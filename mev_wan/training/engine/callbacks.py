@@ -1,8 +1,7 @@
 """Callbacks that count optimizer steps, where Lightning's hooks count batches."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -105,14 +104,6 @@ class MovingAverage(StepCallback):
             self.average[name].copy_(held)
 
     on_validation_start = on_validation_end = swap
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        self.swap()
-        try:
-            yield
-        finally:
-            self.swap()
 
     def state_dict(self) -> dict[str, Any]:
         return self.average

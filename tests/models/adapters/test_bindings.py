@@ -142,6 +142,9 @@ def test_with_no_training_it_is_one_calls_own_in_both_pipelines(stock_folder):
     relay, usual = latents(ours, **options), latents(ours, **options | {"binding": None})
     assert relative_error(relay, usual) > 1e-3 and torch.equal(usual, latents(ours, **options | {"binding": "default"}))
     assert relative_error(latents(lambda *a, **k: mev_wan.run_timeline(stock, *a, **k), **options), relay) < 1e-5
+    stock.transformer, plain = ours.transformer, stock.transformer
+    assert relative_error(latents(lambda *a, **k: mev_wan.run_timeline(stock, *a, **k), **options), relay) < 1e-5
+    stock.transformer = plain
     for pipe in (ours, stock):
         with pytest.raises(InputError, match="no adapter"):
             mev_wan.run_timeline(add_event_branch(pipe), TIMELINE, **SMALL, **options)
@@ -171,3 +174,16 @@ def test_alpha_follows_the_rank_and_the_hash_still_leaves_out_32():
     ] == [32, 8, 32]
     assert AdapterDesign(lora_rank=8, lora_alpha=32).model_dump(exclude_defaults=True) == {"lora_rank": 8}
     assert AdapterDesign(lora_rank=8).model_dump(exclude_defaults=True) == {"lora_rank": 8, "lora_alpha": 8}
+
+
+def test_compiled_and_checkpointed_blocks_give_it_the_same_gradients():
+    model = trained(add_event_branch(HOSTS["fast"](), "learned"))
+    expected = torch.autograd.grad(velocity(model).square().sum(), list(model.rerope.parameters()))
+    model.enable_gradient_checkpointing()
+    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        torch.autograd.grad(velocity(model).square().sum(), list(model.rerope.parameters())),
+        expected,
+        rtol=1e-3,
+        atol=1e-4,
+    )

@@ -23,6 +23,8 @@ from mev_wan.training.engine.signals import STOP_SIGNALS
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import read_recipe
 from mev_wan.training.train import train
+from tests import bindings
+from tests.fixtures import edit_json
 from tests.training.runs import weights
 
 
@@ -206,3 +208,31 @@ def test_another_optimizer_two_experts_and_early_stopping_resume_exactly(
     assert [cli("train", *words("run", 20), *more)[0] for _ in range(2)] == [75, 0]
     assert checkpoints.last_position(tmp_path / "run").step == 6
     assert_same_adapter(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_learnable_binding_resumes_exactly_with_its_average_and_keeps_its_arguments(
+    cli, words, tmp_path, monkeypatch
+):
+    def train(out, width=0.4):
+        own = f"adapter.event_preset=learned(width={width})", "samples.every=4", "samples.steps=1"
+        return cli("--plugin", bindings.__file__, "train", *words(out, 4), *own)
+
+    assert train("unbroken")[0] == 0
+    signal_in_step(monkeypatch, 3, signal.SIGTERM)
+    assert train("stopped")[0] == 75
+    assert "adapter.event_preset is learned(width=0.4) and not learned(width=0.5)" in train("stopped", 0.5)[1].err
+    assert train("stopped")[0] == 0
+    assert_same_adapter(tmp_path / "stopped", tmp_path / "unbroken")
+    assert weights(tmp_path / "stopped" / "adapter")["rerope.turns"] != 8
+
+
+def test_alpha_follows_the_rank_except_in_a_run_that_began_when_it_was_32(cli, words, tmp_path):
+    assert cli("train", *words("new", 1), "adapter.lora_rank=4")[0] == 0
+    assert (
+        cli("train", *words("old", 1), "adapter.lora_rank=4", "adapter.lora_alpha=32", "adapter.keyframes=false")[0]
+        == 0
+    )
+    edit_json(tmp_path / "old" / "run.json", format_version=2)
+    for out, alpha in (("new", 4), ("old", 32)):
+        assert cli("train", *words(out, 2), "adapter.lora_rank=4")[0] == 0
+        assert find_adapter(tmp_path / out / "adapter")[1].design.lora_alpha == alpha
