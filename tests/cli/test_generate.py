@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 from unittest.mock import ANY
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from mev_wan import InputError, generate, read_timeline
@@ -21,7 +23,7 @@ from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.record import read_record
 from mev_wan.models.folder import NANO
 from mev_wan.models.vae.wan import WanDecoder
-from tests.fixtures import edit_json, relative_error
+from tests.fixtures import edit_json, relative_error, write_nano_lora
 from tests.stored.test_v1 import V1
 
 LEFT, UP = "the red ball moves left", "the blue ball moves up"
@@ -284,7 +286,14 @@ def test_the_python_call_makes_what_the_command_makes(cli):
 
 
 def test_two_ranks_make_one_video_together_as_one_does_alone(cli):
-    words = "generate", Path(__file__).parents[2] / "examples/ball.yaml", "--model=nano", "--sampler=fastwan"
+    Image.fromarray(np.full((32, 32, 3), 200, np.uint8)).save("grey.png")
+    write_nano_lora(Path("style.safetensors"))
+    Path("ball.yaml").write_text(
+        "events: [{caption: the red ball moves left, duration: 1.4}, "
+        "{caption: the blue ball moves up, duration: 1.6, lora: style.safetensors}]\n"
+        "keyframes: [{time: 2, image: grey.png}]"
+    )
+    words = "generate", "ball.yaml", "--model=nano", "--sampler=fastwan"
     words += "--device=cpu", "--out"
     assert cli(*words, "alone.mp4")[0] == 0
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

@@ -34,9 +34,12 @@ def test_fine_tuning_ends_in_a_video_made_with_the_new_adapter_and_its_cache_sui
     assert names["mine"].transformer.events.gate != 1e-3
 
 
-def test_the_tutorial_ends_in_a_longer_take():
+def test_the_tutorial_edits_a_video_and_keeps_the_rest():
     run_page(DOCS / "tutorial.md")
-    assert [len(read_video(f"{name}.mp4")) for name in ("take", "retake", "longer", "quick")] == [49, 49, 73, 49]
+    first, second, third = (read_video(f"take{number}.mp4").astype(int) for number in (1, 2, 3))
+    assert [len(first), len(second), len(third)] == [49, 81, 81]
+    assert abs(second[44:52] - first[36:44]).mean() < 2 and abs(third[:56] - second[:56]).mean() < 2
+    assert Path("tries/take4-seeds-1-4.png").is_file()
 
 
 def test_benchmarking_ends_in_tables_plots_and_times(capsys):

@@ -95,7 +95,6 @@ FIRST = story((RED, 1), (BLUE, 1), (GREEN, 1))
 def pipe():
     pipe = MEVWanPipeline.from_pretrained("nano")
     pipe.load_event_adapter("nano")
-    pipe.transformer.event_adapter.design.keyframes = True
     return pipe
 
 

@@ -39,6 +39,20 @@ def test_each_shipped_recipe_trains_a_float32_adapter_that_samples(run, recipe, 
     assert pipe(timeline, num_inference_steps=1, output_type="latent").frames.isfinite().all()
 
 
+def test_keyframes_are_learned_from_a_cache_with_pictures_and_an_older_one_says_so(run, calls, cache, tmp_path, caplog):
+    assert find_adapter(run(steps=6))[1].design.keyframes and "no keyframes" not in caplog.text
+    shown = [call for call in calls if "keyframes" in call]
+    assert 0 < len(shown) < len(calls)
+    assert all(call["frame_times"].shape[1] == 3 + call["keyframes"][0].shape[2] for call in shown)
+
+    older = shutil.copytree(cache, tmp_path / "older")
+    samples = [sample.model_dump(exclude={"pictures"}) for sample in read_manifest(older).samples]
+    edit_json(older / "mev-cache.json", format_version=1, samples=samples)
+    for steps in (2, 3):  # it resumes too
+        assert not find_adapter(run(f"cache={older}", out="without", steps=steps))[1].design.keyframes
+        assert caplog.text.count("no keyframes") <= steps - 1 and "no keyframes" in caplog.text
+
+
 def test_the_baselines_train_on_their_own_text(run, calls, cache, baseline_cache):
     samples = read_manifest(baseline_cache).samples
     whole_cache = f"cache={baseline_cache}", "base=nano", "flow.drop_conditions=0", "data.batch_size=64"

@@ -49,6 +49,8 @@ def test_the_cached_latent_is_stock_diffusers_normalised_mode(toy_release, stock
     expected = (stock.vae.encode(pixels).latent_dist.mode()[0] - mean) / std
     assert expected.shape == (16, 13, 4, 4)
     assert relative_error(load(tmp_path, sample.latents), expected) < 1e-5
+    alone = [(stock.vae.encode(pixels[:, :, [n]]).latent_dist.mode()[0] - mean) / std for n in range(48, 0, -5)]
+    assert relative_error(load(tmp_path, sample.pictures), torch.cat(alone, 1)) < 1e-5
 
 
 def test_the_vae_is_never_given_a_count_that_it_would_cut(stock_folder):
