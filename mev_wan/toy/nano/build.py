@@ -38,7 +38,7 @@ class Budget(NamedTuple):
     text_steps: int = 1500
     transformer_steps: int = 12000
     adapter_takes: int = 6144
-    adapter_steps: int = 7000
+    adapter_steps: int = 10000
     turbo_steps: int = 1200
 
 
