@@ -148,7 +148,7 @@ def edit_weights(path, change):
         ),
         ("adapter.json", truncate, "adapter.json: Invalid JSON"),
         ("adapter.json", lambda path: path.unlink(), "not an adapter folder"),
-        ("adapter.json", lambda path: edit_json(path, format_version=3), "cannot read format 3"),
+        ("adapter.json", lambda path: edit_json(path, format_version=9), "cannot read format 9"),
         ("adapter.json", lambda path: edit_json(path, design={"lora_rank": 5}), "does not fit the settings"),
     ],
 )
