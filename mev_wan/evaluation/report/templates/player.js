@@ -116,6 +116,7 @@ class Player {
   update() {
     this.card.querySelector(".toggle").textContent = this.paused ? "Play" : "Pause";
     if (this.visible) this.loaded ??= this.load();
+    animate();
     for (const video of this.clock ? this.all("video") : []) {
       if (this.playing) video.play().catch(() => {}); // a pause may overtake it
       else video.pause();
@@ -160,7 +161,12 @@ const watcher = new IntersectionObserver((entries) => {
   }
 });
 
-(function animate() {
-  for (const player of players.values()) if (player.visible) player.tick();
-  requestAnimationFrame(animate);
-})();
+// Frames are asked for only while something plays, so a paused page leaves the processor alone.
+let nextFrame = 0;
+function animate() {
+  nextFrame ||= requestAnimationFrame(() => {
+    nextFrame = 0;
+    for (const player of players.values()) if (player.visible) player.tick();
+    if ([...players.values()].some((player) => player.playing)) animate();
+  });
+}
