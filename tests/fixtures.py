@@ -1,6 +1,8 @@
 """Tiny Wan models on random weights, in stock diffusers' own classes and folder layout."""
 
 import json
+import os
+import shutil
 import string
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import torch
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 TEXT_DIM = 24
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
 def relative_error(actual, expected):
@@ -109,6 +112,19 @@ def toy_release(tmp_path_factory):
     from mev_wan.toy.dataset import write_dataset
 
     return write_dataset(tmp_path_factory.mktemp("release"), 6).parents[1]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), "--disable-sync"])
+        yield browser
+        browser.close()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from mev_wan.errors import DivergenceError, InputError, StoppedError
 
 TRY_AGAIN = 75  # EX_TEMPFAIL
 COMMANDS = (
-    *("demo", "generate", "preview", "doctor", "bench"),
+    *("demo", "generate", "studio", "preview", "doctor", "bench"),
     *("inspect", "dataset", "prepare", "train", "export"),
     *("experiment", "records", "evaluate", "score", "compare", "ratings", "quality", "vbench"),
 )

@@ -1,6 +1,5 @@
 """The report in headless Chromium, after its folder has moved and its inputs have gone."""
 
-import os
 import shutil
 import threading
 import time
@@ -24,7 +23,6 @@ from tests.evaluation.saved_results import save_failure, save_result, write_clip
 from tests.toy.test_seams import NEW, TIMELINE, drawn
 
 HTML = '</template></script><img src=x onerror="window.ran=1"><script>window.ran=1</script>"\'><u>{{ 7 * 7 }}'
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 PROMPTS = 24
 B = "<u>b</u>"
 OPENING, FIRST = "#opening article", "#shown article:first-child"
@@ -70,19 +68,6 @@ def long_cases(tmp_path_factory):
             save_result(folder, f"p{n}", verdicts, clip, on_time=[False] * 12 if name == "close" else None)
     write_report(root, read_methods(methods))
     return (root / "index.html").as_uri()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), "--disable-sync"])
-        yield browser
-        browser.close()
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,119 @@
+"""A loaded model at work on a folder: what it can do, what a draft would make, and the queue of videos."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from mev_wan.errors import InputError
+from mev_wan.generation.generate import generate, plan_jobs
+from mev_wan.generation.options import FOR_LOADING, Runtime, generation_options
+from mev_wan.generation.plan import Planner
+from mev_wan.models.given import Given
+from mev_wan.models.pieces import Kept, gaps
+from mev_wan.models.sampling import timing_remarks
+from mev_wan.models.settings import settle
+from mev_wan.models.vocabulary import known_words
+from mev_wan.options import pick
+from mev_wan.progress import Progress
+from mev_wan.studio.folder import Folder
+from mev_wan.timeline import Event, Timeline
+
+MAX_SEEDS = 8  # that play side by side
+
+
+@dataclass
+class Job:
+    finished: Future[Any] = field(default_factory=Future)
+    share: float | None = None  # of its steps that are done; None while it waits its turn
+    videos: list[Path] = field(default_factory=list)
+    cancelled: bool = False
+
+    def note(self, progress: Progress) -> None:
+        self.share = progress.done / max(1, progress.total)
+        if progress.video is not None:
+            self.videos.append(progress.video)
+        elif self.cancelled:
+            raise InputError("cancelled")
+
+
+class Session:
+    """A draft, which the page sends, holds a `timeline` and `seeds`, and perhaps `from_video` and `redo`."""
+
+    def __init__(self, folder: Folder, options: Mapping[str, Any]) -> None:
+        """`options` are as `generation_options` returns them. They are checked before the model loads."""
+        self.folder, self.planner, typical = folder, Planner.of(options), None
+        self.sampling = settle(self.planner.model, [], options, self.planner.model.defaults).sampling
+        timeline = Timeline("", [Event("a", 0, self.sampling.num_frames / self.sampling.fps)])  # to plan memory by
+        with suppress(InputError):  # an image-to-video model refuses it
+            typical = self.planner.job(timeline, folder.new_video(), "a video", options)
+
+        from mev_wan.generation.load import load_setup
+
+        pipe = load_setup(self.planner.setup, Runtime(**pick(Runtime, options)), typical)
+        self.keywords = {key: value for key, value in options.items() if key not in FOR_LOADING} | {"model": pipe}
+        self.jobs: dict[str, Job] = {}
+        self._worker = ThreadPoolExecutor(1)
+
+    def describe(self) -> dict[str, Any]:
+        def refusal(*pictures: int, **given: Any) -> str | None:
+            try:
+                Given(**given).check(self.planner.model, [*pictures], self.sampling.num_frames)
+            except InputError as error:
+                return str(error)
+            return None
+
+        last = self.sampling.num_frames - 1
+        both = refusal(0, last)  # some models take a picture at one end only with one at the other
+        pictures = {"first": both and refusal(0), "middle": refusal(1), "last": both and refusal(last)}
+        return {
+            "model": self.planner.model.name,
+            "sampling": self.sampling.model_dump(),
+            "words": known_words(self.planner.tokenizer),
+            "refusals": {"edit": refusal(video="a video", kept=(Kept(0, 1),)), **pictures},
+            "folder": str(self.folder.root),
+            "loras": self.folder.loras(),
+            "takes": list(self.folder.takes()),
+        }
+
+    def _arguments(self, draft: Mapping[str, Any]) -> tuple[Timeline, dict[str, Any]]:
+        keywords = generation_options({key: draft.get(key) for key in ("seeds", "from_video", "redo")})
+        if len(seeds := keywords.pop("seeds", [0])) > MAX_SEEDS:
+            raise InputError(f"`seeds` may hold at most {MAX_SEEDS} here, as they play side by side")
+        keywords |= {"seeds": seeds} if len(seeds) > 1 else {"seed": seeds[0]}
+        if "from_video" in keywords:
+            source = self.folder.source(keywords["from_video"], self.planner.setup)
+            keywords |= {"from_video": source, "keep_pictures": False}
+        return self.folder.timeline(draft.get("timeline")), self.keywords | keywords
+
+    def plan(self, draft: Mapping[str, Any]) -> dict[str, Any]:
+        """The spans, in the timeline's seconds, that would be copied (with their shifts) and made."""
+        timeline, keywords = self._arguments(draft)
+        request = plan_jobs([timeline], self.folder.new_video(), generation_options(keywords))[0].request
+        sampling, stride = request.settings.sampling, self.planner.model.grid.frame_stride
+        frame = timeline.duration / sampling.num_frames
+        return {
+            "kept": [[number * frame for number in run] for run in request.kept],
+            "made": [[gap.start * frame, gap.stop * frame] for gap in gaps(request.kept, sampling.num_frames)],
+            "remarks": [*request.settings.remarks, *timing_remarks(timeline, sampling, stride)],
+        }
+
+    def start(self, draft: Mapping[str, Any]) -> str:
+        """Queue the draft. Only the tab that asked learns the key."""
+
+        def run() -> None:
+            job.note(Progress("denoising", 0, 1))
+            timeline, keywords = self._arguments(draft)
+            generate(timeline, self.folder.new_video(), progress=job.note, **keywords)
+
+        job = self.jobs[key := uuid4().hex] = Job()
+        job.finished = self._worker.submit(run)
+        return key
+
+    def close(self) -> None:
+        for job in self.jobs.values():
+            job.cancelled = True
+        self._worker.shutdown()
