@@ -3,6 +3,7 @@
 import math
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pkgutil import resolve_name
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 from mev_wan.cli.options import add_device_option
@@ -179,9 +180,12 @@ def _print_setting(trial: Trial, rig: "Rig") -> None:
 
 
 def _print_table(measurement: Measurement) -> None:
-    from mev_wan.diagnostics.bench.table import COLUMNS, rows
+    from mev_wan.diagnostics.bench.table import COLUMNS, duration, rows
 
     print_table(COLUMNS, rows(measurement.timings))
+    if staged := [timing for timing in measurement.timings if timing.seconds and timing.stages]:
+        times = [[each.label, *(duration(median(rounds)) for rounds in each.stages.values())] for each in staged]
+        print_table(("contender", *staged[0].stages), times)
     for timing in measurement.timings:
         if timing.reason:
             print(f"Not measured: {timing.label}: {timing.reason}")

@@ -3,13 +3,16 @@ import re
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 from mev_kernels import tiles
 from mev_kernels.check import TOLERANCE, ragged_problem, relative_errors
 from mev_kernels.tiles import Tile
-from mev_wan.diagnostics.bench import op, rig
+from mev_wan.diagnostics.bench import op, rig, video
+from mev_wan.models.wan import float8
+from mev_wan.models.wan.videos import Videos
 from tests.stored.test_v1 import V1
 
 SMALL = "--frames 2 --tokens-per-frame 6 --heads 2 --head-dim 16 --events 3 --rounds 1".split()  # noqa: SIM905
@@ -18,7 +21,7 @@ SMALL = "--frames 2 --tokens-per-frame 6 --heads 2 --head-dim 16 --events 3 --ro
 def rows(text):
     """Each contender's cells."""
     cells = [[cell.strip() for cell in line.split("│")[1:-1]] for line in text.splitlines() if line.startswith("│")]
-    return {row[0]: row[1:] for row in cells}
+    return {row[0]: row[1:] for row in reversed(cells)}  # of the first table that has it
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,27 @@ def test_each_case_prints_time_memory_and_error_beside_a_baseline(words, baselin
         assert re.fullmatch(r"[\d.]+ [mµ]?s", wall) and device.endswith("s") and memory.endswith("B")
     assert float(table["ours"][-1]) < 1e-5 if checked else not table["ours"][-1]
     assert "Not measured" in printed.out  # the compiled contenders
+
+
+def test_a_videos_stages_add_up_and_no_contender_writes_noise(cli, monkeypatch):
+    monkeypatch.setattr(rig, "Widths", partial(rig.Widths, text=24, text_ffn=32, text_heads=1, vae=4))
+    monkeypatch.setattr(float8, "DEVICES", ("cpu",))
+    monkeypatch.setattr(video, "USUAL_STEPS", 1)
+    written, methods, read = [], [], Videos.each
+    monkeypatch.setattr(video, "write_video", lambda _, frames, fps: written.append(np.stack(list(frames))))
+    monkeypatch.setattr(Videos, "each", lambda self: methods.append(self.method["self_attention"]) or read(self))
+    status, printed = cli("bench", "video", "--layers=1", *SMALL, "--device=cpu")
+    totals, stages = map(rows, printed.out.split("denoising", 1))
+    assert status == 0 and {"stock", "ours", "ours, VSA", "ours, VSA, float8, tiny decoder"} <= stages.keys()
+    assert methods[:3] == ["dense", "vsa", "vsa"]
+
+    def seconds(cell):
+        return float(cell.split()[0]) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[cell.split()[1]]
+
+    for name, cells in stages.items():
+        assert len(cells) == 4 and 0 < sum(map(seconds, cells)) <= 1.02 * seconds(totals[name][0])
+    assert all(np.array_equal(frames, written[0]) for frames in written) and written[0].shape == (5, 32, 48, 3)
+    assert np.abs(np.diff(written[0].astype(int), axis=2)).mean() < 10  # uniform noise gives 85
 
 
 def test_a_wrong_result_of_ours_fails_the_command(cli, monkeypatch):

@@ -1,7 +1,7 @@
 """What a case passes to the timer: contenders that do the same work, and a reference for their results."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     holds: object = ()  # the tensors, modules and optimizers that it needs in memory between runs
     context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered before the clock starts
     steps: int = 1  # a run's time is divided by this
+    stages: Mapping[str, float] = {}
 
 
 class Contender(NamedTuple):

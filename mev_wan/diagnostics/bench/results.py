@@ -50,6 +50,7 @@ class Timing(BaseModel):
     setting: str = ""
     seconds: list[float] = []  # a call's, in each round
     device_seconds: list[float] = []  # how long the GPU's kernels ran; on a CPU, the processor time of all threads
+    stages: dict[str, list[float]] = {}  # the seconds of each, in each round
     peak_bytes: int | None = None
     error: float | None = None  # ‖result − reference‖ / ‖reference‖, the worst over outputs and gradients
     reason: str = ""

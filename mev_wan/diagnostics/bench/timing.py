@@ -102,6 +102,8 @@ class _Entrant:
                 self.calls = math.ceil(SHORTEST_SAMPLE / wall)
                 wall, processor = self._sample()
             self.timing.seconds.append(wall / self.workload.steps)
+            for stage, seconds in self.workload.stages.items():
+                self.timing.stages.setdefault(stage, []).append(seconds)
             if not self.rig.on_gpu:
                 self.timing.device_seconds.append(processor / self.workload.steps)
 
