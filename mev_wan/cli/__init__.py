@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plugins = "run this Python file first, so that it can register bindings; may be repeated"
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=plugins)
     add_commands(parser, __name__, COMMANDS)
-    arguments = argparse.Namespace(command=parser)
+    arguments = argparse.Namespace(command=parser, own_process=argv is None)
     try:
         parser.parse_args(argv, arguments)
         for plugin in arguments.plugin:

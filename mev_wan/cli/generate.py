@@ -3,11 +3,13 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from mev_wan.cli.options import add_options, given_options
+from mev_wan.cli.process import hiding_unused_packages
+from mev_wan.runtime import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,12 +27,16 @@ def add_timelines(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.generation.generate import generate
-    from mev_wan.generation.options import COMMAND
+    from mev_wan.generation.generate import draw_sheets, plan_jobs, run_jobs
+    from mev_wan.generation.options import COMMAND, generation_options
 
-    with showing_progress() as progress:
-        options = given_options(arguments, COMMAND)
-        generate(arguments.timelines, arguments.out, progress=progress, distributed=True, **options)
+    options = generation_options(given_options(arguments, COMMAND) | {"distributed": True})
+    jobs = plan_jobs(arguments.timelines, arguments.out.expanduser(), options)
+    # Compilers, other back ends and Lightning's launcher code import packages that might need the hidden ones.
+    imports_more = Ranks.from_environment().count > 1 or options.keys() & {"compile", "attention_backend"}
+    hiding = hiding_unused_packages({job.setup for job in jobs})
+    with hiding if arguments.own_process and not imports_more else nullcontext(), showing_progress() as progress:
+        draw_sheets(jobs, run_jobs(jobs, options, progress), options)
 
 
 @contextmanager

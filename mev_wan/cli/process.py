@@ -1,11 +1,14 @@
-"""Process-wide settings that a command may change and the library must not: other libraries' output, and the GC."""
+"""Process-wide settings that only a command may change: other libraries' output and imports, and the GC."""
 
 import atexit
 import gc
 import logging
 import os
+import re
 import sys
 import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -35,6 +38,25 @@ def set_up_process() -> None:
     # Scanning all that torch and diffusers import, as it grows and again at exit, takes seconds and frees little.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(_exit_without_collecting)
+
+
+@contextmanager
+def hiding_unused_packages(setups: Collection[Any]) -> Iterator[None]:
+    """diffusers and transformers import these if they are installed, which takes a second or more."""
+    folders = [setup.model_folder() for setup in setups]
+    configs = b"".join(path.read_bytes() for folder in folders for path in folder.path.glob("*/*config.json"))
+    used = {
+        "peft": any(setup.loras for setup in setups) or any(folder.merged_lora for folder in folders),
+        "scipy": re.search(rb'"use_beta_sigmas"\s*:\s*true', configs),
+        "torchao": b"quantization_config" in configs,
+    }
+    hidden: dict[str, Any] = {package: None for package in used if not used[package] and package not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        yield
+    finally:
+        for package in hidden:
+            del sys.modules[package]
 
 
 def _exit_without_collecting() -> None:

@@ -7,13 +7,20 @@ hashes the same things again, and `first_change` names what differs. Stored file
 import hashlib
 import io
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+
+from mev_wan.files.atomic import write_text
+from mev_wan.files.layers import expanded
 
 Sources = dict[str, str]
 
 _PIECE, _PIECES = 1 << 16, 256
+_WORTH_KEEPING = 1 << 26  # bytes
 
 
 def hash_stream(file: io.RawIOBase | io.BufferedIOBase) -> str:
@@ -27,14 +34,24 @@ def hash_file(path: Path) -> str:
 
 
 def hash_weights(path: Path) -> str:
-    """`hash_file`, cached for large files. A file is read again if it has changed."""
+    """`hash_file`, but a file is read again only if it has changed. A large one's hash is kept in the user's cache."""
     status = path.stat()
-    return _hash_version(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+    return _hash_version(path.absolute(), status.st_size, status.st_ino, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=256)
-def _hash_version(path: Path, *_version: int) -> str:
-    return hash_file(path)
+def _hash_version(path: Path, size: int, *version: int) -> str:
+    if size < _WORTH_KEEPING:
+        return hash_file(path)
+    cache = os.environ.get("XDG_CACHE_HOME") or expanded("~/.cache")
+    kept = Path(cache, "mev-wan", "hashes", hash_value([path, size, version]))
+    with suppress(OSError):
+        if re.fullmatch(b"[0-9a-f]{64}", stored := kept.read_bytes()):
+            return stored.decode()
+    digest = hash_file(path)
+    with suppress(OSError):  # a read-only home costs only time
+        write_text(kept, digest)
+    return digest
 
 
 def hash_text(text: str) -> str:

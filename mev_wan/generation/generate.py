@@ -1,4 +1,4 @@
-"""`mev_wan.generate`, which the command calls too. Everything is checked before torch or any weights load."""
+"""`mev_wan.generate`, whose steps the command takes too. Everything is checked before torch or any weights load."""
 
 import logging
 import os
@@ -60,8 +60,7 @@ def generate(
         jobs = plan_jobs([_with_pictures_saved(source, out, stack) for source in sources], out, options)
         videos = run_jobs(jobs, options, progress)
         stack.pop_all()
-    if count := len(options.get("seeds", ())):
-        _draw_sheets([jobs[first : first + count] for first in range(0, len(jobs), count)], videos, options)
+    draw_sheets(jobs, videos, options)
     return out if videos == [out] else videos
 
 
@@ -135,10 +134,12 @@ def _with_pictures_saved(source: Source, out: Path, undo: ExitStack) -> Source:
     return Timeline(source.prompt, source.listed, keyframes)
 
 
-def _draw_sheets(tries: list[list[VideoJob]], written: list[Path], options: Mapping[str, Any]) -> None:
+def draw_sheets(every: list[VideoJob], written: list[Path], options: Mapping[str, Any]) -> None:
+    if not (count := len(options.get("seeds", ()))):
+        return
     from mev_wan.generation.contact_sheet import draw_contact_sheet
 
-    for jobs in tries:
+    for jobs in (every[first : first + count] for first in range(0, len(every), count)):
         if {job.target for job in jobs} <= {*written}:  # with several ranks, none may have them all
             stem = f"{jobs[0].target.stem.rpartition('-seed')[0]}-seeds-{jobs[0].seed}-{jobs[-1].seed}"
             if not (path := jobs[0].target.with_name(f"{stem}.png")).exists() or options.get("overwrite"):

@@ -13,12 +13,15 @@ from mev_wan.generation import memory
 from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.plan import VideoJob
 from mev_wan.models.adapters.settings import WEIGHTS, find_adapter
-from mev_wan.models.folder import ModelFolder
+from mev_wan.models.folder import EXPERTS, ModelFolder
 from mev_wan.models.offload import place_pipeline
 from mev_wan.models.wan.float8 import check_float8
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.runtime import pick_device, working_dtype
+
+# By offload, the parts that stay on the card. They go there a tensor at a time, with no converted copy in RAM.
+RESIDENT = {"none": ("text_encoder", *EXPERTS), "text": EXPERTS}
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ logger = logging.getLogger(__name__)
 def load_pipeline(model: ModelFolder, device: str | None = None, **components: Any) -> MEVWanPipeline:
     """In the device's usual precision, with no offload."""
     target = pick_device(device)
-    return _load(model, working_dtype(target), **components).to(target)
+    return _load(model, working_dtype(target), target, "none", **components).to(target)
 
 
 def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) -> MEVWanPipeline:
@@ -37,25 +40,23 @@ def load_setup(setup: Setup, runtime: Runtime, largest: VideoJob | None = None) 
     if setup.quantise:
         check_float8(device, dtype)
     settings = model.info.sampling if largest is None else largest.request.denoised
-    files = [Path(lora.path) for lora in setup.loras]
     adapter = None if setup.adapter in (None, "none") else str(setup.adapter)
     model.fetch()
-    if largest is not None and runtime.memory_check:
-        with located(largest.place):
-            memory.check_memory(model, settings, dtype, device)
     offload: str = runtime.offload or "none"
     if runtime.offload is None and device.type == "cuda":
-        extra = sum(
-            path.stat().st_size for path in (*files, *([find_adapter(adapter)[0] / WEIGHTS] if adapter else []))
-        )
+        files = [Path(lora.path) for lora in setup.loras] + ([find_adapter(adapter)[0] / WEIGHTS] if adapter else [])
+        extra = sum(path.stat().st_size for path in files)
         extra += memory.weight_bytes(model, "transformer", dtype) // 2 if setup.quantise else 0  # the float8 copy
         offload = memory.choose_offload(model, settings, dtype, memory.free_on_gpu(device), extra)
-        if offload != "none":
-            logger.warning('Using `offload="%s"`, to fit in the free memory of %s', offload, device)
+    if largest is not None and runtime.memory_check:
+        with located(largest.place):
+            memory.check_memory(model, settings, dtype, device, RESIDENT.get(offload, ()))
+    if offload != (runtime.offload or "none"):
+        logger.warning('Using `offload="%s"`, to fit in the free memory of %s', offload, device)
     if setup.quantise and offload in ("group", "sequential"):
         raise InputError(f'`quantise="fp8"` keeps all the blocks on the card, and `offload="{offload}"` does not')
 
-    pipe = _load(model, dtype)
+    pipe = _load(model, dtype, device, offload)
     if adapter is not None:
         pipe.load_event_adapter(adapter, setup.allow_other_base)
     for low_noise, expert in ((False, pipe.transformer), (True, pipe.transformer_2)):
@@ -80,11 +81,15 @@ def _context_group(device: torch.device) -> Any:
     return torch.distributed.new_group(backend="nccl", timeout=timedelta(hours=1))  # one rank decodes meanwhile
 
 
-def _load(model: ModelFolder, dtype: torch.dtype, **components: Any) -> MEVWanPipeline:
+def _load(
+    model: ModelFolder, dtype: torch.dtype, device: torch.device, offload: str, **components: Any
+) -> MEVWanPipeline:
     """The VAE is always float32, as Wan asks, and UMT5 overflows in float16."""
     text = torch.bfloat16 if dtype == torch.float16 else dtype
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32, "text_encoder": text}
-    return MEVWanPipeline.from_pretrained(model, dtype=dtypes, **components)
+    return MEVWanPipeline.from_pretrained(
+        model, dict.fromkeys(RESIDENT.get(offload, ()), device), dtype=dtypes, **components
+    )
 
 
 def accelerate(

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -44,9 +44,11 @@ def choose_offload(model: ModelFolder, largest: Sampling, dtype: torch.dtype, fr
     return next((mode for mode, need in needs.items() if need <= free), "group")
 
 
-def check_memory(model: ModelFolder, settings: Sampling, dtype: torch.dtype, device: torch.device) -> None:
-    """Refuse only what cannot fit under any offload. It reads no weights."""
-    parts = ("text_encoder", "transformer", "transformer_2")
+def check_memory(
+    model: ModelFolder, settings: Sampling, dtype: torch.dtype, device: torch.device, resident: Sequence[str] = ()
+) -> None:
+    """Refuse only what cannot fit, from the files' headers. On their way to a GPU, `resident` parts skip the RAM."""
+    parts = {"text_encoder", "transformer", "transformer_2"}.difference(resident if device.type == "cuda" else ())
     loading, ram = sum(weight_bytes(model, part, dtype, only_converted=True) for part in parts), free_ram()
     if loading > ram:
         raise InputError(f"loading {model.name} takes at least {_size(loading)} of RAM, and {_size(ram)} is free")

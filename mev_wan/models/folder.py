@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from tokenizers import Tokenizer
 
 from mev_wan.errors import InputError
-from mev_wan.files.content import Sources, hash_file, hash_model_files, hash_value
+from mev_wan.files.content import Sources, hash_model_files, hash_value, hash_weights
 from mev_wan.files.stored import open_tensors, read_stored
 from mev_wan.models.few_steps import CAUSAL, PIPELINES, Distilled, recognise
 from mev_wan.models.samplers import stored_shift
@@ -34,6 +34,7 @@ class ModelFolder:
     path: Path
     hub_options: dict[str, Any] | None = None  # None for a local model
     files: Mapping[str, Path] = field(default_factory=dict)  # checkpoints in one file, by the component they replace
+    fetched: set[str] = field(default_factory=set, compare=False)  # each request to the Hub would delay the start
 
     @classmethod
     def find(cls, name: str | Path, **hub_options: Any) -> "ModelFolder":
@@ -69,11 +70,10 @@ class ModelFolder:
     def fetch(self, components: Sequence[str] = COMPONENTS) -> Path:
         """The folder, with these components' files in it and whole. Pickled weights are never fetched."""
         components = [part for part in components if part not in self.files]
-        if self.hub_options is not None:
+        if self.hub_options is not None and (new := {*components} - self.fetched):
             kinds = ("json", "safetensors", "model")  # the last is a SentencePiece vocabulary
-            download(
-                "model", self.name, [f"{part}/*.{kind}" for part in components for kind in kinds], self.hub_options
-            )
+            download("model", self.name, [f"{part}/*.{kind}" for part in new for kind in kinds], self.hub_options)
+            self.fetched.update(new)
         tokenizer = self.path / "tokenizer"
         # Given no vocabulary, transformers makes an empty one, which reads every word as unknown.
         if "tokenizer" in components and not [*tokenizer.glob("tokenizer.json"), *tokenizer.glob("*.model")]:
@@ -162,8 +162,8 @@ class ModelFolder:
     def sources(self) -> Sources:
         """Hashes that change whenever the weights do. A Hub repo's is its commit, which needs no download."""
         own = self.fingerprint(*COMPONENTS, "scheduler") if self.hub_options is None else f"commit {self.path.name}"
-        own = own if self.merged_lora is None else hash_value([own, hash_file(self.merged_lora)])
-        return {"model": own} | {part: hash_file(file) for part, file in self.files.items()}
+        own = own if self.merged_lora is None else hash_value([own, hash_weights(self.merged_lora)])
+        return {"model": own} | {part: hash_weights(file) for part, file in self.files.items()}
 
     def fingerprint(self, *components: str) -> str:
         root = self.fetch(components)

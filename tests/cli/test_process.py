@@ -2,12 +2,19 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from mev_wan.cli import process
+from mev_wan.data import read_video
+from mev_wan.generation.options import Setup
+from tests.fixtures import edit_json, relative_error
 
 BALL = Path(__file__).parents[2] / "examples" / "ball.yaml"
 SCRIPT = f"""
@@ -63,3 +70,30 @@ def test_help_lists_the_commands_and_imports_none_of_them(words, last):
     *listing, modules = result.stdout.splitlines()
     assert import_module(f"mev_wan.cli.{last}").__doc__ in " ".join(" ".join(listing).split())
     assert not {f"mev_wan.cli.{last}", "pydantic", "torch"} & {*modules.split()}
+
+
+def test_generate_imports_neither_scipy_nor_peft_and_makes_the_same_video(cli, tmp_path):
+    words = "generate", str(BALL), "--model=nano", "--steps=1"
+    command = sys.executable, "-X", "importtime", "-m", "mev_wan", *words, "--seeds=0", "--out=a.mp4"
+    imports = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert " diffusers." in imports
+    assert not any(f" {package}." in imports for package in ("scipy", "peft", "torchao"))
+    assert cli(*words, "--out", tmp_path / "b.mp4")[0] == 0
+    assert relative_error(read_video(tmp_path / "a-seed0.mp4"), read_video(tmp_path / "b.mp4")) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "package"),
+    [
+        ("scheduler/scheduler_config.json", {"use_beta_sigmas": True}, "scipy"),
+        ("transformer/config.json", {"quantization_config": {"quant_method": "torchao"}}, "torchao"),
+        ("vae/config.json", {}, "peft"),
+    ],
+)
+def test_a_package_that_the_model_needs_is_not_hidden(stock_folder, tmp_path, monkeypatch, part, changes, package):
+    edit_json(shutil.copytree(stock_folder, tmp_path / "model") / part, **changes)
+    monkeypatch.setattr(process, "sys", SimpleNamespace(modules={}))
+    setup = Setup(model=tmp_path / "model", loras=[{"path": "a"}] * (package == "peft"))
+    with process.hiding_unused_packages([setup]):
+        assert process.sys.modules.keys() == {"scipy", "torchao", "peft"} - {package}
+    assert not process.sys.modules

@@ -1,5 +1,7 @@
 import shutil
+from unittest.mock import Mock
 
+from mev_wan.files import content
 from mev_wan.files.content import first_change, hash_file, hash_model_files, hash_value
 
 
@@ -30,3 +32,21 @@ def test_a_source_that_is_new_gone_or_different_is_named():
     assert first_change(recorded, recorded | {"the adapter": "3"}) == "the adapter"
     assert first_change(recorded, {"the model": "1"}) == "the adapter"
     assert first_change(recorded, recorded | {"LoRA 1": "4"}) == "LoRA 1"
+
+
+def test_a_large_files_hash_outlives_the_process_but_not_a_change(tmp_path, monkeypatch):
+    def in_new_process():
+        content._hash_version.cache_clear()
+        return content.hash_weights(weights)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(content, "_WORTH_KEEPING", 3)
+    monkeypatch.setattr(content, "hash_file", reading := Mock(wraps=hash_file))
+    (weights := tmp_path / "a").write_bytes(b"abc")
+    assert (in_new_process(), in_new_process(), reading.call_count) == (hash_file(weights), hash_file(weights), 1)
+    next((tmp_path / "cache").rglob("hashes/*")).write_bytes(b"\xff")
+    assert in_new_process() == hash_file(weights)
+    weights.write_bytes(b"abd")
+    assert in_new_process() == hash_file(weights)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(weights))  # where nothing can be written
+    assert in_new_process() == hash_file(weights)

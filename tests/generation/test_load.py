@@ -3,11 +3,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from mev_wan import Event, InputError, Timeline
+from mev_wan import Event, InputError, MEVWanPipeline, Timeline
 from mev_wan.generation.load import load_setup
 from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.run import sample_frames
 from mev_wan.models.adapters.settings import StyleLora
+from mev_wan.models.offload import is_hooked
+from tests.models.wan.test_sparse_checkpoints import write_folder
 
 TIMELINE = Timeline("a ball", [Event("the red ball moves left", 0, 1), Event("the blue ball moves up", 1, 2)])
 NANO = Setup(model="nano", adapter="nano")
@@ -67,3 +69,22 @@ def test_a_lora_that_does_not_fit_is_named(tmp_path, changes, cause):
             Setup(model="nano", adapter="nano", loras=[StyleLora(path=lora_file(tmp_path, **changes))]),
             Runtime(device="cpu"),
         )
+
+
+@pytest.mark.parametrize("source", ["folder", "file", "saved", "sparse"])
+def test_weights_go_straight_to_their_device(stock_folder, tmp_path, source):
+    """The meta device stands in for a GPU."""
+    folder, parts = stock_folder, {}
+    if source == "file":
+        parts["transformer"] = folder / "transformer" / "diffusion_pytorch_model.safetensors"
+    elif source == "saved":
+        MEVWanPipeline.from_pretrained(stock_folder).save_pretrained(folder := tmp_path)
+    elif source == "sparse":
+        folder = write_folder(stock_folder, tmp_path / "model", "vsa")
+    devices = dict.fromkeys(("text_encoder", "transformer"), torch.device("meta"))
+    pipe = MEVWanPipeline.from_pretrained(folder, devices, dtype=torch.bfloat16, **parts)
+    for model in (pipe.text_encoder, pipe.transformer):
+        assert {weight.device.type for weight in model.parameters()} == {"meta"}
+        assert not is_hooked(model)
+    assert pipe.transformer.blocks[0].attn1.to_q.weight.dtype == pipe.text_encoder.dtype == torch.bfloat16
+    assert (pipe.vae.device.type, pipe.folder.path) == ("cpu", folder)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -176,7 +175,7 @@ def is_plain_linear(layer: Any) -> bool:
 def updates_of(layer: Any) -> list[Update] | None:
     """All that a linear layer adds to its weight, or None if that cannot be merged: DoRA, or a quantised weight."""
     base = getattr(layer, "base_layer", layer)
-    if type(layer) not in (nn.Linear, LoraLinear, PeftLinear) or type(base) not in (nn.Linear, LoraLinear):
+    if type(base) not in (nn.Linear, LoraLinear) or (layer is not base and type(layer) is not _peft_linear()):
         return None
     if type(base.weight) is not nn.Parameter or is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None):
         return None
@@ -190,6 +189,12 @@ def updates_of(layer: Any) -> list[Update] | None:
     if any(name in layer.lora_variant or layer.lora_bias[name] for name in names):
         return None
     return own + [Update(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
+
+
+def _peft_linear() -> type:
+    from peft.tuners.lora import Linear  # half a second, which only a model with a style LoRA need spend
+
+    return Linear
 
 
 _verdicts: WeakKeyDictionary[nn.Module, tuple[object, bool]] = WeakKeyDictionary()

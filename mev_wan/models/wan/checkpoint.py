@@ -24,6 +24,8 @@ def load_transformer(load: Callable[..., Any], path: Path, **options: Any) -> An
     if not path.is_dir():
         check_transformer_file(path)
     dtype = options.get("dtype", options.get("torch_dtype")) or torch.float32
+    if isinstance(options.get("device_map"), torch.device):  # diffusers reads only `device` here
+        options["device"] = options.pop("device_map")
     if path.suffix == ".gguf":
         options.setdefault("quantization_config", GGUFQuantizationConfig(compute_dtype=dtype))
     with located(path):

@@ -104,10 +104,13 @@ class WanLoading(TimelineEncoding):
         return cls
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | Path | ModelFolder, **kwargs: Any) -> Self:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path | ModelFolder, devices: Any = (), **kwargs: Any
+    ) -> Self:
         """Load "nano", or any Wan repo or folder in diffusers' layout, with the sampling defaults that it carries.
 
-        `transformer` and `transformer_2` may be the paths of checkpoints in one safetensors or GGUF file.
+        `transformer` and `transformer_2` may be the paths of checkpoints in one safetensors or GGUF file. `devices`
+        maps either of them, or "text_encoder", to the device that its weights go straight to.
         """
         folder, hub_options = pretrained_model_name_or_path, {k: kwargs.pop(k) for k in HUB_OPTIONS if k in kwargs}
         if not isinstance(folder, ModelFolder):
@@ -116,22 +119,13 @@ class WanLoading(TimelineEncoding):
         info, supplied = folder.info, kwargs.keys() & {*COMPONENTS, "scheduler", "boundary_ratio"}
         kwargs.setdefault("use_safetensors", True)
         path = folder.fetch([part for part in COMPONENTS if part not in supplied])
-        for part in set(EXPERTS) - supplied:
-            dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
-            dtype = dtype.get(part, dtype.get("default")) if isinstance(dtype, dict) else dtype
-            if file := folder.files.get(part):
-                where = {"config": str(path), "subfolder": part, "dtype": dtype or torch.float32}
-                kwargs[part] = MEVWanTransformer3DModel.from_single_file(file, **where)
-            elif not (path / part).is_dir():
-                continue
-            elif "event_preset" in folder.config(part):  # diffusers loads only its classes
-                kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype)
-                if merged := adapter_of(kwargs[part]):
-                    merged.design = merged.design.model_copy(
-                        update=info.stored.model_dump(include={"window", "given_frames", "keyframes"})
-                    )
-            elif not is_diffusers_layout(path / part):
-                kwargs[part] = MEVWanTransformer3DModel.from_pretrained(path / part, dtype=dtype, event_preset=None)
+        devices, dtypes = dict(devices), kwargs.get("dtype", kwargs.get("torch_dtype"))
+        for part in {"text_encoder", *EXPERTS} - supplied:
+            dtype = dtypes.get(part, dtypes.get("default")) if isinstance(dtypes, dict) else dtypes
+            if (
+                model := _load_part(folder, part, dtype=dtype or torch.float32, device_map=devices.get(part))
+            ) is not None:
+                kwargs[part] = model
         pipe = super(WanLoading, cls._class_for(info.transformer)).from_pretrained(str(path), **kwargs)
         tokenizer = getattr(pipe.tokenizer, "backend_tokenizer", None)
         pipe._model = replace(info, recommended=within_vocabulary(info.recommended, tokenizer))
@@ -238,3 +232,23 @@ class WanLoading(TimelineEncoding):
         for model in self.experts:
             remove_lora(model)
             model.add_event_branch(None)
+
+
+def _load_part(folder: ModelFolder, part: str, **options: Any) -> Any:
+    """None for a part that is left to diffusers' pipeline loader, which takes only its own classes and one device."""
+    path, ours = folder.path / part, MEVWanTransformer3DModel
+    if file := folder.files.get(part):
+        return ours.from_single_file(file, config=str(folder.path), subfolder=part, **options)
+    if not path.is_dir():
+        return None
+    if part == "text_encoder":
+        wanted = options["device_map"] and "UMT5EncoderModel" in folder.config("")[part]
+        options["use_kernels"] = False  # on a GPU, transformers would look for kernels on the Hub
+        return UMT5EncoderModel.from_pretrained(path, use_safetensors=True, **options) if wanted else None
+    if "event_preset" not in folder.config(part):
+        wanted = options["device_map"] or not is_diffusers_layout(path)
+        return ours.from_pretrained(path, event_preset=None, **options) if wanted else None
+    if merged := adapter_of(model := ours.from_pretrained(path, **options)):
+        learned = folder.info.stored.model_dump(include={"window", "given_frames", "keyframes"})
+        merged.design = merged.design.model_copy(update=learned)
+    return model
