@@ -76,14 +76,10 @@ class VideoRecord(Setup):
         request = {"timeline": timeline.to_dict(), "seed": job.seed, "negative_prompt": settings.negative_prompt}
         request |= {"settings": settings.replace(negative_prompt=""), "given": job.request.given.supplied}
         cut = [CutShort(what=text.what, tokens=text.tokens, read=text.read) for text in cut_short]
-        made = {
-            SIDECAR_KEY: version("mev-wan"),
-            "made_from": job.made_from,
-            "outline": job.outline,
-            "method": method,
-            "cut_short": cut,
-        }
-        record = cls.model_validate({**dict(job.setup), **request, **made, **job.extra})
+        made = {"made_from": job.made_from, "outline": job.outline, "method": method, "cut_short": cut}
+        record = cls.model_validate(
+            {SIDECAR_KEY: version("mev-wan"), **dict(job.setup), **request, **made, **job.extra}
+        )
         return record.model_copy(update={"checksum": _checksum(job.target, json.loads(record.model_dump_json()))})
 
     @property

@@ -55,13 +55,7 @@ def denoise(
     scheduler, noise_scale = start_scheduler(pipe.scheduler, sampling, device)
     scheduler.set_begin_index(0)  # or it would wait for the device, to find its place
     noise = {"generator": options.generator} if "generator" in signature(scheduler.step).parameters else {}
-    size = (
-        len(prompts[0].text),
-        pipe.experts[0].config.out_channels,
-        sampling.height,
-        sampling.width,
-        sampling.num_frames,
-    )
+    size = len(prompts[0].text), pipe.experts[0].config.out_channels, *sampling.size, sampling.num_frames
     latents = noise_scale * pipe.prepare_latents(*size, torch.float32, device, options.generator, options.latents)
 
     # diffusers' callbacks and step caches read and set these.
@@ -79,10 +73,8 @@ def denoise(
                 inputs = conditioning.inputs(latents.to(dtype), timestep, pipe.vae_scale_factor_temporal)
                 inputs |= {"self_attention": self_attention, "attention_kwargs": options.attention_kwargs}
                 place = {"step_index": step, "timestep": timestep, "num_inference_steps": pipe.num_timesteps}
-                predictions = []
-                for name, prompt in zip(
-                    ("cond", "uncond"), prompts[: 1 + pipe.do_classifier_free_guidance], strict=False
-                ):
+                predictions, names = [], ("cond", "uncond")[: 1 + pipe.do_classifier_free_guidance]
+                for name, prompt in zip(names, prompts, strict=False):
                     with model.cache_context(name, sigma=float(scheduler.sigmas[step]), **place):
                         predictions.append(model(encoder_hidden_states=prompt, return_dict=False, **inputs)[0])
                 velocity, unconditional = predictions[0], predictions[-1]
