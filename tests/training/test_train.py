@@ -169,7 +169,7 @@ def test_times_and_timesteps_stay_float32(run, calls, cache, precision):
     (call,) = calls
     assert call["timestep"].dtype == torch.float32
     assert not torch.equal(call["timestep"], call["timestep"].bfloat16().float())
-    assert (call["frame_times"] * 16).tolist() == [[0.5, 3, 7]] * 2
+    assert (call["frame_times"][:, :3] * 16).tolist() == [[0.5, 3, 7]] * 2  # any keyframes' come after these
     first_ends = torch.tensor([sample.spans[0][1] for sample in read_manifest(cache).samples])
     assert (first_ends - call["events"].spans[0, 0, 1]).abs().min() < 1e-6
 
@@ -291,7 +291,8 @@ def test_an_adapter_trained_with_a_window_samples_with_it(make_cache, toy_releas
     monkeypatch.setattr(attention, "window_attention", lambda *args: windows.append(args[3]) or real(*args))
     overrides = f"cache={tmp_path / 'cache'}", f"out={tmp_path / 'run'}", "adapter.window=5", "trainer.max_steps=2"
     adapter = train(read_recipe("nano", [*overrides, "data.batch_size=2", "data.num_workers=0"]))
-    assert windows and {plan.frames.shape for plan in windows} == {(2, 9, 5)}
+    assert {plan.frames.shape[::2] for plan in windows} == {(2, 5)}
+    assert all(9 <= plan.frames.shape[1] <= 12 for plan in windows)  # with up to three keyframes
 
     pipe = MEVWanPipeline.from_pretrained(stock_folder)
     pipe.load_event_adapter(adapter)
