@@ -52,7 +52,7 @@ def add_options(parser: ArgumentParser, declared: "Declared") -> None:
             parser.add_argument(flag, dest=key, action=BooleanOptionalAction, help=text)
         else:
             placeholder = (field.examples or [None])[0] or "|".join(choices) or None
-            action = "append" if get_origin(field.annotation) is list else _Once if key in _ONLY_ONCE else "store"
+            action = "append" if list in map(get_origin, kinds) else _Once if key in _ONLY_ONCE else "store"
             flags = [flag, f"--{key.replace('_', '-')}"][: 1 + iskeyword(field.title or "")]  # as messages name it
             parser.add_argument(*flags, dest=key, action=action, metavar=placeholder, help=text)
 

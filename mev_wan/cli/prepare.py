@@ -11,13 +11,14 @@ from mev_wan.cli.options import add_model_options, add_time_unit_option
 from mev_wan.data import Footage, Subset, read_exclusions
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
+from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
 from mev_wan.runtime import Ranks
 from mev_wan.timeline.events import MAX_EVENTS
 from mev_wan.training.cache.ledger import has_paper_groups
 from mev_wan.training.cache.manifest import MANIFEST, Manifest
 from mev_wan.training.cache.plan import Buckets, describe_speedups, plan_groups
-from mev_wan.training.cache.sources import find_annotations, find_model, find_videos
+from mev_wan.training.cache.sources import find_annotations, find_videos, trainable
 from mev_wan.training.engine.recipes import listed
 
 SKIPS_SHOWN = 10
@@ -66,7 +67,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InputError(f"{arguments.out}: not a folder")
-    model = find_model(arguments.model)
+    model = trainable(ModelFolder.find(arguments.model))
     settings = model.info.sampling.replace(
         height=arguments.height, width=arguments.width, num_frames=arguments.num_frames
     )

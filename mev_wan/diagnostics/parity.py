@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanVideoToVideoPipeline
+from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanVACEPipeline, WanVideoToVideoPipeline
 from torch import Tensor
 
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.folder import COMPONENTS, ModelFolder
+from mev_wan.models.sampling import is_vace
 from mev_wan.models.vae import decode_latents, encode_frames, to_frames
 from mev_wan.models.vae.wan import LEAST_PSNR, PIECE, WanDecoder, decoding_dtype
 from mev_wan.models.vocabulary import known_words
@@ -137,6 +138,7 @@ def _stored_rows(model: ModelFolder, tokens: list[int]) -> Tensor:
 def _check_step(loader: PartLoader, part: str, text: Tensor) -> StockCheck:
     """The change that one step makes, on three latent frames of 6×8 tokens. Guidance would multiply the noise."""
     grid, config = loader.model.info.grid, loader.model.config(part)
+    text = text[:1] if is_vace(config) else text  # diffusers' VACE takes no batch
     shape = len(text), config["in_channels"], 3, 6 * config["patch_size"][1], 8 * config["patch_size"][2]
     start = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(loader.device, loader.dtype)
     size = {"num_frames": 2 * grid.frame_stride + 1, "height": 6 * grid.height_step, "width": 8 * grid.width_step}
@@ -144,10 +146,13 @@ def _check_step(loader: PartLoader, part: str, text: Tensor) -> StockCheck:
 
     def steps(pipeline: type[WanPipeline], *inputs: tuple[Tensor, Tensor]) -> list[Tensor]:
         # Wan2.2's second transformer takes the timesteps below the boundary, so all of them here.
-        pipe = loader.load(pipeline, part, boundary_ratio=None if part == "transformer" else 2.0)
+        pipe = loader.load(
+            pipeline, part, *["vae"] * is_vace(config), boundary_ratio=None if part == "transformer" else 2.0
+        )
         return [pipe(prompt_embeds=text, latents=x.float(), **options).frames - x for x, text in inputs]
 
-    stock, stock_again = steps(WanPipeline, (start, text), (nudged(start), nudged(text)))
+    baseline: Any = WanVACEPipeline if is_vace(config) else WanPipeline
+    stock, stock_again = steps(baseline, (start, text), (nudged(start), nudged(text)))
     return judge(f"one step of the {part}", steps(MEVWanPipeline, (start, text))[0], stock, stock_again)
 
 

@@ -26,7 +26,7 @@ class Outline(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     prompt: str
-    look: str  # the size, and the LoRAs on the whole video
+    look: str  # the size, the LoRAs on the whole video, and the references
     frames: PositiveInt
     events: list[tuple[str, float, float]]
     pictures: list[tuple[str, float]]
@@ -48,9 +48,10 @@ class Outline(BaseModel):
         pictures = [(sources.get(name), time) for name, time in (("image", 0), ("last_image", timeline.duration))]
         pictures += [(sources.get(keyframe.image), keyframe.time) for keyframe in timeline.keyframes]
         styles = [(sources.get(f"LoRA {n}"), lora.scale, lora.low_noise) for n, lora in enumerate(loras, 1)]
+        references = [content for name, content in sources.items() if name.startswith("reference ")]
         return cls(
             prompt=key(timeline.prompt),
-            look=key(sampling.size, sampling.fps, styles),
+            look=key(sampling.size, sampling.fps, styles, *references),
             frames=sampling.num_frames,
             events=events,
             pictures=sorted(((key(content), time) for content, time in pictures if content), key=lambda each: each[1]),

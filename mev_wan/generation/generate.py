@@ -49,7 +49,8 @@ def generate(
     - Sampling: `seed` or `seeds`, `height`, `width`, `num_frames`, `steps`, `guidance`, `guidance_2`,
       `negative_prompt`, `shift`, `sampler`, `timesteps`.
     - Method: `flat`, `binding`, `self_attention`, `preset`, `vae_tiling`, `quantise`, `decoder`.
-    - Starting from something: `from_video`, `keep_pictures`, `image`, `last_image`, `video`, `redo`, `caption`.
+    - Starting from something: `from_video`, `keep_pictures`, `image`, `last_image`, `reference`, `video`, `redo`,
+      `caption`.
     - Files: `overwrite`, `resume`, `switch_frames`, and `extra` for more keys in each record.
     - Running: `device`, `offload`, `compile`, `attention_backend`, `memory_check`, `batch`, `context_parallel`. With
       `distributed=True`, the ranks of torchrun or srun share the work, and each returns only its own videos.
@@ -118,20 +119,23 @@ def _edited(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
 
 
 def _with_pictures_saved(source: Source, out: Path, undo: ExitStack) -> Source:
-    """A record names files, so pictures that are in memory are saved beside the video. `undo` deletes new ones."""
     if not isinstance(source, Timeline):
         return source
-    keyframes = list(source.keyframes)
-    for index, keyframe in enumerate(keyframes):
-        if not isinstance(keyframe.image, str):
-            pixels = read_picture(keyframe.image)
-            name = f"keyframe-{hash_value([pixels.shape, sha256(pixels.tobytes()).hexdigest()])[:12]}.png"
-            if not (path := (out.parent if is_one_file(out, 1, ".mp4") else out) / name).exists():
-                with atomic_path(path) as draft:
-                    Image.fromarray(pixels).save(draft)
-                undo.callback(path.unlink, missing_ok=True)
-            keyframes[index] = replace(keyframe, image=path)
-    return Timeline(source.prompt, source.listed, keyframes)
+    keyframes = [replace(keyframe, image=_saved(keyframe.image, out, undo)) for keyframe in source.keyframes]
+    return Timeline(source.prompt, source.listed, keyframes, [_saved(each, out, undo) for each in source.references])
+
+
+def _saved(picture: Any, out: Path, undo: ExitStack) -> str | Path:
+    """A record names files, so a picture that is in memory is saved beside the video. `undo` deletes a new one."""
+    if isinstance(picture, str):
+        return picture
+    pixels = read_picture(picture)
+    name = f"picture-{hash_value([pixels.shape, sha256(pixels.tobytes()).hexdigest()])[:12]}.png"
+    if not (path := (out.parent if is_one_file(out, 1, ".mp4") else out) / name).exists():
+        with atomic_path(path) as draft:
+            Image.fromarray(pixels).save(draft)
+        undo.callback(path.unlink, missing_ok=True)
+    return path
 
 
 def draw_sheets(every: list[VideoJob], written: list[Path], options: Mapping[str, Any]) -> None:

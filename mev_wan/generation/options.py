@@ -99,7 +99,7 @@ class OneVideo(BaseModel):
     from_video: Name | None = option(
         None, "edit this video: take its settings, and make again only what differs", "VIDEO", "from"
     )
-    keep_pictures: bool = option(True, "an edit keeps the `image` and `last_image` of the video that it edits")
+    keep_pictures: bool = option(True, "an edit keeps its source's `image`, `last_image` and `reference`")
     caption: str | None = option(None, "a new caption for the event that `redo` numbers", "TEXT")
     switch_frames: str | None = option(None, "a LongLive file's switch_frame_indices", "40,80")
 

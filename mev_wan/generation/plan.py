@@ -118,7 +118,12 @@ class Planner(NamedTuple):
         `any_change`, all of them are if the prompt, the size or a LoRA on the whole video has changed.
         """
         files = {name: str(expanded(file).absolute()) for name, file in Given(**pick(Given, asked)).files.items()}
-        if arrays := pick(Given, asked).keys() - {*files, "redo", "kept"}:
+        references = [str(expanded(name).absolute()) for name in asked.get("reference", ()) if isinstance(name, str)]
+        if references and len(references) == len(asked["reference"]):
+            asked = {**asked, "reference": references}
+        elif asked.get("reference"):
+            raise InputError("`reference` must be a file here; a timeline's `references` may be pictures in memory")
+        if arrays := pick(Given, asked).keys() - {*files, "redo", "kept", "reference"}:
             raise InputError(f"`{min(arrays)}` must be a file here, since the video's record names it")
         if target.exists() and any(Path(file).exists() and target.samefile(file) for file in files.values()):
             raise InputError(
@@ -131,7 +136,7 @@ class Planner(NamedTuple):
                 with located(part):
                     check_vocabulary(self.tokenizer, [text])
             sampling = settle(self.model, [timeline], asked, defaults).sampling
-            sources = self.sources | _hashes(timeline, files, sampling)
+            sources = self.sources | _hashes(timeline, files, [*timeline.references, *references], sampling)
             outline = Outline.of(timeline, sampling, self.setup.loras, sources)
             if before is not None and (
                 any_change or (before.events, before.pictures) != (outline.events, outline.pictures)
@@ -156,10 +161,11 @@ class Planner(NamedTuple):
         )
 
 
-def _hashes(timeline: Timeline, files: Mapping[str, str], sampling: Sampling) -> Sources:
+def _hashes(timeline: Timeline, files: Mapping[str, str], references: list[str], sampling: Sampling) -> Sources:
     """Of the files that a video starts from, by their options, and of those that its timeline names, by their paths."""
     pictures = {name: file for name, file in files.items() if name != "video"}
     pictures |= {keyframe.image: keyframe.image for keyframe in timeline.keyframes}
+    pictures |= {f"reference {number}": file for number, file in enumerate(references, 1)}
     for file in pictures.values():
         read_picture(file, sampling.size)  # nothing else may be opened on a timeline's word
     loras = {lora.path: lora.content for lora in event_loras([timeline]).values()}

@@ -127,6 +127,7 @@ class VideoRecord(Setup):
         places = {name: getattr(self.setup, name) == getattr(job.setup, name) for name in names}
         places |= {name: file == self.given.get(name) for name, file in job.request.given.files.items()}
         places |= {name: name in job.made_from for name in self.made_from if Path(name).is_absolute()}
+        places |= {name: name in job.made_from for name in self.made_from if name.startswith("reference ")}
         paths = zip(self.loras, job.setup.loras, strict=False)
         places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
         return [

@@ -96,8 +96,8 @@ def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int
     """The indices of the requests that can be denoised together."""
     alike: dict[object, list[int]] = {}
     for index, request in enumerate(requests):
-        its_own = request.given.supplied or request.pictures or request.loras  # tries of one video share a request
-        alike.setdefault(id(request) if its_own else request.settings, []).append(index)
+        its_own = request.given.supplied or request.pictures or request.references or request.loras
+        alike.setdefault(id(request) if its_own else request.settings, []).append(index)  # tries share a request
     found = []
     for indices in alike.values():
         size = min(most, max(1, BATCH_PIXELS // requests[indices[0]].settings.sampling.pixels))

@@ -52,7 +52,7 @@ class Earlier(NamedTuple):
             dropped.update(_FROM_A_VIDEO)
         goes_on = self.video is not None and not (self.compare or "redo" in options)  # its pictures are in the clip
         if goes_on or not options.get("keep_pictures", True):
-            dropped.update(("image", "last_image"))
+            dropped.update(("image", "last_image", *["reference"] * (not goes_on)))
         asked = {key: value for key, value in recorded.items() if key not in dropped}
         if self.video is not None and self.record is not None:
             before, sampling = self.record.shown, self.record.settings

@@ -54,7 +54,7 @@ class ModelFolder:
         kind = folder.config("transformer").get("_class_name", "")
         if "Causal" in kind + folder.config("").get("_class_name", ""):
             raise InputError(f"model {name}: {CAUSAL}")
-        if "WanTransformer3DModel" not in kind:
+        if not kind.endswith(("WanTransformer3DModel", "WanVACETransformer3DModel")):
             raise InputError(f"model {name}: its transformer is a {kind}, not a WanTransformer3DModel")
         return folder
 

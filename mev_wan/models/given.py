@@ -17,13 +17,14 @@ from mev_wan.data.video.read import frames_at
 from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.pieces import Kept, in_latent_frames, without
-from mev_wan.models.sampling import Sampling, is_image_model
+from mev_wan.models.sampling import Sampling, is_image_model, is_vace
 from mev_wan.models.settings import ModelInfo
 from mev_wan.options import option
-from mev_wan.timeline import Timeline
+from mev_wan.timeline.events import Timeline, listed_references
 
 SPARE_FRAMES = 2  # by which a video may differ from its timeline, whose length is rounded to 4n+1
-AN_ADAPTER = "An adapter from `mev-wan train` learns to"
+VACE = "Wan-AI/Wan2.1-VACE-1.3B-Diffusers"
+OTHERS_DO = f"{VACE} does, and so does a text-to-video model with an adapter from `mev-wan train`"
 
 
 def _read_redo(redo: Any) -> Any:
@@ -50,6 +51,9 @@ class Given(BaseModel):
 
     image: Any = option(None, "a picture to start from: a keyframe at time 0", "FILE")
     last_image: Any = option(None, "a picture to end on: a keyframe at the end", "FILE")
+    reference: Annotated[list[Any] | None, BeforeValidator(listed_references)] = option(
+        None, "a picture of a subject to keep the same, on VACE; may be repeated", "PICTURE"
+    )
     video: Any = option(None, "a clip to go on from; the timeline covers it too", "FILE")
     redo: Annotated[int | tuple[float, float] | str | None, BeforeValidator(_read_redo)] = option(
         None, "make only these events, or these seconds, of the video again", "N|N,M|START-END"
@@ -78,30 +82,33 @@ class Given(BaseModel):
             pictures |= {} if picture is None else {frame: picture}
         return dict(sorted(pictures.items()))
 
-    def check(self, model: ModelInfo, pictures: list[int], frames: int) -> None:
+    def references(self, timeline: Timeline | None) -> tuple[Any, ...]:
+        return listed_references([*(timeline.references if timeline else ()), *(self.reference or ())])
+
+    def check(self, model: ModelInfo, pictures: list[int], frames: int, references: bool = False) -> None:
         """Refuse what the model cannot take. `pictures` are the frames that have one."""
         name, transformer, video = model.name, model.transformer, self.video is not None and self.kept != ()
         if self.image is not None and video and self.redo is None and self.kept is None:
             raise InputError("give an image or a video to start from, not both")
         if self.redo is not None and self.video is None:
             raise InputError("`redo` needs the `video` whose span is to be made again")
+        if is_vace(transformer):
+            return
+        if references:
+            raise InputError(f"{name} takes no references. {VACE} does")
         later = [frame for frame in pictures if frame]
+        keyframes = "last image" if later == [frames - 1] else "keyframes in the middle of a video"
         if is_image_model(transformer):
             needs_last = transformer.get("pos_embed_seq_len") is not None
             if 0 not in pictures or (needs_last and frames - 1 not in later) or video:
-                raise InputError(
-                    f"{name} is image-to-video: give it an image{' and a last image' * needs_last}, and no video"
-                )
+                needs = f"an image{' and a last image' * needs_last}, and no video"
+                raise InputError(f"{name} is image-to-video: give it {needs}. {VACE} takes any of them, or none")
             if later and (later != [frames - 1] or not (needs_last or transformer.get("image_dim") is None)):
-                raise InputError(f"{name} takes {_no_keyframes(later, frames)}")
+                raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
         elif not model.learned_conditioning and (video or (0 in pictures and not model.index.get("expand_timesteps"))):
-            others = "" if video else ", and so do Wan2.2-TI2V-5B and the 14B image-to-video models"
-            raise InputError(
-                f"{name} has not learned to take {'a video' if video else 'an image'}, and would jump at the seam. "
-                f"{AN_ADAPTER} take one{others}"
-            )
+            raise InputError(f"{name} takes no {'video' if video else 'image'} to start from. {OTHERS_DO}")
         elif later and not model.learned_keyframes:
-            raise InputError(f"{name} takes {_no_keyframes(later, frames)}. {AN_ADAPTER} take keyframes at any time")
+            raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
 
     def kept_frames(self, timeline: Timeline | None, sampling: Sampling, stride: int) -> list[Kept]:
         """The frames of the new video that are copied from `video`."""
@@ -160,9 +167,3 @@ class Given(BaseModel):
                 )
             first = min(math.ceil(start * rate - 0.5), total - 1)
             yield range(first, min(max(first + 1, math.ceil(end * rate - 0.5)), total))
-
-
-def _no_keyframes(later: list[int], frames: int) -> str:
-    if later == [frames - 1]:
-        return "no last image: Wan2.1-FLF2V-14B and Wan2.2-I2V-A14B do"
-    return "no keyframes in the middle of a video"

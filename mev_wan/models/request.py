@@ -19,6 +19,7 @@ class Request(NamedTuple):
     settings: Settings
     given: Given
     pictures: dict[int, Any]  # by frame
+    references: tuple[Any, ...]
     loras: dict[str, StyleLora]  # the events', by the text that names each
     kept: list[Kept]  # the frames that are copied from `given.video`
     pieces: list[Piece]  # in which all other frames are made
@@ -42,27 +43,30 @@ def plan_request(
 ) -> Request:
     """`asked` and `defaults` are as for `settle`, and `asked` may hold the fields of `Given` and `in_one_piece` too.
 
-    The first timeline's keyframes, and the events that `redo` numbers in it, serve the whole batch.
+    The first timeline's pictures, and the events that `redo` numbers in it, serve the whole batch.
     """
     timelines, given = [prompt for prompt in prompts if isinstance(prompt, Timeline)], Given(**pick(Given, asked))
     if 0 < len(timelines) < len(prompts):
         raise InputError("a batch holds timelines or plain prompts, not both")
     settings, first = settle(model, timelines, asked, defaults), next(iter(timelines), None)
     frames, stride = settings.sampling.num_frames, model.grid.frame_stride
-    pictures = given.pictures(first, frames)
-    given.check(model, list(pictures), frames)
+    pictures, references = given.pictures(first, frames), given.references(first)
+    given.check(model, list(pictures), frames, bool(references))
+    if references and (settings.method.self_attention == "windowed" or model.trained_window):
+        raise InputError("every frame must see the references, so they cannot go with a window on self-attention")
+    settings = settings._replace(dense_frames=None) if references else settings
     sparse = model.sparse_attention if settings.method.self_attention != "dense" else None
     if sparse and any(pictures) and not is_image_model(model.transformer):
         raise InputError(
             f"{model.name} was trained with {sparse.upper()}, which has no place for a picture after the first frame: "
             'leave it out, or pass `self_attention="dense"`'
         )
-    for picture in pictures.values():
+    for picture in (*pictures.values(), *references):
         read_picture(picture, settings.sampling.size)
     kept = given.kept_frames(first, settings.sampling, stride)
     split = settings.in_pieces and (bool(timelines) or given.video is not None) and not asked.get("in_one_piece")
     pieces = plan_pieces(kept, frames, stride, model.trained_frames, split, pictures)
-    request = Request(tuple(prompts), settings, given, pictures, event_loras(timelines), kept, pieces)
+    request = Request(tuple(prompts), settings, given, pictures, references, event_loras(timelines), kept, pieces)
     model.grid.check(request.denoised)
     if sparse and settings.window_for(model.grid.latent_frames(request.denoised.num_frames)):
         remark = f"this is longer than {model.name} was trained on, so a window takes the place of {sparse.upper()}"

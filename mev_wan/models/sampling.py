@@ -129,6 +129,11 @@ def is_image_model(transformer: Mapping[str, Any]) -> bool:
     return transformer.get("image_dim") is not None or transformer.get("in_channels") != transformer.get("out_channels")
 
 
+def is_vace(transformer: Mapping[str, Any]) -> bool:
+    """By a transformer's config: VACE reads conditioning frames and references through blocks of their own."""
+    return bool(transformer.get("vace_layers"))
+
+
 def recommended_settings(
     name: str, index: Mapping[str, Any], transformer: Mapping[str, Any], stored_shift: float
 ) -> dict[str, Any]:
@@ -140,7 +145,9 @@ def recommended_settings(
     at_720p = {"height": 720, "width": 1280}
     if transformer.get("pos_embed_seq_len") is not None:  # FLF2V
         return at_720p | {"guidance_scale": 5.0, "shift": 16.0, "negative_prompt": NEGATIVE_PROMPT}
-    if transformer.get("image_dim") is not None:  # the two I2V models differ only in their names and their shifts
+    if is_vace(transformer) and index.get("boundary_ratio") is None:
+        settings = {"guidance_scale": 5.0, "shift": 16.0}
+    elif transformer.get("image_dim") is not None:  # the two I2V models differ only in their names and their shifts
         is_720p = "720p" in name.lower() or (stored_shift == 5 and "480p" not in name.lower())
         settings = {"guidance_scale": 5.0, "shift": 3.0, "num_inference_steps": 40}
         settings |= at_720p | {"shift": 5.0} if is_720p else {}

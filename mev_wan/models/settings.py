@@ -23,6 +23,7 @@ from mev_wan.models.sampling import (
     VideoGrid,
     frames_for,
     is_image_model,
+    is_vace,
 )
 from mev_wan.options import option, pick
 from mev_wan.timeline import Timeline
@@ -174,7 +175,8 @@ def settle(
         dense_frames = max(model.trained_frames, window) if timelines or model.trained_window else None
     if model.sparse_attention and method.self_attention != "dense":  # it costs less than any window
         dense_frames = max(model.trained_frames, window)
-    continues = model.learned_conditioning and not (is_image_model(model.transformer) or model.trained_window)
+    continues = is_vace(model.transformer) or model.learned_conditioning
+    continues &= not (is_image_model(model.transformer) or model.trained_window)
     in_pieces = continues and method.self_attention == "auto" and not method.flat and model.trained_frames >= MIN_WINDOW
     return Settings(sampling, method, dense_frames, window, in_pieces, remarks)
 

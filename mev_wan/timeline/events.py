@@ -13,6 +13,7 @@ from mev_wan.errors import InputError, located
 MAX_EVENTS = 1_000
 MAX_SECONDS = 1_000_000
 MAX_WEIGHT = 1_000
+MAX_REFERENCES = 16
 
 _STOPS = ".!?…。！？"
 _PAUSES = ",;:，；： "
@@ -88,14 +89,20 @@ class Keyframe:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Timeline:
-    """Events may overlap or leave gaps. They are kept in order of start, whatever order they came in."""
+    """Events may overlap or leave gaps. They are kept in order of start, whatever order they came in.
+
+    `references` are pictures of a subject that stays the same throughout: paths, PIL images or arrays.
+    """
 
     prompt: str
     events: tuple[Event, ...]
     keyframes: tuple[Keyframe, ...]
+    references: tuple[Any, ...] = field(hash=False)
     listed: tuple[Event, ...] = field(init=False, compare=False, repr=False)  # as they came, which is how users count
 
-    def __init__(self, prompt: str, events: Iterable[Event], keyframes: Iterable[Keyframe] = ()) -> None:
+    def __init__(
+        self, prompt: str, events: Iterable[Event], keyframes: Iterable[Keyframe] = (), references: Any = ()
+    ) -> None:
         _check_text("prompt", prompt)
         given, pictures = tuple(islice(events, MAX_EVENTS + 1)), tuple(islice(keyframes, MAX_EVENTS + 1))
         if not given:
@@ -108,6 +115,7 @@ class Timeline:
         object.__setattr__(self, "events", tuple(sorted(given, key=event_order)))
         object.__setattr__(self, "listed", self.events if given == self.events else given)
         object.__setattr__(self, "keyframes", _in_order(pictures, self.duration) if pictures else ())
+        object.__setattr__(self, "references", listed_references(references))
 
     @property
     def duration(self) -> float:
@@ -117,9 +125,8 @@ class Timeline:
     def scaled_to(self, seconds: float) -> "Timeline":
         """The same timeline, stretched so that its last end is exactly `seconds`."""
         events = stretch(self.listed, 0.0, self.duration, seconds)
-        return Timeline(
-            self.prompt, events, [replace(k, time=k.time / self.duration * seconds) for k in self.keyframes]
-        )
+        keyframes = [replace(keyframe, time=keyframe.time / self.duration * seconds) for keyframe in self.keyframes]
+        return Timeline(self.prompt, events, keyframes, self.references)
 
     def with_files(self, rename: Callable[[str], str]) -> "Timeline":
         """The same timeline, with `rename` applied to every file that it names. A LoRA's name includes its scale."""
@@ -130,7 +137,8 @@ class Timeline:
         for number, keyframe in enumerate(self.keyframes, 1):
             with located(f"keyframe {number}"):
                 keyframes.append(replace(keyframe, image=rename(keyframe.image)))
-        return Timeline(self.prompt, events, keyframes)
+        with located("references"):
+            return Timeline(self.prompt, events, keyframes, list(map(rename, self.references)))
 
     def to_dict(self) -> dict[str, Any]:
         """What a timeline file holds. A weight of 1 is left out, and so is what is absent."""
@@ -141,7 +149,8 @@ class Timeline:
             for event in self.listed
         ]
         keyframes = [{"time": keyframe.time, "image": keyframe.image} for keyframe in self.keyframes]
-        return {"prompt": self.prompt, "events": events} | ({"keyframes": keyframes} if keyframes else {})
+        pictures = {"keyframes": keyframes, "references": list(self.references)}
+        return {"prompt": self.prompt, "events": events} | {key: found for key, found in pictures.items() if found}
 
     def flat_prompt(self) -> str:
         """The baseline with order but no timing: `prompt. first, then second`."""
@@ -169,6 +178,14 @@ def stretch(events: Iterable[Event], start: float, end: float, seconds: float) -
         last = max(last, math.ulp(0.0))  # rounding must not empty a very short span
         stretched.append(Event(event.caption, min(first, math.nextafter(last, 0.0)), last, event.weight, event.lora))
     return stretched
+
+
+def listed_references(pictures: Any) -> tuple[Any, ...]:
+    """One picture or a list of them, with paths as text."""
+    pictures = pictures if isinstance(pictures, list | tuple) else [pictures]
+    if len(pictures) > MAX_REFERENCES:
+        raise InputError(f"a video takes at most {MAX_REFERENCES} references")
+    return tuple([str(picture) if isinstance(picture, PathLike) else picture for picture in pictures])
 
 
 def _in_order(keyframes: tuple[Keyframe, ...], duration: float) -> tuple[Keyframe, ...]:

@@ -10,7 +10,7 @@ from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_y
 from mev_wan.files.layers import expanded
 from mev_wan.timeline import prompt_files, subtitles
 from mev_wan.timeline.director import from_director
-from mev_wan.timeline.events import Event, Keyframe, Timeline
+from mev_wan.timeline.events import Event, Keyframe, Timeline, listed_references
 from mev_wan.timeline.fields import (
     as_mapping,
     known_fields,
@@ -95,7 +95,7 @@ def parse_timeline(document: object, switch_frames: str | None = None, folder: P
         return prompt_files.from_longlive(fields, switch_frames)
     if "events" not in fields and isinstance(fields.get("prompt"), list | dict):
         return prompt_files.from_tie(fields)
-    fields = known_fields(fields, ("prompt", "events", "keyframes"))
+    fields = known_fields(fields, ("prompt", "events", "keyframes", "references"))
     events: list[Event] = []
     for number, entry in enumerate(list_field(fields, "events"), 1):
         with located(f"event {number}"):
@@ -107,7 +107,9 @@ def parse_timeline(document: object, switch_frames: str | None = None, folder: P
             if (time := seconds_field(own, "time")) is None:
                 raise InputError("it has no time")
             keyframes.append(Keyframe(time, _path_field(own, "image", folder)))
-    return Timeline(text_field(fields, "prompt"), events, keyframes)
+    names = listed_references(fields.get("references") or [])
+    references = [_path_field({"a reference": name}, "a reference", folder) for name in names]
+    return Timeline(text_field(fields, "prompt"), events, keyframes, list(filter(None, references)))
 
 
 def _lines(path: Path) -> dict[str, Any]:

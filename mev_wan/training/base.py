@@ -12,19 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from mev_wan.errors import InputError
 from mev_wan.extras import require
 from mev_wan.models.folder import ENCODERS, ModelFolder
-from mev_wan.models.sampling import is_image_model
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 from mev_wan.training.cache.manifest import Manifest
+from mev_wan.training.cache.sources import trainable
 
 
 def experts_of(model: ModelFolder) -> list[str]:
     """The folders of its transformers. Wan2.2's A14B has one for high noise, then one for low."""
-    if is_image_model(model.config("transformer")):
-        raise InputError(
-            f"model {model.name}: Wan's image-to-video models cannot be trained here. Train its text-to-video model "
-            "or Wan2.2-TI2V-5B, whose adapters learn to start from an image"
-        )
-    check_dense(model.name, model.sparse_attention())
+    check_dense(model.name, trainable(model).sparse_attention())
     if not (model.path / "transformer_2").is_dir():
         return ["transformer"]
     if not 0 < (model.config("").get("boundary_ratio") or 0) < 1:

@@ -215,7 +215,7 @@ def test_a_picture_in_memory_is_saved_so_that_the_record_makes_its_video_again(p
     assert not list(Path().glob("*.png"))
     video = generate(timeline, "b.mp4", model=pipe, steps=2)
     assert generate("b.json", "c.mp4", model=pipe).read_bytes() == video.read_bytes()
-    Image.new("RGB", (8, 8)).save(next(Path().glob("keyframe-*.png")))
+    Image.new("RGB", (8, 8)).save(next(Path().glob("picture-*.png")))
     with pytest.raises(InputError, match=r"\.png has changed"):
         generate("b.json", "d.mp4", model=pipe)
 

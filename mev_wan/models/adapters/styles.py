@@ -65,6 +65,8 @@ class Style(NamedTuple):
 
 def original_name(name: str) -> str:
     """A layer's or a parameter's name in Wan's original code."""
+    if name.startswith("vace_"):
+        name = name.replace("proj_in", "before_proj").replace("proj_out", "after_proj")
     for ours, theirs in _ORIGINAL_NAMES.items():
         name = name.replace(ours, theirs)
     return "head.modulation" if name == "modulation" else name

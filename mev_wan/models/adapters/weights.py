@@ -42,6 +42,7 @@ def add_adapter(model: Any, design: AdapterDesign) -> None:
     preset = None if design.event_preset == "flat" else design.event_preset
     model.set_event_branch(preset, design.branch_rank, design.captions_in_text, design.text_binding)
     complete_adapter(model, design, LORA_TARGETS)
+    remove_lora(model.vace_blocks)  # so that Wan's adapters fit VACE
 
 
 def complete_adapter(model: Any, design: AdapterDesign, usual_targets: Sequence[str]) -> None:

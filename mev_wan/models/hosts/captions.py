@@ -51,8 +51,9 @@ def encode_timelines(
 
 def check_events_alone(timelines: Sequence[Timeline]) -> None:
     for timeline in timelines:
-        if timeline.keyframes or any(event.lora for event in timeline.events):
-            what = "keyframes" if timeline.keyframes else "an event's lora"
+        asked = {"keyframes": timeline.keyframes, "references": timeline.references}
+        asked["an event's lora"] = tuple(event for event in timeline.events if event.lora)
+        if what := next(filter(asked.get, asked), None):
             raise InputError(f"diffusers' pipelines cannot honour {what}: leave that out, or use MEVWanPipeline")
 
 

@@ -82,12 +82,17 @@ class MEVWanBlock(WanTransformerBlock):
         encoder_hidden_states: BlockContext | Tensor,
         temb: Tensor,
         rotary_emb: tuple[Tensor, Tensor],
+        hint: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        """`temb` is [B,6,D], or [B,T,6,D] for T frames or tokens with a timestep each."""
+        """`temb` is [B,6,D], or [B,T,6,D] for T frames or tokens with a timestep each.
+
+        VACE's `hint` is computed and added here, so that a step cache which skips this block skips that too.
+        """
         context = encoder_hidden_states
         context = context if isinstance(context, BlockContext) else BlockContext(context, None)
         run = self._compiled or MEVWanBlock._checkpointed
-        return run(self, hidden_states, context, temb if temb.ndim == 4 else temb[:, None], rotary_emb)
+        x = run(self, hidden_states, context, temb if temb.ndim == 4 else temb[:, None], rotary_emb)
+        return x if hint is None else x + hint()
 
     def _checkpointed(self, x: Tensor, *arguments: Any) -> Tensor:
         # With the last sum outside the checkpoint, recomputation stops before the product that it would add.
@@ -132,6 +137,21 @@ class MEVWanBlock(WanTransformerBlock):
         if context.events is not None and isinstance(self.event_attn, LowRankEventAttention):
             add_branch = partial(self.event_attn, keys=context.event_keys, events=context.events, **context.place)
         return self.attn2(x, context.text.tokens, context=context, add_branch=add_branch)
+
+
+class ControlBlock(MEVWanBlock):
+    """One of VACE's blocks, which read the conditioning frames. The first also reads the video's own tokens."""
+
+    def __init__(self, dim: int, *sizes: Any, first: bool) -> None:
+        super().__init__(dim, *sizes)
+        self.proj_in, self.proj_out = nn.Linear(dim, dim) if first else None, nn.Linear(dim, dim)
+
+    def forward(self, control: Tensor, video: Tensor, context: BlockContext, *arguments: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The next control block's input, and the hint for one of Wan's blocks."""
+        if self.proj_in is not None:
+            control = context.linears.get("proj_in", self.proj_in)(control) + video
+        control = super().forward(control, context, *arguments)
+        return control, context.linears.get("proj_out", self.proj_out)(control)
 
 
 def by_timestep(x: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:

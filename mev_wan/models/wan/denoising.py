@@ -55,7 +55,8 @@ def denoise(
     scheduler, noise_scale = start_scheduler(pipe.scheduler, sampling, device)
     scheduler.set_begin_index(0)  # or it would wait for the device, to find its place
     noise = {"generator": options.generator} if "generator" in signature(scheduler.step).parameters else {}
-    size = len(prompts[0].text), pipe.experts[0].config.out_channels, *sampling.size, sampling.num_frames
+    length = sampling.num_frames + conditioning.references * pipe.vae_scale_factor_temporal
+    size = len(prompts[0].text), pipe.experts[0].config.out_channels, *sampling.size, length
     latents = noise_scale * pipe.prepare_latents(*size, torch.float32, device, options.generator, options.latents)
 
     # diffusers' callbacks and step caches read and set these.
@@ -86,7 +87,7 @@ def denoise(
                     latents, prompts = _call_back(pipe, scheduler, options, step, latents, prompts)
                 step_done()
     pipe._current_timestep = None
-    return conditioning.hold(latents)
+    return conditioning.hold(latents)[:, :, conditioning.references :]
 
 
 def _stages(pipe: Any, scheduler: Any, sampling: Sampling) -> list[tuple[Any, range, float]]:
@@ -105,9 +106,9 @@ def _prepared(
     """With LoRAs merged and the text's keys kept for all steps, unless a callback or a scale may change those."""
     steady = options.callback_on_step_end is None and "scale" not in (options.attention_kwargs or {})
     merge, device = steady and not is_offloaded(model), latents.device
-    linears = [merged_linears(block, device) if merge and not method.quantise else {} for block in model.blocks]
+    linears = [merged_linears(block, device) if merge and not method.quantise else {} for block in model.all_blocks]
     if method.quantise:
-        linears = [] if is_offloaded(model) else [float8_linears(block, device, steady) for block in model.blocks]
+        linears = [] if is_offloaded(model) else [float8_linears(block, device, steady) for block in model.all_blocks]
         if not any(linears):
             raise InputError(
                 '`quantise="fp8"` can take no layer here: the weights are quantised, offloaded within the model, '

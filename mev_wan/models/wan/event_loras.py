@@ -63,8 +63,8 @@ class EventLoras:
             if model.context_group is not None:
                 strength = Shard.of(model.context_group, tokens, len(times)).cut(strength)
             for name, factors in self.factors[lora.path].items():
-                _, block, layer = name.split(".", 2) if name.startswith("blocks.") else ("", -1, name)
-                own = linears[int(block)]
+                kind, block, layer = name.split(".", 2) if "blocks." in name else ("", -1, name)
+                own = linears[int(block) + len(model.blocks) * (kind == "vace_blocks")]
                 if not isinstance(own.get(layer), ScaledByFrame):
                     own[layer] = ScaledByFrame(own.get(layer) or model.get_submodule(name))
                 own[layer].updates.append(
@@ -92,7 +92,7 @@ def _on_tokens(model: Any, path: str) -> dict[str, Factors]:
                 parts.pop(f"{name}.bias", None),
             )
             for name in layers
-            if (name == "proj_out" or name.startswith("blocks.")) and not name.endswith(ON_TEXT)
+            if (name == "proj_out" or "blocks." in name) and not name.endswith(ON_TEXT)
         }
         if not any(up.any() for _, up, _ in found.values()):
             raise InputError("none of it acts on the video's tokens, so it can only be a LoRA for the whole video")

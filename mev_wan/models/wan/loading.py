@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
+from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from diffusers.utils import get_adapter_name
 from torch import Tensor
@@ -41,15 +41,15 @@ class WanLoading(TimelineEncoding):
         text_encoder: UMT5EncoderModel,
         vae: AutoencoderKLWan,
         scheduler: SchedulerMixin,
-        transformer: WanTransformer3DModel | None = None,
-        transformer_2: WanTransformer3DModel | None = None,
+        transformer: WanTransformer3DModel | WanVACETransformer3DModel | None = None,
+        transformer_2: WanTransformer3DModel | WanVACETransformer3DModel | None = None,
         boundary_ratio: float | None = None,
         expand_timesteps: bool = False,
     ) -> None:
         # No event branch until an adapter brings one: untrained, it would cost memory and ignore the events.
         first, second = (
             MEVWanTransformer3DModel.from_wan(model, event_preset=None)
-            if type(model) is WanTransformer3DModel
+            if type(model) in (WanTransformer3DModel, WanVACETransformer3DModel)
             else model
             for model in (transformer, transformer_2)
         )
@@ -163,9 +163,7 @@ class WanLoading(TimelineEncoding):
             sampling=info.defaults, base_frames=base_frames, keyframes=info.learned_keyframes, **learned
         )
         # Recommended values are left out, so that they go on applying to timelines alone.
-        recommended = {
-            key for key, value in replace(info, recommended={}).defaults if getattr(info.defaults, key) != value
-        }
+        recommended = {key for key, value in info.recommended.items() if getattr(info.defaults, key) == value}
         left_out = {"sampling": recommended if "guidance_scale" in recommended else set()}
         write_text(folder / FILENAME, stored.model_dump_json(indent=1, exclude=left_out) + "\n")
         for part in EXPERTS:

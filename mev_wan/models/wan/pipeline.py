@@ -60,8 +60,8 @@ class MEVWanPipeline(WanLoading):
         """`WanPipeline`'s arguments, with `self.sampling` as their defaults. A timeline sets the video's length.
 
         The other keywords are as in `mev_wan.generate`: `shift`, `sampler`, `timesteps`; `self_attention`, `preset`,
-        `flat`, `binding`, `vae_tiling`, `quantise`, `decoder`; `image`, `last_image`, `video`, `redo`. Guidance's
-        unconditional pass sees no events.
+        `flat`, `binding`, `vae_tiling`, `quantise`, `decoder`; `image`, `last_image`, `reference`, `video`, `redo`.
+        Guidance's unconditional pass sees no events.
         """
         options |= {"negative_prompt": negative_prompt, "height": height, "width": width, "num_frames": num_frames}
         options |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale}
@@ -80,7 +80,7 @@ class MEVWanPipeline(WanLoading):
 
     @contextmanager
     def _videos(self, prompt: Any, options: dict[str, Any]) -> Iterator[list[Videos]]:
-        """One batch, or one for each timeline where they have keyframes or events to redo of their own."""
+        """One batch, or one for each timeline where they have pictures or events to redo of their own."""
         prompts = [] if prompt is None else [prompt] if isinstance(prompt, str | Timeline) else list(prompt)
         options = {name: value for name, value in options.items() if value is not None}
         if bool(prompts) == ("prompt_embeds" in options):
@@ -92,7 +92,9 @@ class MEVWanPipeline(WanLoading):
         loop = {name: options.pop(name) for name in LoopOptions._fields if name in options}
         text = {name: options.pop(name) for name in TextOptions._fields if not isinstance(options.get(name, ""), str)}
         asked = check_options(options, _OPTIONS) | {"in_one_piece": "latents" in loop}
-        apart = isinstance(asked.get("redo"), int | str) or any(getattr(item, "keyframes", ()) for item in prompts)
+        apart = isinstance(asked.get("redo"), int | str) or any(
+            isinstance(item, Timeline) and (item.keyframes or item.references) for item in prompts
+        )
         groups = [[item] for item in prompts] if apart else [prompts]
         requests = [plan_request(self.info, group, asked) for group in groups]
         if len({request.settings.sampling.num_frames for request in requests}) > 1:

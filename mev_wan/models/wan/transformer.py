@@ -1,14 +1,14 @@
 """diffusers' Wan transformer, conditioned on timed events."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from accelerate import dispatch_model, init_empty_weights
-from diffusers import FirstBlockCacheConfig, WanTransformer3DModel
+from diffusers import FirstBlockCacheConfig, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.configuration_utils import register_to_config
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
@@ -28,8 +28,9 @@ from mev_wan.models.adapters.settings import AdapterDesign, StyleLora
 from mev_wan.models.adapters.weights import new_adapter
 from mev_wan.models.folder import HUB_OPTIONS, download
 from mev_wan.models.offload import is_hooked, is_offloaded
+from mev_wan.models.sampling import is_vace
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor
-from mev_wan.models.wan.block import MEVWanBlock, by_timestep, checkpoint_keeping_attention
+from mev_wan.models.wan.block import ControlBlock, MEVWanBlock, by_timestep, checkpoint_keeping_attention
 from mev_wan.models.wan.checkpoint import load_transformer
 from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.context import BlockContext, Prompt
@@ -46,10 +47,11 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
     `event_preset` names the branch's binding, or is None for no branch. `event_rank` is None for a full-rank branch.
     With `captions_in_text`, or with no branch, the captions also join, under `text_binding`, Wan's own text attention.
     `sparse_attention` is the self-attention that the weights were trained with: "vsa", "sla", or None for dense.
+    With `vace_layers` it is Wan-VACE, whose control blocks each give a hint to one of those layers.
     """
 
-    _no_split_modules: ClassVar = ["MEVWanBlock"]
-    _repeated_blocks: ClassVar = ["MEVWanBlock"]
+    _no_split_modules: ClassVar = ["MEVWanBlock", "ControlBlock"]
+    _repeated_blocks: ClassVar = ["MEVWanBlock", "ControlBlock"]
     _keep_in_fp32_modules: ClassVar = [*WanTransformer3DModel._keep_in_fp32_modules, "gate", *BINDING_PARTS]
     _cp_plan = None  # diffusers' plan would bind a shard's tokens to the wrong frames: see enable_context_parallel
 
@@ -77,12 +79,19 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         captions_in_text: bool = False,
         sparse_attention: str | None = None,
         text_binding: str = "default",
+        vace_layers: Sequence[int] = (),
+        vace_in_channels: int = 96,
     ) -> None:
         # diffusers reads the config's keys off this signature, and has already stored their values.
-        super().__init__(**_stock_settings(self.config) | {"num_layers": 0})
+        super().__init__(**_settings_for(WanTransformer3DModel, self.config) | {"num_layers": 0})
         self.register_to_config(num_layers=num_layers)
         sizes = num_attention_heads * attention_head_dim, ffn_dim, num_attention_heads, cross_attn_norm
         self.blocks.extend(MEVWanBlock(*sizes, eps, added_kv_proj_dim, sparse_attention) for _ in range(num_layers))
+        self.vace_blocks = nn.ModuleList(
+            ControlBlock(*sizes, eps, added_kv_proj_dim, None, first=n == 0) for n in range(len(vace_layers))
+        )
+        if vace_layers:
+            self.vace_patch_embedding = nn.Conv3d(vace_in_channels, sizes[0], patch_size, patch_size)
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
         self.style_loras: dict[str, tuple[StyleLora, Any]] = {}  # each with a peft layer of it, or None once fused
@@ -94,7 +103,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         if is_offloaded(stock):
             raise InputError("this transformer has offload or casting hooks: enable them after converting it")
         with init_empty_weights(include_buffers=False):
-            model = cls(**_stock_settings(stock.config), event_preset=None)
+            model = cls(**_settings_for(WanVACETransformer3DModel, stock.config), event_preset=None)
         weights = dict(stock.named_parameters())
         if strange := sorted(weights.keys() ^ dict(model.named_parameters()).keys()):
             raise InputError(
@@ -135,7 +144,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         """Load one of ours, or a stock checkpoint, which gains a new event branch."""
         source, subfolder = str(pretrained_model_name_or_path), kwargs.get("subfolder") or ""
         kwargs.setdefault("use_safetensors", True)
-        if "event_preset" in cls.load_config(source, **kwargs):
+        if "event_preset" in (config := cls.load_config(source, **kwargs)):
             return super().from_pretrained(source, **kwargs)
         preset, folder = kwargs.pop("event_preset", "default"), Path(source)
         if not folder.is_dir():
@@ -143,7 +152,8 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             folder = download("model", source, [Path(subfolder, "*.safetensors").as_posix()], hub_options)
         if not is_diffusers_layout(folder / subfolder):
             return cls.from_single_file(folder / subfolder, preset, config=str(folder), **kwargs)
-        return cls.from_wan(WanTransformer3DModel.from_pretrained(source, **kwargs), preset)
+        stock = WanVACETransformer3DModel if is_vace(config) else WanTransformer3DModel
+        return cls.from_wan(stock.from_pretrained(source, **kwargs), preset)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """The event adapter's LoRA is saved merged into the weights, and stays as it is in this model."""
@@ -211,6 +221,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         self_attention: SelfAttention | None = None,
         keyframes: tuple[Tensor, Sequence[float]] | None = None,
         binding: ReRoPE | None = None,  # in the place of the default, for a model with no adapter
+        control_hidden_states: Tensor | None = None,  # VACE's, as diffusers' class takes them
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """Wan's call, plus `events` (tokens as the text encoder gives them) and each latent frame's time [B,F].
 
@@ -251,12 +262,17 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             x, temb, modulation, *rotary_emb = map(shard.cut, (x, temb, modulation, *rotary_emb))
         self_attention = (attention_kwargs or {}).get("window") or self_attention or SparseAttention()
         plan = self_attention.plan(self, patches, positions)
-        if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.blocks):
+        if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.all_blocks):
             raise InputError(
                 'this processor takes no window, sparsity or context parallelism: pass `self_attention="dense"`'
             )
-        for block, context in zip(self.blocks, self._contexts(prompt, image, len(positions)), strict=True):
-            x = block(x, context._replace(shard=shard, self_attention=plan), modulation, rotary_emb)
+        contexts = [c._replace(shard=shard, self_attention=plan) for c in self._contexts(prompt, image, len(positions))]
+        hinted = {}
+        if self.vace_blocks:
+            hints = self._hints(control_hidden_states, x, contexts[len(self.blocks) :], modulation, rotary_emb)
+            hinted = {index: {"hint": hints.__next__} for index in self.config.vace_layers}
+        for index, block in enumerate(self.blocks):
+            x = block(x, contexts[index], modulation, rotary_emb, **hinted.get(index, {}))
 
         shape = x.shape
         x, temb = by_timestep(x, temb)
@@ -269,10 +285,25 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         sample = rearrange(x, "b (f h w) (t y x c) -> b c (f t) (h y) (w x)", **sizes)[:, :, :length]
         return Transformer2DModelOutput(sample) if return_dict else (sample,)
 
+    def _hints(self, control: Any, video: Tensor, contexts: list[BlockContext], *arguments: Any) -> Iterator[Tensor]:
+        """Each control block runs only when its hint is wanted, so one hint is in memory at a time."""
+        if control is None:
+            raise InputError("VACE needs `control_hidden_states`")
+        control = self.vace_patch_embedding(control).flatten(2).transpose(1, 2).contiguous()
+        control = control if contexts[0].shard is None else contexts[0].shard.cut(control)
+        for block, context in zip(self.vace_blocks, contexts, strict=True):
+            control, hint = block(control, video, context, *arguments)
+            yield hint
+
+    @property
+    def all_blocks(self) -> list[Any]:
+        """Wan's, and then VACE's. A prompt's `linears` are in this order."""
+        return [*self.blocks, *self.vace_blocks]
+
     @property
     def has_own_processors(self) -> bool:
         own = (FusedSelfAttnProcessor, WanAttnProcessor)
-        return all((type(block.attn1.processor), type(block.attn2.processor)) == own for block in self.blocks)
+        return all((type(block.attn1.processor), type(block.attn2.processor)) == own for block in self.all_blocks)
 
     def _with_keyframes(self, tables: Sequence[Tensor], length: int, positions: Sequence[float]) -> tuple[Tensor, ...]:
         """RoPE's cosines and sines [1,N,1,d], and after them the first frame's, moved in time to each position."""
@@ -286,21 +317,19 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
 
     def _contexts(self, prompt: Prompt, image: Tensor | None, keyframes: int) -> list[BlockContext]:
         """What each block attends to, with its keys already projected if the prompt can keep them."""
-        eager = not torch.compiler.is_compiling()
-        plain = all(type(block.attn2.processor) is WanAttnProcessor for block in self.blocks)
+        eager, blocks = not torch.compiler.is_compiling(), self.all_blocks
+        plain = all(type(block.attn2.processor) is WanAttnProcessor for block in blocks)
         memo = prompt.memo if eager and plain and not torch.is_grad_enabled() else None
         if memo is not None and id(self) in memo:
             return [context._replace(image=image) for context in memo[id(self)]]
         shared = self._context(prompt, image, plain, keyframes)
-        contexts = [
-            shared._replace(linears=own) for own in (prompt.linears or [{}] * len(self.blocks))[: len(self.blocks)]
-        ]
+        contexts = [shared._replace(linears=own) for own in (prompt.linears or [{}] * len(blocks))[: len(blocks)]]
         if memo is not None:
-            weights = [block.attn2.norm_k.weight for block in self.blocks]
+            weights = [block.attn2.norm_k.weight for block in blocks]
             # An offloaded or sharded block has its weights only during its own pass.
             here = all(type(weight) is nn.Parameter and weight.device == prompt.text.device for weight in weights)
             if here and not is_offloaded(self):
-                contexts = [block.project(context) for block, context in zip(self.blocks, contexts, strict=True)]
+                contexts = [block.project(context) for block, context in zip(blocks, contexts, strict=True)]
             memo[id(self)] = contexts
         if eager:
             for context in contexts if memo is not None else contexts[:1]:
@@ -324,5 +353,5 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         return BlockContext(embed(text) if image is None else torch.cat([image, embed(text)], 1), events)
 
 
-def _stock_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key in signature(WanTransformer3DModel.__init__).parameters}
+def _settings_for(stock: type, config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key in signature(stock).parameters}

@@ -132,9 +132,10 @@ class Videos:
             try:
                 conditioning = FrameConditioning.of(pipe, self._shown(piece, leading))
                 held = np.split(np.arange(len(piece.excerpt)), range(1, len(piece.excerpt), stride))
+                timeless = np.full((conditioning.references, 1), np.nan)  # a reference sees no events
                 times = [
                     (first + frames + 0.5) / sampling.fps
-                    for frames in (*held, *np.array(conditioning.keyframe_frames)[:, None])
+                    for frames in (*timeless, *held, *np.array(conditioning.keyframe_frames)[:, None])
                 ]
                 prompt = self._during(self.prompts[0], [float(seconds.mean()) for seconds in times])
                 own_times = None if prompt.frame_times is None else prompt.frame_times[:, : len(held)]
@@ -159,7 +160,8 @@ class Videos:
             n - first: read_picture(p, self.sampling.size) for n, p in request.pictures.items() if n in piece.new
         }
         new = range(piece.leading, piece.new.stop - first)
-        return Shown(len(piece.excerpt), new, np.stack(frames, 1) if frames else None, pictures)
+        known, references = np.stack(frames, 1) if frames else None, list(map(read_picture, request.references))
+        return Shown(len(piece.excerpt), new, known, self.sampling.size, pictures, references)
 
     def _during(self, prompt: Prompt, seconds: list[float]) -> Prompt:
         """The prompt for frames at these times."""
@@ -168,7 +170,7 @@ class Videos:
         events, (start, end) = prompt.events, prompt.events.spans[..., :2].unbind(-1)
         if start.shape[1] > MANY_EVENTS and len(self.request.pieces) > 1:
             reach = (end - start).max()
-            near = ((start - reach < max(seconds)) & (min(seconds) < end + reach)).any(0)
+            near = ((start - reach < np.nanmax(seconds)) & (np.nanmin(seconds) < end + reach)).any(0)
             near[0] = True  # a condition needs an event, even in a long gap
             events = EventCondition(*(part[:, near] for part in events))
         times = torch.tensor(seconds, dtype=torch.float32, device=prompt.text.device)

@@ -10,19 +10,18 @@ from mev_wan.data.annotations.read import RELEASE_FILES
 from mev_wan.data.video.media import VIDEO_SUFFIXES
 from mev_wan.errors import InputError, first_line
 from mev_wan.models.folder import ModelFolder
-from mev_wan.models.sampling import is_image_model
+from mev_wan.models.sampling import is_image_model, is_vace
 
 _FILE_SUFFIXES = {".csv", ".json", ".jsonl", ".llc", ".parquet", ".tsv", ".txt"}
 _TABLES = ["annotations/*", "metadata/*"]
 
 
-def find_model(name: str) -> ModelFolder:
-    """Wan's 14B image-to-video models also take the image's latents and a mask, which a cache does not hold."""
-    model = ModelFolder.find(name)
-    if is_image_model(model.config("transformer")):
+def trainable(model: ModelFolder) -> ModelFolder:
+    """Refuse the models that read more than noisy latents and text, as a cache holds nothing else."""
+    if is_image_model(config := model.config("transformer")) or is_vace(config):
         raise InputError(
-            f"model {name}: it is image-to-video, which cannot be trained here; "
-            "use a text-to-video model, or Wan2.2-TI2V-5B"
+            f"model {model.name}: Wan's {'VACE' if is_vace(config) else 'image-to-video'} models cannot be trained "
+            "here. Train a text-to-video model or Wan2.2-TI2V-5B, whose adapters learn to take pictures and clips"
         )
     return model
 
