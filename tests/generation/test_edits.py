@@ -232,7 +232,7 @@ def test_a_picture_in_memory_is_saved_so_that_the_record_makes_its_video_again(p
         ({"events": [{"caption": RED, "duration": 1, "lora": "a.json"}]}, {}, "must be a .safetensors file"),
         ({"events": [{"caption": RED, "duration": 1, "lora": "Wan21_CausVid_lora.safetensors"}]}, {}, "is distilled"),
         ({}, {"from_video": "p.png"}, "no record lies beside it"),
-        ({}, {"from_video": "a.mp4", "adapter": "none", "redo": 1}, "has not learned to take a video"),
+        ({}, {"from_video": "a.mp4", "adapter": "none", "redo": 1}, "takes no video"),
         ({}, {"seeds": "8-1"}, "must hold 1 to 256 seeds"),
         ({}, {"seeds": "1-2", "seed": 1}, "not both"),
     ],

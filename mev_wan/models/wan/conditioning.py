@@ -97,13 +97,13 @@ class FrameConditioning(NamedTuple):
         control = torch.cat([to_keep, to_change.expand_as(to_keep), mask], 1)
         for picture in shown.references:
             latents = encode_frames(vae, _on_white(picture, shown.size)[None, None])
-            frame = pad(latents, (0, 0, 0, 0, 0, 0, 0, control.shape[1] - latents.shape[1]))
-            control = torch.cat([frame.expand(len(video), -1, -1, -1, -1), control], 2)
+            latents = pad(latents, (0, 0, 0, 0, 0, 0, 0, control.shape[1] - latents.shape[1]))
+            control = torch.cat([latents.expand(len(video), -1, -1, -1, -1), control], 2)
         return cls(control=control, references=len(shown.references))
 
     def inputs(self, latents: Tensor, timestep: Tensor, stride: int) -> dict[str, Any]:
         """The transformer's arguments, for noisy latents at one timestep."""
-        x, timestep, more = self.hold(latents), timestep.expand(len(latents)), {}
+        x, timestep, more = self.hold(latents), timestep.expand(len(latents)), dict[str, Any]()
         if self.is_clean is not None:
             timestep = timestep[:, None] * ~self.is_clean.to(timestep.device)
         if self.keyframes is not None:

@@ -91,7 +91,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
             ControlBlock(*sizes, eps, added_kv_proj_dim, None, first=n == 0) for n in range(len(vace_layers))
         )
         if vace_layers:
-            self.vace_patch_embedding = nn.Conv3d(vace_in_channels, sizes[0], patch_size, patch_size)
+            self.vace_patch_embedding = nn.Conv3d(vace_in_channels, sizes[0], *[self.config.patch_size] * 2)
         self.context_group: ProcessGroup | None = None
         self.style_offsets = TensorOffsets()
         self.style_loras: dict[str, tuple[StyleLora, Any]] = {}  # each with a peft layer of it, or None once fused

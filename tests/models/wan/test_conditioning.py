@@ -67,7 +67,7 @@ def test_wans_image_models_are_stock_without_events(name, stock_folder, tmp_path
     if name == "2.1":
         with pytest.raises(InputError, match="takes no last image"):
             sample(pipe, TIMELINE, **call, last_image=LAST)
-    with pytest.raises(InputError, match="has not learned to take a video" if name == "5B" else "give it an image"):
+    with pytest.raises(InputError, match="takes no video" if name == "5B" else "give it an image"):
         sample(pipe, TIMELINE, video=CLIP[:5])
 
     with_adapter(pipe).save_event_adapter(tmp_path / "adapter")
@@ -126,7 +126,7 @@ def test_a_model_that_has_not_learned_them_is_refused(pipe, stock_folder, tmp_pa
     assert sample(MEVWanPipeline.from_pretrained(tmp_path), TIMELINE, image=FIRST).shape[1] == 17
     pipe.unload_event_adapter()
     for given in ({"image": FIRST}, {"video": CLIP[:5]}):
-        with pytest.raises(InputError, match=r"has not learned to take .* An adapter from"):
+        with pytest.raises(InputError, match=r"takes no .* an adapter from"):
             sample(pipe, TIMELINE, **given)
 
 

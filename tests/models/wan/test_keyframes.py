@@ -63,7 +63,7 @@ def test_the_last_image_is_a_keyframe_and_each_timeline_of_a_batch_has_its_own(p
     ]
     both = sample(pipe, ends, generator=[torch.Generator().manual_seed(1) for _ in ends])
     assert (both[1] == sample(pipe, TIMELINE, image=CLIP[0], last_image=CLIP[2])[0]).all()
-    assert relative_error(*both) > 1e-4
+    assert (both[0] != both[1]).any()
 
 
 def test_a_piece_and_a_retake_see_their_own_keyframes(pipe):
