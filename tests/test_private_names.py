@@ -39,7 +39,7 @@ PRIVATE_NAMES = {
     "torch": ["_C", "_addmm_activation", "_dynamo", "_scaled_mm"],
     "torch._C": ["_SetExcludeDispatchKeyGuard"],
     "torch.distributed": ["_functional_collectives"],
-    "torch.nn:Module": ["_forward_hooks", "_forward_pre_hooks"],
+    "torch.nn:Module": ["_apply", "_forward_hooks", "_forward_pre_hooks"],
     "torch.utils": ["_python_dispatch", "_pytree"],
     "torch.utils._pytree": ["_register_namedtuple"],
     "torch:ops.aten": [
