@@ -188,7 +188,7 @@ def _gapless(packets: Iterator[av.Packet], stream: av.VideoStream) -> Iterator[a
     """
     position = time = -math.inf  # how far the packets so far reach, in bytes and seconds
     for packet in packets:
-        if packet.size and packet.stream.index == stream.index and packet.pts is not None and packet.pos is not None:
+        if packet.size and packet.stream is stream and packet.pts is not None and packet.pos is not None:
             start = packet.pts * float(stream.time_base or 0)
             if packet.pos > position + _CLUSTER_HEADER and start > time + _period(stream) / 2 > 0:
                 raise InputError(f"corrupt: the frames from {time:.2f} to {start:.2f} s are missing")
@@ -204,7 +204,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.P
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None and (tick := packet.time_base):
                 reached = max(reached, (stamp + (packet.duration or 0)) * float(tick))
-            if packet.stream.index == stream.index:
+            if packet.stream is stream:
                 if packet.is_corrupt:
                     raise InputError(f"corrupt near {reached:.2f} s")
                 yield packet

@@ -60,7 +60,7 @@ def add_sound(silent: Path, output: OutputContainer, spans: Sequence[SoundSpan],
             layout = _LAYOUTS.get(max(map(_channels, {span.source for span in spans})), "stereo")
             track = output.add_stream("aac", RATE, layout=layout)
             sounds = _encoded(track, _samples(spans, round(seconds * RATE), layout))
-        pictures: Iterator[Any] = ((packet, copies[packet.stream.index]) for packet in video.demux() if packet.size)
+        pictures: Iterator[Any] = ((packet, copies[packet.stream_index]) for packet in video.demux() if packet.size)
         for packet, stream in merge(pictures, zip(sounds, repeat(track)), key=lambda p: p[0].dts * p[0].time_base):
             packet.stream = stream
             output.mux(packet)
