@@ -15,6 +15,7 @@ from mev_wan.generation.plan import Planner
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.settings import AdapterConfig
 from mev_wan.timeline import read_timelines
+from mev_wan.training.cache.manifest import Manifest
 from tests.stored.test_v1 import V1
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 25))
@@ -51,6 +52,7 @@ SAMPLES = {
         b'{"prompts": ["up", "left"], "switch_frame_indices": [9], "num_output_frames": 21}\n' * 2,
     ),
     "record.json": (plan, "videos/ball.json"),
+    "edited.json": (plan, "../v2/videos/edited.json"),
     "mev.json": (annotations, "annotations/takes.json"),
     "mev.csv": (annotations, "annotations/takes.csv"),
     "mev.parquet": (annotations, "annotations/takes.parquet"),
@@ -63,6 +65,8 @@ SAMPLES = {
     "cuts.llc": (annotations, b"{version: 1, mediaFileName: 'a.mp4', cutSegments: [{start: 0, end: 2, name: 'one'}]}"),
     "splits.json": (lambda path: update_splits(path, [], excluded={"toy-00002"}), "splits.json"),
     "adapter.json": (lambda path: read_stored(path, AdapterConfig), "adapter/adapter.json"),
+    "adapter-3.json": (lambda path: read_stored(path, AdapterConfig), "../v3/adapter/adapter.json"),
+    "mev-cache.json": (lambda path: read_stored(path, Manifest), "../v2/cache/mev-cache.json"),
     "gone.txt": (read_exclusions, b"# withdrawn\ntoy-1  # asked\nsha256:" + b"ab" * 32),
     "shard.tar": (index_shard, "release/videos/mev-000000.tar"),
 }

@@ -53,6 +53,15 @@ FIXTURES = {
     "mev_wan/vlm/local/model.py": ["segmenter/frame_budget.json"],
     "mev_wan/vlm/store.py": ["evaluation/results/answers/*.json"],
 }
+# For each format that has later versions, a file of version 2, of version 3 and so on.
+LATER = {
+    "mev_wan/generation/record.py": ["v2/videos/edited.json"],
+    "mev_wan/models/adapters/settings.py": [f"v2/{CHECKPOINT}/adapter.json", "v3/adapter/adapter.json"],
+    "mev_wan/models/sampling.py": ["v2/sampling.json"],
+    "mev_wan/training/cache/manifest.py": ["v2/cache/mev-cache.json"],
+    "mev_wan/training/engine/checkpoints.py": [f"v2/{CHECKPOINT}/training.json"],
+    "mev_wan/training/engine/run.py": ["v2/run/run.json", "v3/run/run.json"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +92,15 @@ def test_every_format_has_a_fixture():
     for pattern in (pattern for files in FIXTURES.values() for pattern in files):
         (file,) = V1.glob(pattern)
         assert '"format_version": 1' in file.read_text(encoding="utf-8")
+
+
+def test_every_later_version_has_a_fixture():
+    for module in FIXTURES:
+        source = (ROOT / module).read_text(encoding="utf-8")
+        declared = [
+            int(n) for n in re.findall(r"\d+", "".join(re.findall(r"format_version: Literal\[1, (.*?)]", source)))
+        ]
+        assert declared == [document(V1.parent / file)["format_version"] for file in LATER.get(module, ())], module
 
 
 @pytest.mark.parametrize(
