@@ -33,8 +33,9 @@ ROWS = [
     *(Row(binding, model="nano-turbo") for binding in ("flat", "training-free", "adapter")),
     *(Row(binding, preset="fast") for binding in ("training-free", "adapter")),
     *(Row(binding, 197, mode) for binding in ("training-free", "adapter") for mode in ("dense", "windowed")),
-    Row("adapter", 197, preset="fast"),
-    *(Row("adapter", 961, mode, events=21) for mode in ("dense", "windowed")),
+    Row("adapter", 197, "windowed", "fast"),
+    Row("adapter", 197),  # in pieces
+    *(Row("adapter", 961, mode, events=21) for mode in ("dense", "windowed", "auto")),
 ]
 
 
