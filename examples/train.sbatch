@@ -5,7 +5,7 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-# Ten minutes before the limit, the run ends its step, saves, and requeues itself.
+# Ten minutes before the limit, the run finishes its step, saves a checkpoint, and requeues itself.
 #SBATCH --signal=USR1@600
 
 # On ROCm, MIOpen's database and kernel cache must be on each node's own disk: their locks fail on a shared home.

@@ -1,8 +1,8 @@
-"""Train an event adapter for LTX-Video in a plain Lightning Trainer: python train_ltx.py OUT
+"""Train an event adapter for LTX-Video in an ordinary Lightning Trainer: python train_ltx.py OUT
 
-The model is tiny and random, and the data made up, so that it runs anywhere. For the real one, take a pipeline's
-`transformer`, encode clips with its VAE, and get `events` and `frame_times` from `encode_timelines`, which is in
-`mev_wan.models.hosts`.
+The model is tiny and random, and the data made up, so that it runs anywhere. To train the real LTX-Video, use its
+pipeline's `transformer`, encode clips with its VAE, and get `events` and `frame_times` from
+`mev_wan.models.hosts.encode_timelines`.
 """
 
 import sys

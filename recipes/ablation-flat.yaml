@@ -1,4 +1,5 @@
-# A LoRA alone, on one prompt that lists the events. It needs `prepare --baselines`.
+# Baseline: a LoRA with no event branch, trained on one prompt that lists all the events.
+# It needs a cache from `mev-wan prepare --baselines`.
 base: wan-1.3b # or another, with --base
 out: runs/flat
 adapter:

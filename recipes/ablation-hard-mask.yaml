@@ -1,4 +1,4 @@
-# Each frame sees only the events that it lies in.
+# Baseline: the paper's design with a hard mask, so that a frame attends only to the events that it lies in.
 base: wan-1.3b # or another, with --base
 out: runs/hard-mask
 adapter:

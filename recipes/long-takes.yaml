@@ -1,6 +1,6 @@
-# Takes past Wan's 81 frames. Self-attention reads a window, so a step's cost follows the take's length, and the
-# adapter then samples with the same window. Four ranks share each take, and FSDP2 shards the weights.
-# Not run on several GPUs.
+# Clips longer than Wan's 81 frames. Self-attention is limited to a window, so a step's cost grows linearly with the
+# clip's length, and the adapter later generates with the same window. Four ranks divide each clip's tokens, and FSDP2
+# shards the weights. Not run on several GPUs.
 base: wan-1.3b
 adapter:
   window: 21

@@ -1,5 +1,5 @@
-# No event branch: the captions join the text attention as they do with no adapter, and a LoRA learns from there.
-# The whole adapter then exports as a plain LoRA.
+# A LoRA with no event branch. The captions enter the text attention, as they do with no adapter.
+# Exporting the LoRA for diffusers or ComfyUI then leaves out no weights.
 base: wan-1.3b # or another, with --base
 out: runs/lora-only
 adapter:

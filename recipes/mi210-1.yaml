@@ -1,4 +1,4 @@
-# One AMD MI210. Not run on the card: see docs/rocm.md.
+# Wan 1.3B on one AMD MI210. Not run on that GPU: see docs/rocm.md.
 base: wan-1.3b
 samples:
   every: 1000

@@ -1,4 +1,4 @@
-# A node of eight MI210s, with DDP. Not run on the cards.
+# One node of eight MI210s, with DDP. Not run on those GPUs.
 base: mi210-1
 trainer:
   devices: 8

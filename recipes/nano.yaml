@@ -1,4 +1,4 @@
-# The demo's run: an adapter for the nano model, in about a minute on two CPU cores.
+# The demo's recipe: an adapter for the toy model nano, small enough to train on a CPU.
 cache: cache/nano
 out: runs/nano
 gradient_checkpointing: false

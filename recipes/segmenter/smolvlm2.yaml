@@ -6,8 +6,8 @@ gradient_checkpointing: false
 
 data:
   max_seconds: 6 # the window that `dataset segment` chooses for this frame budget
-  max_frames: 8 # the frozen vision tower takes most of a step; with a GPU, use 64
-  max_side: 512 # the model's own size
+  max_frames: 8 # the frozen vision tower takes most of a step's time; with a GPU, use 64
+  max_side: 512 # the model's native input size
   num_workers: 0
 
 optimizer:
