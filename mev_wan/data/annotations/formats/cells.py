@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +15,44 @@ from mev_wan.data.annotations.labels import SCORE_PREFIX, SCORES, TRUTH
 from mev_wan.data.annotations.takes import Skipped
 from mev_wan.errors import InputError
 
-Table = dict[Column, Sequence[Any]]
-Marks = dict[str, tuple[int, str]]  # for each notation of `_MARKS`, the first line and value in it
+Cells = dict[Column, Any]  # of one row, without the empty ones
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?", re.IGNORECASE)
 _SPACED = re.compile(r"(?<=\d)[\s'’](?=\d{3}\b)")  # 1 204,5 and 1'204.5
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
-_MARKS = {  # in a column's cells, joined by line breaks
-    "point": re.compile(r"\n[-+]?\d*\.\d+\n"),
-    "comma": re.compile(r"\n(?![1-9]\d{0,2},\d{3}\n)[-+]?\d*,\d+\n"),
-    "unsure point": re.compile(r"\n[1-9]\d{0,2}\.\d{3}\n"),
-    "unsure comma": re.compile(r"\n[1-9]\d{0,2},\d{3}\n"),
-}
+_NOTATION = re.compile(  # a mark before exactly three digits may be decimal, or may separate thousands
+    r"[1-9]\d{0,2}(?:(?P<unsure_point>\.)|(?P<unsure_comma>,))\d{3}|[-+]?\d*(?:(?P<point>\.)|(?P<comma>,))\d+"
+)
 
 
-def read_columns(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[Sequence[int], Table, Sequence[Skipped]]]:
-    """Some rows at a time. An empty cell becomes None, and one that cannot be read stays as it is.
+def read_cells(sheet: Sheet, columns: Sequence[Column]) -> Iterator[tuple[int, Cells] | Skipped]:
+    """Each row's line and values. A cell that cannot be read stays as it is.
 
     `1,234` is settled by the separator or by the file's other numbers, or else refused at the end.
     """
-    marks: Marks = {}
-    for lines, cells, skipped in sheet.batches([sheet.columns.index(column) for column in columns]):
-        table = {
-            column: _numbers(own, lines, marks, sheet) if column.kind in ("time", "number") else _values(own, column)
-            for column, own in zip(columns, cells, strict=True)
-        }
-        yield lines, table, skipped
-    commas = "point" not in marks and (sheet.delimiter == ";" or "comma" in marks)
-    for name, doubt in (("unsure comma", not commas), ("unsure point", "comma" in marks)):
-        if doubt and name in marks:
-            line, value = marks[name]
+    notations: dict[str | None, tuple[int, str]] = {}  # the first line and cell that use each
+
+    def number(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return None if cell != cell else cell  # pandas stores a missing value as NaN
+        if match := _NOTATION.fullmatch(cell.replace(" ", "")):
+            notations.setdefault(match.lastgroup, (line, match[0]))
+            return float(match[0].replace(",", "."))
+        return read_number(cell.strip())
+
+    by_kind = {"text": _text, "time": number, "number": number, "integer": _integer, "flag": _flag, "json": _json}
+    readers = [by_kind[column.kind] for column in columns]
+    for row in sheet.rows([sheet.columns.index(column) for column in columns]):
+        if isinstance(row, Skipped):
+            yield row
+        else:
+            line, cells = row
+            values = zip(columns, map(call, readers, cells), strict=True)
+            yield line, {column: value for column, value in values if value is not None}
+    commas = notations.keys().isdisjoint(("point", "unsure_point")) and (sheet.delimiter == ";" or "comma" in notations)
+    for name, doubt in (("unsure_comma", not commas), ("unsure_point", "comma" in notations)):
+        if doubt and name in notations:
+            line, value = notations[name]
             cause = f"{value} could be {value.replace(',', '.')} or {re.sub('[.,]', '', value)}"
             raise InputError(f"line {line}: {cause}; write all decimals with a point, and no thousands separators")
 
@@ -54,24 +62,21 @@ def read_rows(path: Path, needed: Sequence[str], wants: Callable[[Column], bool]
     with open_sheet(path, needing(*needed)) as sheet:
         wanted = [column for column in sheet.columns if column and wants(column)]
         columns = list(dict.fromkeys([*map(column_named, needed), *wanted]))
-        for lines, table, skipped in read_columns(sheet, columns) if wanted else ():
-            if skipped:
-                raise InputError(str(skipped[0]))
-            cells = {SCORE_PREFIX * (column.owner == "scores") + column.key: table[column] for column in columns}
-            yield from zip(lines, _rows(cells, len(lines)), strict=True)
+        for row in read_cells(sheet, columns) if wanted else ():
+            if isinstance(row, Skipped):
+                raise InputError(str(row))
+            line, cells = row
+            yield line, {SCORE_PREFIX * (column.owner == "scores") + column.key: cells[column] for column in cells}
 
 
-def event_fields(table: Table, count: int) -> list[Fields]:
-    """Each row's event, as MEV's JSON has it."""
-    events = {column.key: values for column, values in table.items() if column.owner == "event"}
-    if scores := {column.key: values for column, values in table.items() if column.owner == "scores"}:
-        nested = scores.pop("scores", [None] * count)  # Parquet can hold MEV's mapping itself
-        events[SCORES] = [flat or whole for flat, whole in zip(_rows(scores, count), nested, strict=True)]
-    rows = _rows(events, count)
-    if EXTRA in events:
-        for row in rows:
-            row.update(pop_extra(row))
-    return rows
+def event_fields(cells: Cells) -> Fields:
+    """A row's event, as MEV's JSON has it."""
+    event = {column.key: value for column, value in cells.items() if column.owner == "event"}
+    if scores := {column.key: value for column, value in cells.items() if column.owner == "scores"}:
+        nested = scores.pop("scores", None)  # Parquet can hold MEV's mapping itself
+        event[SCORES] = scores or nested
+    event.update(pop_extra(event))
+    return event
 
 
 def pop_extra(fields: Fields) -> Fields:
@@ -84,43 +89,6 @@ def pop_extra(fields: Fields) -> Fields:
     }
 
 
-def _rows(columns: dict[str, Sequence[Any]], count: int) -> list[Fields]:
-    """Each row's cells by key, without the empty ones."""
-    rows: list[Fields] = [{} for _ in range(count)]
-    for key, values in columns.items():
-        for row, value in zip(rows, values, strict=True):
-            if value is not None:
-                row[key] = value
-    return rows
-
-
-def _values(cells: Sequence[Any], column: Column) -> Sequence[Any]:
-    if column.kind == "text":
-        return [None if cell == "" else cell for cell in cells] if "" in cells else cells
-    if column.kind == "json":
-        return list(map(_json, cells))
-    try:
-        return list(map(cache(_flag if column.kind == "flag" else _integer), cells))
-    except TypeError:  # a Parquet column of lists
-        return cells
-
-
-def _numbers(cells: Sequence[Any], lines: Sequence[int], marks: Marks, sheet: Sheet) -> Sequence[Any]:
-    """Adds to `marks` the notations that it meets."""
-    if sheet.delimiter is None:
-        if str not in set(map(type, cells)):
-            return [None if cell != cell else cell for cell in cells]  # pandas stores a hole as NaN
-        cells = ["" if cell is None else str(cell) for cell in cells]
-    joined = "\n" + "\n".join(cells).replace(" ", "") + "\n"
-    for name, pattern in _MARKS.items():
-        if name not in marks and ("point" in name or "," in joined) and (match := pattern.search(joined)):
-            marks[name] = lines[min(joined.count("\n", 0, match.start()), len(lines) - 1)], match[0].strip()
-    if "_" not in joined:  # which float() would swallow
-        with suppress(ValueError):
-            return list(map(float, cells))
-    return [read_number(cell.strip()) for cell in cells]
-
-
 def read_number(text: str) -> float | str | None:
     """A lone comma is a decimal one. Text that is not a number is returned as it is."""
     text = _SPACED.sub("", text)
@@ -130,6 +98,10 @@ def read_number(text: str) -> float | str | None:
         with suppress(ValueError):
             return float(text.replace(",", "."))
     return (text.replace(",", ".") if ":" in text else text) or None  # a subtitle's 00:00:01,500
+
+
+def _text(cell: Any) -> Any:
+    return None if cell == "" else cell
 
 
 def _flag(cell: Any) -> Any:

@@ -12,7 +12,7 @@ from mev_wan.data.annotations.formats.cells import read_number
 from mev_wan.data.annotations.formats.columns import CAPTION, DURATION, END, START, UUID, Column, lacking, read_header
 from mev_wan.data.annotations.formats.entries import Entry, Fields, build_takes, id_field
 from mev_wan.data.annotations.formats.sheets import sheet_of
-from mev_wan.data.annotations.formats.tables import corrected_header, sheet_entries
+from mev_wan.data.annotations.formats.tables import sheet_entries
 from mev_wan.data.annotations.formats.time_units import TIMING_KEYS, to_seconds, units_of
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, SOURCE_VIDEO, Skipped, Take
@@ -113,8 +113,7 @@ def _row_entries(
         raise InputError(f"not annotations in a known format: {broken[0]}")
     yield from broken
     if rows:
-        sheet = sheet_of(rows, lacks, line_name)
-        yield from sheet_entries(sheet._replace(columns=corrected_header(sheet, path)), path, time_unit, uncaptioned)
+        yield from sheet_entries(sheet_of(rows, lacks, line_name), path, time_unit, uncaptioned)
 
 
 def _mapping(item: object) -> Fields:

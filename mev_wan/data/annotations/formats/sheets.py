@@ -1,4 +1,4 @@
-"""CSV files, Parquet files and lists of JSON rows as one thing: named columns, read some rows at a time."""
+"""CSV files, Parquet files and lists of JSON rows as one thing: named columns, read a row at a time."""
 
 import csv
 import re
@@ -19,9 +19,9 @@ from mev_wan.files.spreadsheet import from_text
 MAX_COLUMNS = 1_000
 MAX_ROWS = 5_000_000
 HEADER_LINES = 50
-BATCH_ROWS = 250  # few enough to stay in the processor's cache while they are turned into columns and back
 DELIMITERS = ",;\t|"
 _TIME = re.compile(r"\s*-?\d[\d.,:]*\s*")
+Row = tuple[int, Sequence[Any]]  # its line's number, and its cells
 Lacks = Callable[[Sequence[Column | None]], list[str]]  # the names of the required columns that a header lacks
 
 
@@ -105,16 +105,10 @@ def _split(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-class Rows(NamedTuple):
-    lines: Sequence[int]
-    cells: Sequence[Sequence[Any]]  # a list for each column asked for
-    skipped: Sequence[Skipped] = ()
-
-
 class Sheet(NamedTuple):
     names: Sequence[str]
     columns: list[Column | None]
-    batches: Callable[[Sequence[int]], Iterator[Rows]]  # of the columns with these indices
+    rows: Callable[[Sequence[int]], Iterator[Row | Skipped]]  # from the top, with the columns at these indices
     delimiter: str | None = None  # None where the cells have types
     line_name: str = "line"
 
@@ -135,16 +129,14 @@ def needing(*names: str) -> Lacks:
     return lambda columns: [name for name in names if column_named(name) not in columns]
 
 
-def sheet_of(rows: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> Sheet:
-    """`rows` are by their numbers."""
-    names = list(dict.fromkeys(chain.from_iterable(rows.values())))
+def sheet_of(objects: dict[int, dict[str, Any]], lacks: Lacks, line_name: str) -> Sheet:
+    """`objects` holds JSON's rows, by their numbers."""
+    names = list(dict.fromkeys(chain.from_iterable(objects.values())))
 
-    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
-        numbers = iter(rows)
-        while lines := list(islice(numbers, BATCH_ROWS)):
-            yield Rows(lines, [[rows[line].get(names[index]) for line in lines] for index in wanted])
+    def rows(wanted: Sequence[int]) -> Iterator[Row]:
+        return ((line, [row.get(names[index]) for index in wanted]) for line, row in objects.items())
 
-    return Sheet(names, checked_header(names, lacks), batches, None, line_name)
+    return Sheet(names, checked_header(names, lacks), rows, None, line_name)
 
 
 def checked_header(names: Sequence[str], lacks: Lacks) -> list[Column | None]:
@@ -173,11 +165,11 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
             array = array.cast(pa.string())
         return array.to_pylist()
 
-    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
-        chosen, first = [names[index] for index in wanted], 1
-        for batch in file.iter_batches(4 * BATCH_ROWS, columns=chosen, use_threads=False):
-            yield Rows(range(first, first + len(batch)), [values(batch[name]) for name in chosen])
-            first += len(batch)
+    def rows(wanted: Sequence[int]) -> Iterator[Row]:
+        chosen = [names[index] for index in wanted]
+        batches = file.iter_batches(1000, columns=chosen, use_threads=False)
+        cells = (zip(*(values(batch[name]) for name in chosen), strict=True) for batch in batches)
+        return enumerate(chain.from_iterable(cells), 1)
 
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
@@ -186,7 +178,7 @@ def _parquet(path: Path, lacks: Lacks) -> Iterator[Sheet]:
                 raise InputError(f"is past the limit of {MAX_ROWS:,} rows and {MAX_BYTES >> 20:,} MiB unpacked")
             names = file.schema_arrow.names
             columns = checked_header([name.replace("__index_level_0__", "") for name in names], lacks)
-            yield Sheet(names, columns, batches, None, "row")
+            yield Sheet(names, columns, rows, None, "row")
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"not a readable Parquet file: {error}") from None
 
@@ -213,27 +205,21 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
         """Whether a caption was split at its own comma: only that separator has a space after it."""
         return bool(text and following) and f"{delimiter}{text}{delimiter} {following}" in raw[0]
 
-    def rows() -> Iterator[tuple[int, list[str] | str]]:
-        for line, row in csv_rows(remembered(chain(head[start:], file)), delimiter, start):
-            if len(row) > len(names) and "".join(row[len(names) :]).strip():
-                yield line, f"has {len(row)} cells, not {len(names)}; quote text that holds {delimiter!r}"
+    def rows(wanted: Sequence[int]) -> Iterator[Row | Skipped]:
+        file.seek(0)
+        advice = f"quote text that holds {delimiter!r}"
+        for line, row in csv_rows(remembered(islice(file, start, None)), delimiter, start):
+            if "".join(row[len(names) :]).strip():
+                yield Skipped(f"line {line}", f"has {len(row)} cells, not {len(names)}; {advice}")
             elif row == names or not any(map(str.strip, row)) or row == ["```"]:
                 pass  # joined files repeat their header, and pasted ones keep their fence
             elif len(row) < len(names) and lacks(header[: len(row)]):
-                yield line, f"has {len(row)} cells, not {len(names)}"
+                yield Skipped(f"line {line}", f"has {len(row)} cells, not {len(names)}")
             elif caption and row[caption + 1 :] and is_cut(*row[caption : caption + 2]):
-                cut = f"{row[caption + 1][:40]!r} looks like the rest of its caption"
-                yield line, f"{cut}; quote text that holds {delimiter!r}"
+                yield Skipped(f"line {line}", f"{row[caption + 1][:40]!r} looks like the rest of its caption; {advice}")
             else:
-                yield line, row if len(row) == len(names) else (row + [""] * len(names))[: len(names)]
-
-    def batches(wanted: Sequence[int]) -> Iterator[Rows]:
-        source = rows()
-        while batch := list(islice(source, BATCH_ROWS)):
-            good = [pair for pair in batch if not isinstance(pair[1], str)]
-            columns = list(zip(*[row for _, row in good], strict=True)) or [()] * len(names)
-            skipped = [Skipped(f"line {line}", row) for line, row in batch if isinstance(row, str)]
-            yield Rows([line for line, _ in good], [_without_apostrophes(columns[index]) for index in wanted], skipped)
+                row += [""] * (len(names) - len(row))
+                yield line, [from_text(row[index]) for index in wanted]
 
     with open_text(path) as file:
         head = list(islice(file, HEADER_LINES))
@@ -244,8 +230,4 @@ def _delimited(path: Path, lacks: Lacks) -> Iterator[Sheet]:
         header = checked_header(names, lacks)
         before_text = [column for column, after in pairwise(header) if after and after.kind == "text"]
         caption = header.index(CAPTION) if CAPTION in before_text and delimiter in ",;" else None
-        yield Sheet(names, header, batches, delimiter)
-
-
-def _without_apostrophes(cells: Sequence[str]) -> Sequence[str]:
-    return list(map(from_text, cells)) if "\0'" in "\0" + "\0".join(cells) else cells
+        yield Sheet(names, header, rows, delimiter)

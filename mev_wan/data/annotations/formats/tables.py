@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mev_wan.data.annotations.formats.cells import event_fields, pop_extra, read_columns
+from mev_wan.data.annotations.formats.cells import Cells, event_fields, pop_extra, read_cells
 from mev_wan.data.annotations.formats.columns import CAPTION, PROMPT, SPANS, UUID, Column, is_elan, lacking, per_second
 from mev_wan.data.annotations.formats.entries import Entry, Fields, add_event
-from mev_wan.data.annotations.formats.sheets import Rows, Sheet, open_sheet
+from mev_wan.data.annotations.formats.sheets import Sheet, open_sheet
 from mev_wan.data.annotations.formats.time_units import TIMING_KEYS, refuse_likely_frames, to_seconds, units_of
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import PROMPT_KEYS, Skipped
@@ -23,6 +23,7 @@ from mev_wan.errors import InputError
 from mev_wan.progress import track
 from mev_wan.timeline.fields import seconds_field
 
+SAMPLE_ROWS = 250  # enough to tell what a column holds
 SUMMARIES = ("total", "totals", "sum", "average", "mean")  # with no caption, such a row is no video
 
 _STARTS = ("start_time", SPANS.key)
@@ -30,20 +31,18 @@ _NOT_A_TIER = re.compile(r"(begin_time|end_time|duration)_.*|file(_path)?|tier|p
 
 
 def table_entries(path: Path, time_unit: str | None, uncaptioned: bool = False) -> Iterator[Entry | Skipped]:
-    opening = partial(open_sheet, path, partial(lacking, uncaptioned=uncaptioned, file_name=path.name))
-    with opening() as sheet:
-        columns = corrected_header(sheet, path)
-    with opening() as sheet:
-        yield from sheet_entries(sheet._replace(columns=columns), path, time_unit, uncaptioned)
+    with open_sheet(path, partial(lacking, uncaptioned=uncaptioned, file_name=path.name)) as sheet:
+        yield from sheet_entries(sheet, path, time_unit, uncaptioned)
 
 
-def corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
+def _corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
     """Where no name says which column holds the captions or the videos, the first rows' values do."""
     columns, names = list(sheet.columns), [snake_case(name) for name in sheet.names]
     if not any(column and column.key in _STARTS for column in columns):  # a list of whole clips
         columns = [None if column and column.kind == "time" else column for column in columns]
         return [CAPTION if column == PROMPT and CAPTION not in columns else column for column in columns]
-    cells = next(sheet.batches(range(len(columns))), Rows([], [()] * len(columns))).cells
+    rows = [row[1] for row in islice(sheet.rows(range(len(columns))), SAMPLE_ROWS) if not isinstance(row, Skipped)]
+    cells = [[row[index] for row in rows] for index in range(len(columns))]
     if CAPTION not in columns and is_elan(columns):
         tiers = [index for index, name in enumerate(names) if any(cells[index]) and not _NOT_A_TIER.fullmatch(name)]
         if tiers[1:]:
@@ -73,33 +72,30 @@ def corrected_header(sheet: Sheet, path: Path) -> list[Column | None]:
 
 def sheet_entries(sheet: Sheet, path: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[Entry | Skipped]:
     """A table with no column for the video describes the one that the file is named after."""
-    videos: dict[object, Entry] = {}
+    sheet = sheet._replace(columns=_corrected_header(sheet, path))
     columns = [column for column in sheet.columns if column]
     shared = [column for column in columns if column.owner in ("video", "prompt") and column != UUID]
-    spans = any(column[:3] == SPANS[:3] for column in columns)
-    units = units_of(columns)
-    firsts: dict[object, tuple[Any, ...]] = {}
+    spans, units = any(column[:3] == SPANS[:3] for column in columns), units_of(columns)
+    videos: dict[object, Entry] = {}
     faults: dict[object, Skipped] = {}
-    for lines, table, skipped in read_columns(sheet, columns):
-        yield from skipped
-        uuids = table.get(UUID) or [path.stem] * len(lines)
-        others = zip(*(table[column] for column in shared), strict=True) if shared else [()] * len(lines)
-        for line, uuid, event, values in zip(lines, uuids, event_fields(table, len(lines)), others, strict=True):
-            uuid = uuid.strip().removesuffix(".eaf") if isinstance(uuid, str) else uuid
-            if uuid is None or uuid == "" or isinstance(uuid, list | dict):
-                if event:
-                    yield Skipped(f"{sheet.line_name} {line}", "names no video")
-                continue
-            if uncaptioned and not event.get("caption") and str(uuid).lower().rstrip(":") in SUMMARIES:
-                yield Skipped(f"{sheet.line_name} {line}", "sums up the other rows")
-                continue
+    for row in read_cells(sheet, columns):
+        if isinstance(row, Skipped):
+            yield row
+            continue
+        line, cells = row
+        uuid, event = cells.get(UUID, "") if UUID in columns else path.stem, event_fields(cells)
+        uuid = uuid.strip().removesuffix(".eaf") if isinstance(uuid, str) else uuid
+        if uuid == "" or isinstance(uuid, list | dict):
+            if event:
+                yield Skipped(f"{sheet.line_name} {line}", "names no video")
+        elif uncaptioned and not event.get("caption") and str(uuid).lower().rstrip(":") in SUMMARIES:
+            yield Skipped(f"{sheet.line_name} {line}", "sums up the other rows")
+        else:
             event.update(units)
             for each in _each_span(event) if spans else (event,):
                 entry = add_event(videos, uuid, each, line, sheet.line_name)
-            if firsts.get(uuid) != values:
-                firsts.setdefault(uuid, values)
-                if fault := _describe_video(entry.fields, event, shared, values):
-                    faults.setdefault(uuid, Skipped(f"{entry.place} ({uuid})", f"{sheet.line_name} {line} {fault}"))
+            if fault := _describe_video(entry.fields, event, shared, cells):
+                faults.setdefault(uuid, Skipped(f"{entry.place} ({uuid})", f"{sheet.line_name} {line} {fault}"))
     entries = list(videos.values())
     for entry in entries:
         entry.fields.update(pop_extra(entry.fields))
@@ -132,14 +128,15 @@ def _whole_clips(rows: list[Entry | Skipped], folder: Path) -> list[Entry | Skip
     return rows
 
 
-def _describe_video(video: Fields, event: Fields, columns: Sequence[Column], values: Sequence[Any]) -> str | None:
-    """Fill in a video's fields from a row. A differing later value goes on its event; a differing prompt fails."""
-    for column, value in zip(columns, values, strict=True):
+def _describe_video(video: Fields, event: Fields, columns: Sequence[Column], cells: Cells) -> str | None:
+    """Fill in a video's fields from a row. A value that changes is kept on its event; a changed prompt is a fault."""
+    for column in columns:
+        value = cells.get(column)
         if column.unit and isinstance(value, int | float):
             value = value / count if (count := per_second(column.unit)) else None
         if value is not None:
             owner = video.setdefault("global_prompt", {}) if column.owner == "prompt" else video
-            if str(first := owner.setdefault(column.key, value)).split() != str(value).split():
+            if (first := owner.setdefault(column.key, value)) != value and str(first).split() != str(value).split():
                 if column.key in PROMPT_KEYS.values():
                     return f"gives the prompt {str(value)[:40]!r}, but an earlier row gives {str(first)[:40]!r}"
                 event[f"{column.owner}_{column.key}"] = value
