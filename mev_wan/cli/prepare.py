@@ -17,7 +17,7 @@ from mev_wan.runtime import Ranks
 from mev_wan.timeline.events import MAX_EVENTS
 from mev_wan.training.cache.ledger import has_paper_groups
 from mev_wan.training.cache.manifest import MANIFEST, Manifest
-from mev_wan.training.cache.plan import Buckets, describe_speedups, plan_groups
+from mev_wan.training.cache.plan import Buckets, Plan, describe_speedups
 from mev_wan.training.cache.sources import find_annotations, find_videos, trainable
 from mev_wan.training.engine.recipes import listed
 
@@ -77,15 +77,15 @@ def run(arguments: Namespace) -> None:
     if not paper and not arguments.lengths:
         buckets = buckets.with_shorter_lengths(model.info.grid.frame_stride)
     min_events, max_events = (2, 5) if paper else (1, MAX_EVENTS)
-    plan = plan_groups(
+    plan = Plan(
         find_annotations(arguments.annotations, arguments.revision),
         settings,
+        buckets,
         min_events if arguments.min_events is None else arguments.min_events,
         max_events if arguments.max_events is None else arguments.max_events,
         arguments.longest_only,
         arguments.max_speedup,
         arguments.baselines,
-        buckets=buckets,
         prompts=arguments.prompts or PROMPT_KEYS,
         subset=_subset(arguments),
         split=arguments.split,

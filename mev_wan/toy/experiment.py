@@ -12,7 +12,7 @@ from mev_wan.timeline import Timeline
 from mev_wan.toy import world
 from mev_wan.toy.dataset import write_dataset
 from mev_wan.toy.judge import Score, Verdict, judge, score
-from mev_wan.training.cache.plan import plan_groups
+from mev_wan.training.cache.plan import Buckets, Plan
 from mev_wan.training.cache.prepare import prepare
 from mev_wan.training.recipe import RECIPES, read_recipe
 from mev_wan.training.train import train
@@ -35,7 +35,8 @@ def make_cache(model: ModelFolder, out: Path, takes: int, baselines: bool = Fals
     """Write toy clips under `out`, and prepare them."""
     annotations = write_dataset(out / "data", takes)
     # Only complete videos: part of one, stretched to the same length, would slow the ball.
-    plan = plan_groups(annotations, model.info.sampling, min_events=1, longest_only=True, baselines=baselines)
+    settings = model.info.sampling
+    plan = Plan(annotations, settings, Buckets.of(settings), min_events=1, longest_only=True, baselines=baselines)
     prepare(plan, Footage(out / "data"), model, out / "cache")
     return out / "cache"
 

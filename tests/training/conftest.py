@@ -7,7 +7,7 @@ from mev_wan.data import Footage
 from mev_wan.files.stored import write_stored
 from mev_wan.models.folder import ModelFolder
 from mev_wan.training.cache.manifest import MANIFEST, read_manifest
-from mev_wan.training.cache.plan import plan_groups
+from mev_wan.training.cache.plan import Buckets, Plan
 from mev_wan.training.cache.prepare import prepare
 from mev_wan.training.recipe import read_recipe
 from mev_wan.training.train import train
@@ -17,7 +17,7 @@ from tests.fixtures import edit_json, stock_transformer
 def make_cache(release, model, out, num_frames=9, height=32, **grouping):
     model = ModelFolder.find(model)
     settings = model.info.sampling.replace(height=height, width=32, num_frames=num_frames)
-    plan = plan_groups(release / "annotations" / "mev.json", settings, **grouping)
+    plan = Plan(release / "annotations" / "mev.json", settings, Buckets.of(settings), **grouping)
     return prepare(plan, Footage(release), model, out, "cpu")
 
 

@@ -19,7 +19,7 @@ from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.runtime import is_out_of_memory, pick_device
 from mev_wan.training.cache.manifest import content_key, picture_frames
 
-ON_DEVICE, BY_LAYER, ON_CPU = "whole", "one layer at a time", "on the CPU"
+ON_DEVICE, BY_LAYER, ON_CPU = "on the device", "one layer at a time", "on the CPU"
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +41,13 @@ class Encoders:
         self.texts[key] = text
         return key
 
-    def encode_clips(self, frames: np.ndarray) -> Sequence[Tensor]:
+    def encode_clips(self, frames: np.ndarray) -> Tensor:
         """The VAE's tiling stays off: it would give different latents for the same cache keys."""
         try:
             if self._vae is None:
                 self._unload()
                 self._vae = self._load_vae()
-            return encode_frames(self._vae, frames).unbind()
+            return encode_frames(self._vae, frames)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -79,13 +79,8 @@ class Encoders:
     def clip_bytes(self, shape: tuple[int, int, int]) -> int:
         (frames, height, width), config = shape, self._vae_config
         time, space = config.get("scale_factor_temporal", 4), config.get("scale_factor_spatial", 8)
-        return (
-            4
-            * config["z_dim"]
-            * (math.ceil(frames / time) + len(picture_frames(frames)))
-            * (height // space)
-            * (width // space)
-        )
+        latent_frames = math.ceil(frames / time) + len(picture_frames(frames))
+        return torch.float32.itemsize * config["z_dim"] * latent_frames * (height // space) * (width // space)
 
     def text_bytes(self, keys: Collection[str]) -> list[int]:
         if not keys:

@@ -6,27 +6,23 @@ import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from mev_wan.data import Footage, Take
+from mev_wan.data import Footage
 from mev_wan.data.footage import read_clips
 from mev_wan.errors import InputError
 from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track
 from mev_wan.training.cache.encoders import Encoders
 from mev_wan.training.cache.manifest import Sample, content_key, picture_frames
-from mev_wan.training.cache.samples import TakeSamples
+from mev_wan.training.cache.samples import Chosen
 from mev_wan.training.cache.store import is_finished, write_tensor
-
-Item = TypeVar("Item")
 
 ENCODE_PIXELS = 2**21  # in one call of the VAE: many toy clips, or one real one
 BATCHES_AHEAD = 2
@@ -37,38 +33,38 @@ _RECORD_BYTES = 2048  # for each sample, in the manifest and the ledger
 logger = logging.getLogger(__name__)
 
 
-class TakeClips(NamedTuple):
-    """The clips to make from one take."""
-
-    take: Take
-    size: tuple[int, int]
-    times: dict[str, NDArray[np.float64]]  # by key
-
-
-def clips_to_encode(takes: Sequence[TakeSamples], missing: set[str]) -> list[TakeClips]:
-    """Each missing clip once, though takes may share footage. The largest first, so that ranks get even shares."""
-    works, left = [], set(missing)
-    for chosen in takes:
-        pairs = zip(chosen.groups, chosen.samples, strict=True)
-        if times := {s.latents: group.source_times(s.shape[0]) for group, s in pairs if left & {s.latents, s.pictures}}:
-            works.append(TakeClips(chosen.take, chosen.samples[0].shape[1:], times))
-            left.difference_update(*((s.latents, s.pictures) for s in chosen.samples))
-    return sorted(works, key=lambda work: -math.prod(work.size) * sum(map(len, work.times.values())))
+def clips_to_encode(chosen: Sequence[Chosen], missing: set[str]) -> list[list[Chosen]]:
+    """The missing clips by take, each once though takes may share footage. The largest first, to even out the ranks."""
+    by_take, left = defaultdict(list), set(missing)
+    for one in chosen:
+        if keys := left & {one.sample.latents, one.sample.pictures}:
+            by_take[one.take.id].append(one)
+            left -= keys
+    return sorted(by_take.values(), key=lambda clips: -sum(math.prod(one.sample.shape) for one in clips))
 
 
-def encode_clips(works: Sequence[TakeClips], footage: Footage, encoders: Encoders, cache: Path) -> dict[str, str]:
+def encode_clips(takes: Sequence[list[Chosen]], footage: Footage, encoders: Encoders, cache: Path) -> dict[str, str]:
     """Returns the error for each key whose video could not be read."""
     faults: dict[str, str] = {}
-    with _read_ahead(_batches(works, footage, faults)) as batches:
-        for keys, frames in batches:
-            if new := [n for n, key in enumerate(keys) if not is_finished(cache, key)]:  # others lack only pictures
-                for n, latents in zip(new, encoders.encode_clips(frames[new]), strict=True):
-                    write_tensor(cache, keys[n], latents)
-            if chosen := picture_frames(frames.shape[1]):
-                pictures = torch.cat([torch.stack([*encoders.encode_clips(frames[:, [n]])]) for n in chosen], 2)
-                for key, latents in zip(keys, pictures, strict=True):
-                    write_tensor(cache, content_key("pictures", key), latents)
+    batches, decoder = _batches(takes, footage, faults), ThreadPoolExecutor(1)
+    coming = deque(decoder.submit(lambda: next(batches, None)) for _ in range(BATCHES_AHEAD))
+    try:
+        while batch := coming.popleft().result():
+            coming.append(decoder.submit(lambda: next(batches, None)))
+            _encode_batch(*batch, encoders, cache)
+    finally:
+        decoder.shutdown(cancel_futures=True)
     return faults
+
+
+def _encode_batch(keys: list[str], frames: NDArray[np.uint8], encoders: Encoders, cache: Path) -> None:
+    if new := [n for n, key in enumerate(keys) if not is_finished(cache, key)]:  # the others lack only pictures
+        for n, latents in zip(new, encoders.encode_clips(frames[new]), strict=True):
+            write_tensor(cache, keys[n], latents)
+    if indices := picture_frames(frames.shape[1]):
+        pictures = torch.cat([encoders.encode_clips(frames[:, [n]]) for n in indices], 2)
+        for key, latents in zip(keys, pictures, strict=True):
+            write_tensor(cache, content_key("pictures", key), latents)
 
 
 def encode_texts(keys: Sequence[str], encoders: Encoders, cache: Path) -> None:
@@ -79,10 +75,10 @@ def encode_texts(keys: Sequence[str], encoders: Encoders, cache: Path) -> None:
 
 
 def _batches(
-    works: Sequence[TakeClips], footage: Footage, faults: dict[str, str]
+    takes: Sequence[list[Chosen]], footage: Footage, faults: dict[str, str]
 ) -> Iterator[tuple[list[str], NDArray[np.uint8]]]:
     waiting: dict[tuple[int, ...], dict[str, list[NDArray[np.uint8]]]] = defaultdict(dict)  # by shape, then by key
-    largest = max((math.prod(work.size) * len(times) for work in works for times in work.times.values()), default=0)
+    largest = max((math.prod(one.sample.shape) for clips in takes for one in clips), default=0)
     # One buffer for the VAE and one for each batch ahead, reused: allocating takes as long as resizing the frames.
     buffers = cycle([np.empty(3 * max(largest, ENCODE_PIXELS), np.uint8) for _ in range(1 + BATCHES_AHEAD)])
 
@@ -92,33 +88,18 @@ def _batches(
         pixels = next(buffers)[: len(frames) * frames[0].size].reshape(len(frames), *frames[0].shape)
         return list(clips), np.stack(frames, out=pixels).reshape(len(clips), *shape, 3)
 
-    for work in track(works, "Encoding videos"):
-        keys = list(work.times)
+    for clips in track(takes, "Encoding videos"):
+        keys, size = [one.sample.latents for one in clips], clips[0].sample.shape[1:]
+        times = [one.group.source_times(one.sample.shape[0]) for one in clips]
         try:
-            for index, frames in read_clips(footage, work.take, list(work.times.values()), *work.size):
-                shape = len(frames), *work.size
+            for index, frames in read_clips(footage, clips[0].take, times, *size):
+                shape = len(frames), *size
                 waiting[shape][keys[index]] = frames
                 if (len(waiting[shape]) + 1) * math.prod(shape) > ENCODE_PIXELS:
                     yield batch(shape)
         except InputError as error:
             faults |= dict.fromkeys(keys, str(error))
     yield from map(batch, list(waiting))
-
-
-@contextmanager
-def _read_ahead(items: Iterator[Item]) -> Iterator[Iterator[Item]]:
-    pool = ThreadPoolExecutor(1)
-
-    def results() -> Iterator[Item]:
-        coming = deque(pool.submit(lambda: next(items, None)) for _ in range(BATCHES_AHEAD))
-        while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(lambda: next(items, None)))
-            yield item
-
-    try:
-        yield results()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def missing_keys(cache: Path, samples: Sequence[Sample], encoders: Encoders) -> set[str]:

@@ -66,7 +66,7 @@ class CacheSplit:
         elif self.is_split:  # the manifest is gone, and might place new videos otherwise, so leave them out
             known = earlier.videos.keys() | {id for id in splits.videos if hash_text(id) in earlier.former}
             splits.videos = {id: split for id, split in splits.videos.items() if id in known}
-        self.ledger.splits, self.ledger.real_speed = splits, plan.grouping.real_speed
+        self.ledger.splits, self.ledger.real_speed = splits, plan.real_speed
         write_record(self.cache / ledger.LEDGER, self.ledger)
         ledger.withdraw(self.cache, {*filter(splits.is_withdrawn, self.ledger.takes)}.union(*splits.withdrawn.values()))
         refuse_unmatched(unmatched)

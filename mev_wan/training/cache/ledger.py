@@ -1,6 +1,6 @@
-"""What a cache remembers across runs: its split, and the tensors of each video, so that one can be taken out whole."""
+"""What a cache remembers across runs: its split, and each video's tensors, so that a withdrawal can delete them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -38,10 +38,10 @@ def has_paper_groups(cache: Path) -> bool:
     return (cache / LEDGER).exists() and not read(cache).real_speed
 
 
-def record(cache: Path, keys: Mapping[tuple[str, str], set[str]]) -> None:
-    """Add keys by (take id, content hash). Call it before encoding, so that a killed run's tensors are known too."""
+def record(cache: Path, keys: Iterable[tuple[str, str, set[str]]]) -> None:
+    """Add keys, each set after its take's id and content hash. Call it before encoding, in case the run is killed."""
     ledger = read(cache)
-    for (take, content), more in keys.items():
+    for take, content, more in keys:
         versions = ledger.takes.setdefault(take, {})
         versions[content] = sorted(more.union(versions.get(content, [])))
     write_record(cache / LEDGER, ledger)

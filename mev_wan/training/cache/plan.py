@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Set
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ class Buckets:
 
     @classmethod
     def of(cls, settings: Sampling, sizes: Iterable[tuple[int, int]] = (), lengths: Iterable[int] = ()) -> "Buckets":
-        """Where none is named, the settings' own."""
+        """Without `sizes` or `lengths`, the size or the length in `settings`."""
         return cls(
             tuple(sorted(set(sizes))) or ((settings.height, settings.width),),
             tuple(sorted(set(lengths))) or (settings.num_frames,),
@@ -58,21 +58,45 @@ class Buckets:
         return min(self.sizes, key=distance)
 
     def length_for(self, group: EventGroup, max_speedup: float | None) -> int:
-        """The length nearest to the group's own among those within `max_speedup`, or else the longest."""
+        """The length nearest to the group's real length among those within `max_speedup`, or else the longest."""
         natural = (group.end - group.start) * self.fps
         allowed = [n for n in self.lengths if max_speedup is None or group.speedup(n, self.fps) <= max_speedup]
         return min(allowed, key=lambda length: (abs(length - natural), -length), default=self.lengths[-1])
 
 
-@dataclass(frozen=True)
-class Grouping:
+@dataclass
+class Plan:
+    """Making one checks its options, reads the annotations, and fills `takes` with each take's groups."""
+
+    annotations: Path
+    settings: Sampling
     buckets: Buckets
-    min_events: int
-    max_events: int
-    longest_only: bool
-    max_speedup: float | None
-    subset: Subset
-    real_speed: bool  # cut takes to fit the buckets; otherwise squeeze every run of whole events, as the paper does
+    min_events: int = 2
+    max_events: int = 5
+    longest_only: bool = False
+    max_speedup: float | None = None
+    baselines: bool = False
+    _: KW_ONLY
+    real_speed: bool = False  # cut takes to fit the buckets, and do not squeeze runs of events as the paper does
+    prompts: Collection[str] = tuple(PROMPT_KEYS)
+    subset: Subset = field(default_factory=Subset)
+    time_unit: str | None = None
+    # These three go by content as well as by id, so `prepare` applies them after it has hashed the videos.
+    split: Path | None = None
+    excluded: Set[str] = frozenset()
+    restored: Set[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        self._check()
+        self.skipped: list[Skipped] = []
+        self.annotated = read_annotations(
+            self.annotations, self.skipped.append, time_unit=self.time_unit, uncaptioned=False
+        )
+        self.subset.check(self.annotated)
+        self.takes = [(take, groups) for take in self.annotated if (groups := self.groups(take, self.skipped))]
+        if not self.takes:
+            cause = f" ({self.skipped[0]})" if self.skipped else ""
+            raise InputError(f"{self.annotations}: no group of events to train on{cause}")
 
     def groups(self, take: Take, skipped: list[Skipped]) -> list[EventGroup]:
         """The take's groups. What is left out is added to `skipped`."""
@@ -93,34 +117,6 @@ class Grouping:
                 kept.append(group)
         return kept
 
-    def length(self, group: EventGroup) -> int:
-        return self.buckets.length_for(group, self.max_speedup)
-
-    def _cut(self, take: Take) -> list[EventGroup]:
-        seconds = self.buckets.lengths[-1] / self.buckets.fps
-        max_gap = MAX_UNFILMED if any(record.filename for record in take.records) else seconds / 2
-        return cut_groups(take.timeline, seconds, seconds * (self.max_speedup or REAL_SPEED), max_gap, self.max_events)
-
-    def _too_fast(self, group: EventGroup) -> str | None:
-        if self.max_speedup is None or self.real_speed:
-            return None
-        speedup = group.speedup(self.length(group), self.buckets.fps)
-        return f"its speed-up of {speedup:.2f} is over {self.max_speedup:g}" if speedup > self.max_speedup else None
-
-
-@dataclass(frozen=True)
-class Plan:
-    settings: Sampling
-    takes: list[tuple[Take, list[EventGroup]]]
-    skipped: list[Skipped]
-    annotated: list[Take]  # also those with no group, which a split must still place
-    grouping: Grouping
-    baselines: bool
-    prompts: Collection[str]
-    split: Path | None
-    excluded: Set[str]
-    restored: Set[str]
-
     def prompt_texts(self, take: Take) -> dict[str, str]:
         """The global captions asked for. A take with none of them keeps its shortest."""
         offered = list(take.prompts.items())
@@ -138,45 +134,28 @@ class Plan:
             texts.update((event.caption for event in group.events), self.baseline_texts(group))
         return texts
 
+    def _check(self) -> None:
+        if self.max_speedup is not None and not self.max_speedup > 0:
+            raise InputError(f"max_speedup must be a positive number, not {self.max_speedup}")
+        if not 1 <= self.min_events <= self.max_events:
+            raise InputError(f"groups need 1 ≤ min_events ≤ max_events, not {self.min_events} and {self.max_events}")
+        if self.real_speed and self.max_speedup is not None and self.max_speedup < 1:
+            raise InputError(f"max_speedup must be at least 1 for clips at their real speed, not {self.max_speedup}")
+        if unknown := set(self.prompts).difference(PROMPT_KEYS):
+            raise InputError(f"the prompt lengths are {', '.join(PROMPT_KEYS)}, not {min(unknown)!r}")
+        if self.split is not None and self.split.exists():
+            read_stored(self.split, Splits)  # refused now, and not after all the footage has been hashed
 
-def plan_groups(
-    annotations: Path,
-    settings: Sampling,
-    min_events: int = 2,
-    max_events: int = 5,
-    longest_only: bool = False,
-    max_speedup: float | None = None,
-    baselines: bool = False,
-    *,
-    buckets: Buckets | None = None,
-    prompts: Collection[str] = tuple(PROMPT_KEYS),
-    subset: Subset | None = None,
-    split: Path | None = None,
-    excluded: Set[str] = frozenset(),
-    restored: Set[str] = frozenset(),
-    time_unit: str | None = None,
-    real_speed: bool = False,
-) -> Plan:
-    """The split and the two lists go by content as well as by id, so `prepare` applies them after hashing."""
-    if max_speedup is not None and not max_speedup > 0:
-        raise InputError(f"max_speedup must be a positive number, not {max_speedup}")
-    if not 1 <= min_events <= max_events:
-        raise InputError(f"groups need 1 ≤ min_events ≤ max_events, not {min_events} and {max_events}")
-    if real_speed and max_speedup is not None and max_speedup < 1:
-        raise InputError(f"max_speedup must be at least 1 for clips at their real speed, not {max_speedup}")
-    if unknown := set(prompts).difference(PROMPT_KEYS):
-        raise InputError(f"the prompt lengths are {', '.join(PROMPT_KEYS)}, not {min(unknown)!r}")
-    if split is not None and split.exists():
-        read_stored(split, Splits)  # refused now, and not after all the footage has been hashed
-    buckets = buckets or Buckets.of(settings)
-    grouping = Grouping(buckets, min_events, max_events, longest_only, max_speedup, subset or Subset(), real_speed)
-    skipped: list[Skipped] = []
-    annotated = read_annotations(annotations, on_skip=skipped.append, time_unit=time_unit, uncaptioned=False)
-    grouping.subset.check(annotated)
-    takes = [(take, groups) for take in annotated if (groups := grouping.groups(take, skipped))]
-    if not takes:
-        raise InputError(f"{annotations}: no group of events to train on" + (f" ({skipped[0]})" if skipped else ""))
-    return Plan(settings, takes, skipped, annotated, grouping, baselines, prompts, split, excluded, restored)
+    def _cut(self, take: Take) -> list[EventGroup]:
+        seconds = self.buckets.lengths[-1] / self.buckets.fps
+        max_gap = MAX_UNFILMED if any(record.filename for record in take.records) else seconds / 2
+        return cut_groups(take.timeline, seconds, seconds * (self.max_speedup or REAL_SPEED), max_gap, self.max_events)
+
+    def _too_fast(self, group: EventGroup) -> str | None:
+        if self.max_speedup is None or self.real_speed:
+            return None
+        speedup = group.speedup(self.buckets.length_for(group, self.max_speedup), self.buckets.fps)
+        return f"its speed-up of {speedup:.2f} is over {self.max_speedup:g}" if speedup > self.max_speedup else None
 
 
 def skipped_take(take: Take, reason: str) -> Skipped:

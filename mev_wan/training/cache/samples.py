@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from mev_wan.data import Footage, Skipped, Take
 from mev_wan.data.splits import Split
+from mev_wan.errors import InputError
 from mev_wan.timeline import EventGroup
 from mev_wan.training.cache.encoders import Encoders
 from mev_wan.training.cache.manifest import Sample, content_key
@@ -15,23 +16,23 @@ from mev_wan.training.cache.survey import Survey
 _ROUNDING = 1e-3  # seconds by which an event may end past its video, as times are written
 
 
-class TakeSamples(NamedTuple):
-    """One take's samples, which all have one height and width."""
+class Chosen(NamedTuple):
+    """A sample, and the footage that it is made from."""
 
+    sample: Sample
     take: Take
     fingerprint: str
-    groups: list[EventGroup]
-    samples: list[Sample]
+    group: EventGroup
 
 
 @dataclass
 class Selection:
-    """The samples to cache, by take, and what was left out or clipped on the way."""
+    """The samples to cache, and what was left out or clipped on the way."""
 
     plan: Plan
     footage: Footage
     encoders: Encoders
-    takes: list[TakeSamples] = field(default_factory=list)
+    chosen: list[Chosen] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     clipped: list[Skipped] = field(default_factory=list)
 
@@ -44,41 +45,30 @@ class Selection:
 
     def drop(self, unread: Mapping[str, str]) -> None:
         """Leave out each take that has one of these latents, for the reason given with it."""
-        kept = []
-        for chosen in self.takes:
-            if reasons := [unread[sample.latents] for sample in chosen.samples if sample.latents in unread]:
-                self.skipped.append(skipped_take(chosen.take, reasons[0]))
-            else:
-                kept.append(chosen)
-        self.takes = kept
+        lost = {one.take.id: one for one in self.chosen if one.sample.latents in unread}
+        self.skipped += [skipped_take(one.take, unread[one.sample.latents]) for one in lost.values()]
+        self.chosen = [one for one in self.chosen if one.take.id not in lost]
 
-    def keys_by_video(self, empty_prompt: str) -> dict[tuple[str, str], set[str]]:
-        """By take id and content hash. The empty prompt belongs to no video."""
-        return {
-            (chosen.take.id, chosen.fingerprint): {key for sample in chosen.samples for key in sample.keys}
-            - {empty_prompt}
-            for chosen in self.takes
-        }
+    def samples(self) -> list[Sample]:
+        if not self.chosen:
+            raise InputError(f"nothing is left to cache; the first to be left out is {self.skipped[0]}")
+        return [one.sample for one in self.chosen]
 
     def _add(self, take: Take, groups: list[EventGroup], survey: Survey, split: Literal["train", "validation"]) -> None:
         if survey.seconds is not None and take.timeline.duration > survey.seconds + _ROUNDING:
             if (shorter := self._clip(take, survey.seconds)) is None:
                 return
-            take, groups = shorter, self.plan.grouping.groups(shorter, self.skipped)
-        buckets = self.plan.grouping.buckets
-        size = buckets.size_for(*survey.size) if survey.size else buckets.sizes[0]
+            take, groups = shorter, self.plan.groups(shorter, self.skipped)
+        size = self.plan.buckets.size_for(*survey.size) if survey.size else self.plan.buckets.sizes[0]
         # With one file for each event, the events' spans decide which frames are read, so they enter the key.
         spans = [(event.start, event.end) for event in take.timeline.events] if survey.seconds is None else None
         source = content_key(self.encoders.fingerprint, survey.fingerprint, spans, *survey.corrections)
-        chosen = TakeSamples(take, survey.fingerprint, [], [])
         for group in groups:
             if (gap := self.footage.unfilmed_seconds(take, group.start, group.end)) > MAX_UNFILMED:
                 self.skipped.append(skipped_group(take, group, f"{gap:.2f} s between its events' files has no footage"))
             else:
-                chosen.groups.append(group)
-                chosen.samples.append(self._sample(take, group, source, size, split))
-        if chosen.samples:
-            self.takes.append(chosen)
+                sample = self._sample(take, group, source, size, split)
+                self.chosen.append(Chosen(sample, take, survey.fingerprint, group))
 
     def _clip(self, take: Take, seconds: float) -> Take | None:
         """The take, cut off where its video really ends."""
@@ -96,7 +86,8 @@ class Selection:
     def _sample(
         self, take: Take, group: EventGroup, source: str, size: tuple[int, int], split: Literal["train", "validation"]
     ) -> Sample:
-        frames, fps, key = self.plan.grouping.length(group), self.plan.settings.fps, self.encoders.text_key
+        frames = self.plan.buckets.length_for(group, self.plan.max_speedup)
+        fps, key = self.plan.settings.fps, self.encoders.text_key
         events = group.timeline(frames, fps).events
         flat_prompt, *cut_captions = [key(text) for text in self.plan.baseline_texts(group)] or [""]
         latents = content_key("latents", source, frames, size, group.start, group.end)

@@ -8,21 +8,12 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from mev_wan.errors import DivergenceError, InputError
-from mev_wan.files.atomic import atomic_path, clear_partial
-from mev_wan.files.locks import locked
+from mev_wan.files.atomic import atomic_path
 from mev_wan.files.stored import open_tensors, save_tensors, write_stored
 from mev_wan.training.cache.manifest import TENSOR, tensor_path
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@contextmanager
-def locked_cache(cache: Path) -> Iterator[None]:
-    """Keep other runs out, which makes it safe to clear what a killed one left."""
-    with locked(cache, "prepare"):
-        clear_partial(cache, *cache.glob("tensors/*/"))
-        yield
 
 
 def is_finished(cache: Path, key: str) -> bool:

@@ -14,7 +14,7 @@ from mev_wan.models.folder import ModelFolder
 from mev_wan.models.sampling import Sampling
 from mev_wan.timeline import Event, EventGroup
 from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
-from mev_wan.training.cache.plan import Buckets, plan_groups
+from mev_wan.training.cache.plan import Buckets, Plan
 from mev_wan.training.cache.prepare import prepare
 
 SETTINGS = Sampling(height=16, width=16, num_frames=5)
@@ -34,9 +34,9 @@ class Dataset:
         ]
         self.videos.append({"uuid": name, "global_prompt": prompt, "events": events})
 
-    def prepare(self, settings=SETTINGS, **options):
+    def prepare(self, settings=SETTINGS, buckets=None, **options):
         (self.root / "a.json").write_text(json.dumps({"videos": self.videos}))
-        plan = plan_groups(self.root / "a.json", settings, **options)
+        plan = Plan(self.root / "a.json", settings, buckets or Buckets.of(settings), **options)
         return prepare(plan, Footage(self.root), self.model, self.cache, "cpu")
 
     def load(self, key):
