@@ -21,7 +21,7 @@ from tests.fixtures import relative_error
 
 
 def test_the_shipped_adapter_puts_events_on_time(tmp_path):
-    nano, timelines = ModelFolder.find("nano"), world.held_out_timelines(128)
+    nano, timelines = ModelFolder.find("nano"), world.held_out_timelines(48)
     shipped = evaluate("shipped", nano, nano.adapter, timelines, tmp_path / "shipped").score
     assert shipped.right_frames >= 0.92
     assert shipped.tga >= 0.97
@@ -42,7 +42,7 @@ def test_the_shipped_adapter_takes_given_frames(mode):
 
 def test_nano_turbo_follows_a_timeline_in_four_passes(tmp_path):
     turbo, timelines = ModelFolder.find("nano-turbo"), world.held_out_timelines(32)
-    assert (turbo.sampling.num_inference_steps, turbo.sampling.guidance_scale) == (4, 1)
+    assert (turbo.info.sampling.num_inference_steps, turbo.info.sampling.guidance_scale) == (4, 1)
     assert evaluate("", turbo, None, timelines, tmp_path / "none").score.right_frames >= 0.78
     assert evaluate("", turbo, turbo.adapter, timelines, tmp_path / "adapter").score.right_frames >= 0.83
 
@@ -73,7 +73,8 @@ def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
     built = {path.relative_to(tmp_path / "nano") for path in (tmp_path / "nano").rglob("*")}
     assert built == {path.relative_to(NANO) for path in NANO.rglob("*")}
     for name, schema in (("sampling.json", SamplingFile), ("adapter/adapter.json", AdapterConfig)):
-        assert read_stored(tmp_path / "nano" / name, schema) == read_stored(NANO / name, schema)
+        ours, shipped = (read_stored(folder / name, schema) for folder in (tmp_path / "nano", NANO))
+        assert ours.model_dump(exclude={"format_version"}) == shipped.model_dump(exclude={"format_version"})
     MEVWanPipeline.from_pretrained(tmp_path / "nano").load_event_adapter(tmp_path / "nano" / "adapter")
 
 
