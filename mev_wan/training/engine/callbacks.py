@@ -87,13 +87,14 @@ class MovingAverage(StepCallback):
         self.average: dict[str, Tensor] = {}
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        self.average = {n: self.average.get(n, w).detach().to(w.device, copy=True) for n, w in self.weights().items()}
-        self.live = list(self.weights().values())
+        self.live = self.weights()
+        self.average = {n: self.average.get(n, w).detach().to(w.device, copy=True) for n, w in self.live.items()}
 
     def after_step(self, trainer: Trainer, module: Any) -> None:
         step = trainer.global_step
         decay = min(self.decay, step / (step + 9))  # a short memory at first, or the start would linger
-        get_ema_multi_avg_fn(decay)(list(self.average.values()), self.live, None)
+        averages = [self.average[name] for name in self.live]  # a sharded checkpoint gives them in another order
+        get_ema_multi_avg_fn(decay)(averages, list(self.live.values()), None)
 
     @torch.no_grad()
     def swap(self, *_: Any, **__: Any) -> None:
