@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
     if adapter := model.adapter:
         preset = adapter.design.text_binding if adapter.design.branch_rank == 0 else adapter.design.event_preset
         source = adapter.source and adapter.source[0]
-    if adapter and model.flat:
+    if adapter and model.learned.flat:
         raise InputError("this adapter is the flat baseline: it takes one prompt, and binds no event to any frame")
 
     pictures = []

@@ -14,7 +14,7 @@ from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.plan import VideoJob
 from mev_wan.generation.record import check_writable, claimed, write_outputs
 from mev_wan.models.request import Request, plan_request
-from mev_wan.models.wan.denoising import LoopOptions
+from mev_wan.models.wan.denoising import CallOptions
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.videos import Videos
 from mev_wan.progress import Progress, track
@@ -79,7 +79,7 @@ def _summary(job: VideoJob) -> str:
 
 def _videos(pipe: MEVWanPipeline, requests: Sequence[Request], seeds: Sequence[int], **options: Any) -> Videos:
     together = requests[0]._replace(prompts=tuple(request.prompts[0] for request in requests))
-    return Videos(pipe, together, LoopOptions([torch.Generator().manual_seed(seed) for seed in seeds]), **options)
+    return Videos(pipe, together, CallOptions([torch.Generator().manual_seed(seed) for seed in seeds]), **options)
 
 
 def sample_frames(

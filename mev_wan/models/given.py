@@ -6,6 +6,7 @@ This reads and checks them, with no torch and no weights. `wan/conditioning.py` 
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,13 +36,10 @@ def _read_redo(redo: Any) -> Any:
         return re.sub(r"\s", "", redo) if "," in redo else int(redo)
     if redo is None or type(redo) is int:
         return redo
-    try:
+    with suppress(TypeError, ValueError):
         start, end = map(float, () if isinstance(redo, str) else redo)
-    except (TypeError, ValueError):
-        raise ValueError(
-            "must be an event's number, such as 2, several, such as 4,5, or seconds, such as 1.5-3"
-        ) from None
-    return start, end
+        return start, end
+    raise ValueError("must be an event's number, such as 2, several, such as 4,5, or seconds, such as 1.5-3")
 
 
 class Given(BaseModel):
@@ -75,11 +73,11 @@ class Given(BaseModel):
         if timeline is not None:
             placed += [(min(int(k.time / timeline.duration * frames), frames - 1), k.image) for k in timeline.keyframes]
         pictures: dict[int, Any] = {}
-        for frame, picture in placed:
-            if picture is not None and frame in pictures:
+        for frame, picture in (each for each in placed if each[1] is not None):
+            if frame in pictures:
                 time = frame / frames * timeline.duration if timeline else 0
                 raise InputError(f"two pictures fall on frame {frame}, at {time:.2f} s; move one, or leave it out")
-            pictures |= {} if picture is None else {frame: picture}
+            pictures[frame] = picture
         return dict(sorted(pictures.items()))
 
     def references(self, timeline: Timeline | None) -> tuple[Any, ...]:
@@ -96,7 +94,7 @@ class Given(BaseModel):
             return
         if references:
             raise InputError(f"{name} takes no references. {VACE} does")
-        later = [frame for frame in pictures if frame]
+        later = [frame for frame in pictures if frame > 0]
         keyframes = "last image" if later == [frames - 1] else "keyframes in the middle of a video"
         if is_image_model(transformer):
             needs_last = transformer.get("pos_embed_seq_len") is not None
@@ -105,9 +103,9 @@ class Given(BaseModel):
                 raise InputError(f"{name} is image-to-video: give it {needs}. {VACE} takes any of them, or none")
             if later and (later != [frames - 1] or not (needs_last or transformer.get("image_dim") is None)):
                 raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
-        elif not model.learned_conditioning and (video or (0 in pictures and not model.index.get("expand_timesteps"))):
+        elif not model.learned.given_frames and (video or (0 in pictures and not model.index.get("expand_timesteps"))):
             raise InputError(f"{name} takes no {'video' if video else 'image'} to start from. {OTHERS_DO}")
-        elif later and not model.learned_keyframes:
+        elif later and not model.learned.keyframes:
             raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
 
     def kept_frames(self, timeline: Timeline | None, sampling: Sampling, stride: int) -> list[Kept]:
@@ -117,22 +115,20 @@ class Given(BaseModel):
         total, fps, name = sampling.num_frames, sampling.fps, self.files.get("video", "the video")
         most = max((run.stop - run.shift for run in self.kept), default=0) if self.kept else total + SPARE_FRAMES + 1
         length = sum(1 for _ in self.frames(range(most), sampling.replace(height=16, width=16)))
-        if not length or (self.kept and length < most - SPARE_FRAMES):
-            raise InputError(
-                f"{name}: it has {length or 'no'} frames" + f", and its record needs {most}" * bool(length)
-            )
+        if not length:
+            raise InputError(f"{name}: it has no frames")
         if self.kept is not None:
+            if length < most - SPARE_FRAMES:
+                raise InputError(f"{name}: it has {length} frames, and its record needs {most}")
             if any(not 0 <= a < b <= total or a < shift for a, b, shift in self.kept):
                 raise InputError(f"the frames to keep of {name} do not fit a video of {total} frames")
-            kept = without(
-                self.kept, [range(length + run.shift, run.stop) for run in self.kept if run.stop - run.shift > length]
-            )
+            past_the_source = [range(length + shift, stop) for _, stop, shift in self.kept if length + shift < stop]
+            kept = without(self.kept, past_the_source)
         elif length > total + SPARE_FRAMES or (self.redo is None and length >= total):
+            fault = f"it is {'longer than' if length > total else 'as long as'} the timeline's {total / fps:.2f} s"
+            hint = ", or say which span to `redo`" if length <= total + SPARE_FRAMES else ""
             raise InputError(
-                f"{name}: it is {'longer than' if length > total else 'as long as'} the timeline's {total / fps:.2f} "
-                "s. A timeline covers the whole video, so list the clip's own events too"
-                + ", or say which span to `redo`"
-                * (length <= total + SPARE_FRAMES)
+                f"{name}: {fault}. A timeline covers the whole video, so list the clip's own events too{hint}"
             )
         elif self.redo is None:
             return [Kept(0, length)]

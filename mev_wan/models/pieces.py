@@ -31,10 +31,9 @@ class Piece(NamedTuple):
 def without(kept: Iterable[Kept], spans: Iterable[range]) -> list[Kept]:
     runs = list(kept)
     for span in spans:
-        parts = (
-            p for a, b, shift in runs for p in (Kept(a, min(b, span.start), shift), Kept(max(a, span.stop), b, shift))
-        )
-        runs = [part for part in parts if part.start < part.stop]
+        before = [Kept(start, min(stop, span.start), shift) for start, stop, shift in runs]
+        after = [Kept(max(start, span.stop), stop, shift) for start, stop, shift in runs]
+        runs = [run for run in (*before, *after) if run.start < run.stop]
     return runs
 
 
@@ -46,10 +45,7 @@ def gaps(kept: Sequence[Kept], total: int) -> list[range]:
 
 def in_latent_frames(kept: Sequence[Kept], total: int, stride: int) -> list[Kept]:
     """Widen each gap to entire latent frames. A run too short for a gap to lead into is made again too."""
-    wider = [
-        range(max(0, (g.start - 1) // stride * stride + 1), math.ceil((g.stop - 1) / stride) * stride + 1)
-        for g in gaps(kept, total)
-    ]
+    wider = [range(max(0, g.start - (g.start - 1) % stride), g.stop + (1 - g.stop) % stride) for g in gaps(kept, total)]
     runs = without(kept, (range(gap.start, gap.stop if gap.stop < total else 2 * total) for gap in wider))
     return [run for run in runs if run.start == 0 or run.stop - run.start >= stride]
 
@@ -61,7 +57,9 @@ def plan_pieces(
 
     `pictures` are the frames that have a keyframe.
     """
-    fits, least, pieces = (total - 1) // stride < trained, max(1, trained // 4), []
+    fits, pieces = (total - 1) // stride < trained, []
+    least = max(1, trained // 4)  # latent frames of context on one side
+    usual_context = max(least, round(trained * CONTEXT_SHARE))
 
     def piece(start: int, stop: int, following: int) -> Piece:
         """`following` frames after `stop` are there to lead into."""
@@ -73,20 +71,14 @@ def plan_pieces(
 
     for gap in gaps(kept, total):
         start, following = gap.start, next((min(b, total) - a for a, b, _ in kept if a == gap.stop), 0)
-        while (
-            split
-            and not fits
-            and math.ceil((gap.stop - start) / stride) > trained - least * ((start > 0) + (following > 0))
-        ):
-            room = (
-                stride * (trained - max(least, round(trained * CONTEXT_SHARE))) if start else 1 + stride * (trained - 1)
-            )
+        # The rest of the gap is one piece as soon as it fits, with the least context on each side that has frames.
+        while split and not fits and gap.stop - start > stride * (trained - least * ((start > 0) + (following > 0))):
+            room = stride * (trained - usual_context) if start else 1 + stride * (trained - 1)
             stop = min(start + room, gap.stop - stride * least if following else total)
             # A piece cannot see the next one's keyframes, so it leaves that one some time to reach them.
             if soon := [frame for frame in pictures if stop <= frame < stop + room // 3]:
-                stop = max(
-                    start + room % stride + stride, stop - stride * math.ceil((stop + room // 3 - min(soon)) / stride)
-                )
+                earlier = stride * math.ceil((stop + room // 3 - min(soon)) / stride)
+                stop = max(start + room % stride + stride, stop - earlier)
             pieces.append(piece(start, stop, 0))
             start = stop
         pieces.append(piece(start, gap.stop, following))

@@ -8,8 +8,8 @@ from mev_wan.errors import InputError, located
 from mev_wan.models.adapters.settings import StyleLora
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import Kept, Piece, plan_pieces
-from mev_wan.models.sampling import Sampling, is_image_model
-from mev_wan.models.settings import ModelInfo, Settings, settle
+from mev_wan.models.sampling import MAX_WINDOW, MIN_WINDOW, Sampling, is_image_model, is_vace
+from mev_wan.models.settings import Method, ModelInfo, Settings, settle
 from mev_wan.options import pick
 from mev_wan.timeline import Timeline
 
@@ -23,6 +23,7 @@ class Request(NamedTuple):
     loras: dict[str, StyleLora]  # the events', by the text that names each
     kept: list[Kept]  # the frames that are copied from `given.video`
     pieces: list[Piece]  # in which all other frames are made
+    window: int | None = None  # the latent frames that self-attention reads, if it is limited to a window
 
     @property
     def timelines(self) -> list[Timeline]:
@@ -49,29 +50,48 @@ def plan_request(
     if 0 < len(timelines) < len(prompts):
         raise InputError("a batch holds timelines or plain prompts, not both")
     settings, first = settle(model, timelines, asked, defaults), next(iter(timelines), None)
-    frames, stride = settings.sampling.num_frames, model.grid.frame_stride
-    pictures, references = given.pictures(first, frames), given.references(first)
-    given.check(model, list(pictures), frames, bool(references))
-    if references and (settings.method.self_attention == "windowed" or model.trained_window):
+    sampling, method, stride = settings.sampling, settings.method, model.grid.frame_stride
+    pictures, references = given.pictures(first, sampling.num_frames), given.references(first)
+    given.check(model, list(pictures), sampling.num_frames, bool(references))
+    if references and (method.self_attention == "windowed" or model.learned.window):
         raise InputError("every frame must see the references, so they cannot go with a window on self-attention")
-    settings = settings._replace(dense_frames=None) if references else settings
-    sparse = model.sparse_attention if settings.method.self_attention != "dense" else None
-    if sparse and any(pictures) and not is_image_model(model.transformer):
-        raise InputError(
-            f"{model.name} was trained with {sparse.upper()}, which has no place for a picture after the first frame: "
-            'leave it out, or pass `self_attention="dense"`'
-        )
+    sparse = model.sparse_attention if method.self_attention != "dense" else None
+    if sparse and any(frame > 0 for frame in pictures) and not is_image_model(model.transformer):
+        fault = f"{sparse.upper()}, which has no place for a picture after the first frame"
+        raise InputError(f'{model.name} was trained with {fault}: leave it out, or pass `self_attention="dense"`')
     for picture in (*pictures.values(), *references):
-        read_picture(picture, settings.sampling.size)
-    kept = given.kept_frames(first, settings.sampling, stride)
-    split = settings.in_pieces and (bool(timelines) or given.video is not None) and not asked.get("in_one_piece")
-    pieces = plan_pieces(kept, frames, stride, model.trained_frames, split, pictures)
+        read_picture(picture, sampling.size)
+    kept = given.kept_frames(first, sampling, stride)
+    split = (bool(timelines) or given.video is not None) and not asked.get("in_one_piece") and _continues(model, method)
+    pieces = plan_pieces(kept, sampling.num_frames, stride, model.trained_frames, split, pictures)
     request = Request(tuple(prompts), settings, given, pictures, references, event_loras(timelines), kept, pieces)
     model.grid.check(request.denoised)
-    if sparse and settings.window_for(model.grid.latent_frames(request.denoised.num_frames)):
+    if (window := _window(model, request)) and sparse:
         remark = f"this is longer than {model.name} was trained on, so a window takes the place of {sparse.upper()}"
-        return request._replace(settings=settings._replace(remarks=(*settings.remarks, remark)))
-    return request
+        settings = settings._replace(remarks=(*settings.remarks, remark))
+    return request._replace(settings=settings, window=window)
+
+
+def _continues(model: ModelInfo, method: Method) -> bool:
+    """Whether a long video is made in pieces of the trained length, each going on from the last."""
+    if method.self_attention != "auto" or method.flat or model.learned.window or model.trained_frames < MIN_WINDOW:
+        return False
+    return is_vace(model.transformer) or (model.learned.given_frames and not is_image_model(model.transformer))
+
+
+def _window(model: ModelInfo, request: Request) -> int | None:
+    """The window on self-attention, in latent frames. None leaves self-attention to read the whole of each piece."""
+    method, frames = request.settings.method, model.grid.latent_frames(request.denoised.num_frames)
+    if method.self_attention == "dense" or request.references:
+        return None
+    window = min(model.trained_frames, MAX_WINDOW)
+    window = max(MIN_WINDOW, (window + 1) // 2 if method.preset == "fast" else window)
+    too_long = frames > max(model.trained_frames, window)
+    if model.sparse_attention:  # within the trained length, it costs less than any window
+        return window if too_long else None
+    if method.self_attention == "windowed" or method.preset == "fast":
+        return window if frames > window else None
+    return window if too_long and (request.timelines or model.learned.window) else None  # a prompt is as in diffusers
 
 
 def event_loras(timelines: Sequence[Timeline]) -> dict[str, StyleLora]:

@@ -123,6 +123,11 @@ class SamplingFile(BaseModel):
     given_frames: bool = False  # whether that adapter has learned conditioning frames
     keyframes: bool = Field(default=False, exclude_if=not_)  # and keyframes
 
+    @property
+    def trained_length(self) -> int:
+        """The base model's, in frames."""
+        return self.base_frames or self.sampling.num_frames
+
 
 def is_image_model(transformer: Mapping[str, Any]) -> bool:
     """By a transformer's config: Wan's 14B image-to-video models read the picture through extra input channels."""
@@ -201,9 +206,9 @@ class VideoGrid(NamedTuple):
                 raise InputError(f"{name} must be {form}, such as {nearest}, not {value}")
 
 
-def frames_for(timelines: Sequence[Timeline], fps: float, grid: VideoGrid, asked: int | None = None) -> int:
+def frames_for(timelines: Sequence[Timeline], fps: float, stride: int, asked: int | None = None) -> int:
     """The length of a batch's videos: what the caller asked for, or else what the timelines take."""
-    counts = {nearest_frame_count(t.duration, fps, grid.frame_stride) for t in timelines} if asked is None else {asked}
+    counts = {nearest_frame_count(t.duration, fps, stride) for t in timelines} if asked is None else {asked}
     if len(counts) > 1:
         raise InputError(f"these timelines take {sorted(counts)} frames: set num_frames, or make them one at a time")
     (count,) = counts

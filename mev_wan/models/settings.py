@@ -14,26 +14,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from mev_wan.errors import InputError
 from mev_wan.files.layers import expanded
 from mev_wan.models.few_steps import SCHEDULES, Distilled
-from mev_wan.models.sampling import (
-    MAX_WINDOW,
-    MIN_WINDOW,
-    BindingName,
-    Sampling,
-    SamplingFile,
-    VideoGrid,
-    frames_for,
-    is_image_model,
-    is_vace,
-)
+from mev_wan.models.sampling import BindingName, Sampling, SamplingFile, VideoGrid, frames_for
 from mev_wan.options import option, pick
 from mev_wan.timeline import Timeline
 
 if TYPE_CHECKING:
     from mev_wan.models.adapters.settings import AdapterConfig, StyleLora
 
+LEARNED = {"window", "given_frames", "keyframes"}  # the fields that `SamplingFile` shares with an adapter's design
+
 
 def _unless_none(value: Any) -> Any:
-    """The word turns off what a record would supply."""
+    """The word "none" turns off what a record would supply."""
     return None if value == "none" else value
 
 
@@ -70,9 +62,9 @@ class ModelInfo:
     index: Mapping[str, Any]  # the pipeline's config
     transformer: Mapping[str, Any]  # the transformer's
     grid: VideoGrid
-    stored: SamplingFile
+    stored: SamplingFile  # the model's `sampling.json`, or else Wan's defaults
     recommended: Mapping[str, Any]  # for timelines alone, so that a plain prompt gives diffusers' result
-    scheduler_shift: float
+    scheduler_shift: float  # in the model's own scheduler config
     checkpoints: Sequence[Distilled | None] = ()  # for each expert
     loras: Sequence["StyleLora"] = ()
     adapter: "AdapterConfig | None" = None
@@ -89,7 +81,7 @@ class ModelInfo:
 
     @property
     def sampling(self) -> Sampling:
-        """The defaults for a timeline, before any LoRA."""
+        """The defaults for a timeline, before any distilled LoRA's schedule. A pipeline and an adapter keep these."""
         stored = self.stored.sampling
         sampling = (self.adapter and self.adapter.sampling) or stored.replace(**self.recommended)
         if stored.timesteps:
@@ -98,49 +90,34 @@ class ModelInfo:
 
     @property
     def defaults(self) -> Sampling:
-        """The defaults for a timeline."""
+        """The defaults for a timeline, with any distilled LoRA's schedule."""
         return _with_schedule(self.sampling, [lora.schedule for lora in self.loras])
 
     @property
     def shift(self) -> float:
-        """For settings that name none."""
+        """The shift to use where neither the defaults nor the call give one."""
         return (self.adapter and self.adapter.flow_shift) or self.scheduler_shift
 
     @property
-    def flat(self) -> bool:
-        """Whether a timeline becomes one prompt that lists its events, as in the baseline."""
-        return self.adapter.design.event_preset == "flat" if self.adapter else self.stored.flat
-
-    @property
-    def trained_window(self) -> int | None:
-        return self.adapter.design.window if self.adapter else self.stored.window
+    def learned(self) -> SamplingFile:
+        """What the weights were trained for: by the adapter's design, or else as stored for a merged adapter."""
+        if self.adapter is None:
+            return self.stored
+        design = self.adapter.design
+        return self.stored.model_copy(
+            update=design.model_dump(include=LEARNED) | {"flat": design.event_preset == "flat"}
+        )
 
     @property
     def trained_frames(self) -> int:
         """How many latent frames self-attention has learned to read at once."""
-        base = self.stored.base_frames or self.stored.sampling.num_frames
-        return self.trained_window or self.grid.latent_frames(max(base, self.sampling.num_frames))
-
-    @property
-    def learned_conditioning(self) -> bool:
-        """Whether an adapter, perhaps a merged one, has learned to go on from clean frames and to lead into them."""
-        return self.adapter.design.given_frames if self.adapter else self.stored.given_frames
-
-    @property
-    def learned_keyframes(self) -> bool:
-        return self.adapter.design.keyframes if self.adapter else self.stored.keyframes
+        return self.learned.window or self.grid.latent_frames(max(self.stored.trained_length, self.sampling.num_frames))
 
 
 class Settings(NamedTuple):
     sampling: Sampling  # with its shift and its length
     method: Method
-    dense_frames: int | None  # the most latent frames that get the model's own self-attention; None for any number
-    window: int  # the latent frames that each query reads, past that
-    in_pieces: bool  # whether a long video is made in pieces of the trained length, each going on from the last
     remarks: tuple[str, ...]  # what was chosen for the user, who should hear of it
-
-    def window_for(self, latent_frames: int) -> int | None:
-        return None if self.dense_frames is None or latent_frames <= self.dense_frames else self.window
 
 
 def settle(
@@ -157,7 +134,8 @@ def settle(
         remarks = () if asked.keys() & {"sampler", "timesteps"} else _check_schedule(model)
     sampling = defaults.replace(shift=defaults.shift or model.shift).replace(**pick(Sampling, asked))
     if timelines:
-        sampling = sampling.replace(num_frames=frames_for(timelines, sampling.fps, model.grid, asked.get("num_frames")))
+        frames = frames_for(timelines, sampling.fps, model.grid.frame_stride, asked.get("num_frames"))
+        sampling = sampling.replace(num_frames=frames)
     if "guidance_scale_2" in asked and not model.two_experts:
         raise InputError("a second guidance scale is for Wan2.2's second expert, and this model has one transformer")
     if "shift" in asked and sampling.timesteps:
@@ -165,20 +143,10 @@ def settle(
         raise InputError(f"a shift does not move fixed timesteps ({fixed}): leave it out, or give other timesteps")
     model.grid.check(sampling, any_length=True)
 
-    method = Method.model_validate(pick(Method, asked) | {"flat": asked.get("flat") or model.flat})
+    method = Method.model_validate(pick(Method, asked) | {"flat": asked.get("flat") or model.learned.flat})
     if method.binding and (method.flat or model.adapter):
         raise InputError("`binding` is for a timeline with no adapter, so it goes with neither `flat` nor `adapter`")
-    window = min(model.trained_frames, MAX_WINDOW)
-    window = max(MIN_WINDOW, (window + 1) // 2 if method.preset == "fast" else window)
-    dense_frames: int | None = None if method.self_attention == "dense" else window
-    if (method.self_attention, method.preset) == ("auto", "exact"):
-        dense_frames = max(model.trained_frames, window) if timelines or model.trained_window else None
-    if model.sparse_attention and method.self_attention != "dense":  # it costs less than any window
-        dense_frames = max(model.trained_frames, window)
-    continues = is_vace(model.transformer) or model.learned_conditioning
-    continues &= not (is_image_model(model.transformer) or model.trained_window)
-    in_pieces = continues and method.self_attention == "auto" and not method.flat and model.trained_frames >= MIN_WINDOW
-    return Settings(sampling, method, dense_frames, window, in_pieces, remarks)
+    return Settings(sampling, method, remarks)
 
 
 def _with_schedule(sampling: Sampling, distilled: Sequence[Distilled | None]) -> Sampling:

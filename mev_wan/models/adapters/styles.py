@@ -1,7 +1,7 @@
 """Style LoRAs for Wan, in the layouts that trainers write. Every tensor of a file is applied, or it is refused.
 
 The low-rank factors go to peft, through diffusers. Differences for entire tensors, such as norms, biases and modulation
-tables, have no place there: see `offsets.py`.
+tables, have no place there: see `loaded_styles.py`.
 """
 
 import json
@@ -169,7 +169,7 @@ def fit_style(model: Any, tensors: Mapping[str, Tensor], settings: Mapping[str, 
                 style.offsets[name] = style.offsets.get(name, 0) + offset.view(parameters[name].shape)
         if parts:
             style.factors.update(_factors(layer, parts, layers.get(layer), scale))
-    if not style.factors:  # `TensorOffsets` reads the style's strength from one of peft's layers
+    if not style.factors:  # a style's strength is read from one of peft's layers
         rows, columns = layers["proj_out"]
         zeros = {"lora_A": torch.zeros(1, columns), "lora_B": torch.zeros(rows, 1)}
         style.factors.update(_factors("proj_out", zeros, layers["proj_out"], 1))

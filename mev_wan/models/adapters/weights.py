@@ -90,7 +90,7 @@ def base_probe(model: Any) -> Tensor:
 
     A quantised matrix gives zeros, which are not compared: Wan's modulation tables are never quantised.
     """
-    unstyled = model.style_offsets.originals if hasattr(model, "style_offsets") else {}
+    unstyled = getattr(model, "unstyled", {})
     matrices = {
         _file_name(name): unstyled.get(_file_name(name), weight)
         for name, weight in model.named_parameters()

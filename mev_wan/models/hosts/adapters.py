@@ -8,10 +8,10 @@ from diffusers.utils.torch_utils import unwrap_module
 
 from mev_wan.errors import InputError, checked
 from mev_wan.models.adapters.bindings import set_bindings
+from mev_wan.models.adapters.branch import new_branch
 from mev_wan.models.adapters.lora import remove_lora
 from mev_wan.models.adapters.settings import AdapterDesign, find_adapter
 from mev_wan.models.adapters.weights import adapter_tensors, complete_adapter, config_of, load_adapter, save_adapter
-from mev_wan.models.hosts.branches import new_branch
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.descriptions import host_of, transformers_of
 from mev_wan.models.hosts.passes import accept_events
@@ -75,7 +75,7 @@ def _add_adapter(model: Any, design: AdapterDesign) -> None:
     if design.captions_in_text and not host.has_text_attention(model):
         raise InputError(f"{type(model).__name__} has no text cross-attention, so captions_in_text must be false")
     blocks = host.adapted_blocks(model)
-    branches = [new_branch(block, host, model.config, rank) for block in blocks]
+    branches = [new_branch(block, rank, model.config, host.text_attention, host.start_from) for block in blocks]
     in_text = design.text_binding if design.captions_in_text else None
     set_bindings(model, None if rank == 0 else design.event_preset, in_text)
     accept_events(model, host)

@@ -10,8 +10,8 @@ from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.branch import new_branch
 from mev_wan.models.adapters.weights import adapter_of
-from mev_wan.models.hosts.branches import full_rank_branch
 from mev_wan.models.hosts.calls import stock_arguments
 from mev_wan.models.hosts.descriptions import BUILT_IN, Host, frames_a_patch, host_of
 from mev_wan.models.hosts.passes import TEXT, accepting_events
@@ -149,7 +149,7 @@ def _check_text_attention(model: Any, host: Host, arguments: dict[str, Any], exp
 def _check_full_rank_branch(model: Any, host: Host, tokens: Tensor, events: EventCondition, times: Tensor) -> None:
     for name in host.block_lists(model):
         with _blaming("start_from", "its layers do not make an attention"), torch.random.fork_rng(devices=[]):
-            branch = full_rank_branch(getattr(model, name)[0], host, model.config)
+            branch = new_branch(getattr(model, name)[0], None, model.config, host.text_attention, host.start_from)
         if not (host.has_text_attention(model) or branch.gate.is_meta):
             with _blaming("text_projection", "the branch cannot read what it makes of the text"):
                 embedded = model.get_submodule(host.text_projection)(events.tokens)

@@ -188,7 +188,7 @@ def _set_length(pipe: Any, timelines: list[Timeline], asked: int | None, options
         if asked not in (None, count):
             raise InputError(f"the video sets the length, {count} frames, so num_frames cannot be {asked}")
         asked = count
-    num_frames = frames_for(timelines, fps, VideoGrid(length_step(pipe), 1, 1, 1), asked)
+    num_frames = frames_for(timelines, fps, length_step(pipe), asked)
     check_length(pipe, num_frames)
     for name in RATES:
         options.pop(name, None)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mev_kernels.block import gated_residual, modulated_norm, residual_norm
-from mev_wan.models.adapters.branch import WAN_SOURCES, copy_of_attention
 from mev_wan.models.adapters.lora import is_plain_linear
 from mev_wan.models.offload import is_hooked
 from mev_wan.models.wan.attention import FusedSelfAttnProcessor, TextAttention
@@ -46,16 +45,6 @@ class MEVWanBlock(WanTransformerBlock):
         self.event_attn = None
         self.to_gate_compress = nn.Linear(dim, dim) if sparse == "vsa" else None
         self.proj_l = nn.Linear(dim // heads, dim // heads) if sparse == "sla" else None
-
-    def set_event_branch(self, rank: int | None) -> None:
-        """A new, untrained branch: low-rank, full-rank for None, or none for 0."""
-        like, heads = self.attn2.norm_q.weight, self.attn2.heads
-        if rank is None:
-            self.event_attn = copy_of_attention(self, WAN_SOURCES, heads, self.attn2.norm_q.eps)
-        else:
-            self.event_attn = (
-                LowRankEventAttention(len(like), rank, device=like.device, dtype=like.dtype) if rank else None
-            )
 
     def project(self, context: BlockContext) -> BlockContext:
         """Add this block's keys and values, which do not depend on the step."""

@@ -46,8 +46,10 @@ class FrameConditioning(NamedTuple):
             return cls.of_control(pipe.vae, shown, pipe.vae_scale_factor_spatial)
         if not is_image_model(config):
             return cls.of_clean_frames(pipe.vae, shown)
-        pictures = list(shown.pictures.values())
-        embeds = pipe.encode_pictures(pictures) if config.image_dim else None
+        pictures, embeds = list(shown.pictures.values()), None
+        if config.image_dim:
+            pixels = pipe.image_processor(images=pictures, return_tensors="pt").to(pipe._execution_device)
+            embeds = pipe.image_encoder(**pixels, output_hidden_states=True).hidden_states[-2]
         return cls.of_channels(pipe.vae, pictures, shown.length)._replace(image_embeds=embeds)
 
     @classmethod
@@ -100,6 +102,11 @@ class FrameConditioning(NamedTuple):
             latents = pad(latents, (0, 0, 0, 0, 0, 0, 0, control.shape[1] - latents.shape[1]))
             control = torch.cat([latents.expand(len(video), -1, -1, -1, -1), control], 2)
         return cls(control=control, references=len(shown.references))
+
+    def frames_held(self, length: int, stride: int) -> list[np.ndarray]:
+        """The pixel frames in each frame of tokens, for a video of `length`. A reference has NaN: it sees no events."""
+        own = np.split(np.arange(length), range(1, length, stride))
+        return [*np.full((self.references, 1), np.nan), *own, *np.array(self.keyframe_frames)[:, None]]
 
     def inputs(self, latents: Tensor, timestep: Tensor, stride: int) -> dict[str, Any]:
         """The transformer's arguments, for noisy latents at one timestep."""

@@ -1,5 +1,6 @@
 """The denoising loop, with classifier-free guidance. All that varies from call to call is an argument."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from inspect import signature
@@ -22,36 +23,48 @@ from mev_wan.models.wan.self_attention import SelfAttention
 from mev_wan.models.wan.step_cache import reusing_steps
 
 
-class LoopOptions(NamedTuple):
-    """The arguments of `WanPipeline`'s call that concern its loop."""
+class CallOptions(NamedTuple):
+    """The arguments of `WanPipeline`'s call that are not settings of the video."""
 
     generator: Any = None
     latents: Tensor | None = None
+    negative_prompt: str | list[str] | None = None
+    prompt_embeds: Tensor | Prompt | None = None
+    negative_prompt_embeds: Tensor | None = None
+    num_videos_per_prompt: int = 1
     attention_kwargs: dict[str, Any] | None = None
     callback_on_step_end: Callable[..., dict[str, Any]] | None = None
     callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",)
 
+    def share(self, number: int, count: int) -> "CallOptions":
+        """For one of `count` prompts. Some options have an entry for each prompt, or for each video."""
+        shares: dict[str, Any] = {}
+        for name in ("generator", "latents", "negative_prompt", "negative_prompt_embeds"):
+            if isinstance(value := getattr(self, name), list | Tensor):
+                shares[name] = value[len(value) * number // count : math.ceil(len(value) * (number + 1) / count)]
+        return self._replace(**shares)
 
-class Passes(NamedTuple):
+
+class StepInputs(NamedTuple):
     """What the transformer gets at every step."""
 
     prompts: list[Prompt]  # a second one is guidance's unconditional one
     conditioning: FrameConditioning
-    self_attention: SelfAttention | None
-    restyle: Callable[..., None] | None  # `EventLoras.add`, for these frames
+    self_attention: SelfAttention
+    restyle: Callable[..., None]  # `EventLoras.add`, for these frames
 
 
 @torch.no_grad()
 def denoise(
     pipe: Any,
-    passes: Passes,
+    step_inputs: StepInputs,
     sampling: Sampling,
     method: Method,
-    options: LoopOptions,
+    options: CallOptions,
     step_done: Callable[[], object],
 ) -> Tensor:
     """The latents [B,C,F,h,w] for a batch of prompts."""
-    (prompts, conditioning, self_attention, restyle), device = passes, pipe._execution_device
+    (prompts, conditioning, self_attention, restyle), device = step_inputs, pipe._execution_device
     scheduler, noise_scale = start_scheduler(pipe.scheduler, sampling, device)
     scheduler.set_begin_index(0)  # or it would wait for the device, to find its place
     noise = {"generator": options.generator} if "generator" in signature(scheduler.step).parameters else {}
@@ -60,7 +73,7 @@ def denoise(
     latents = noise_scale * pipe.prepare_latents(*size, torch.float32, device, options.generator, options.latents)
 
     # diffusers' callbacks and step caches read and set these.
-    pipe._num_timesteps, pipe._interrupt = len(scheduler.timesteps), False
+    pipe._num_timesteps = len(scheduler.timesteps)
     pipe._guidance_scale, pipe._attention_kwargs = sampling.guidance_scale, options.attention_kwargs
     with ExitStack() as stack:
         for model, steps, guidance in _stages(pipe, scheduler, sampling):
@@ -75,9 +88,9 @@ def denoise(
                 inputs |= {"self_attention": self_attention, "attention_kwargs": options.attention_kwargs}
                 place = {"step_index": step, "timestep": timestep, "num_inference_steps": pipe.num_timesteps}
                 predictions, names = [], ("cond", "uncond")[: 1 + pipe.do_classifier_free_guidance]
-                for name, prompt in zip(names, prompts, strict=False):
+                for index, name in enumerate(names[: len(prompts)]):
                     with model.cache_context(name, sigma=float(scheduler.sigmas[step]), **place):
-                        predictions.append(model(encoder_hidden_states=prompt, return_dict=False, **inputs)[0])
+                        predictions.append(model(encoder_hidden_states=prompts[index], return_dict=False, **inputs)[0])
                 velocity, unconditional = predictions[0], predictions[-1]
                 if len(predictions) > 1:
                     velocity = unconditional + guidance * (velocity - unconditional)
@@ -86,6 +99,7 @@ def denoise(
                 if options.callback_on_step_end is not None:
                     latents, prompts = _call_back(pipe, scheduler, options, step, latents, prompts)
                 step_done()
+            prompts = [prompt._replace(memo=None, linears=None) for prompt in prompts]  # room for the next expert's
     pipe._current_timestep = None
     return conditioning.hold(latents)[:, :, conditioning.references :]
 
@@ -101,7 +115,7 @@ def _stages(pipe: Any, scheduler: Any, sampling: Sampling) -> list[tuple[Any, ra
 
 
 def _prepared(
-    model: Any, prompts: list[Prompt], method: Method, options: LoopOptions, restyle: Any, latents: Tensor
+    model: Any, prompts: list[Prompt], method: Method, options: CallOptions, restyle: Any, latents: Tensor
 ) -> list[Prompt]:
     """With LoRAs merged and the text's keys kept for all steps, unless a callback or a scale may change those."""
     steady = options.callback_on_step_end is None and "scale" not in (options.attention_kwargs or {})
@@ -115,8 +129,7 @@ def _prepared(
                 "or under LoRAs that a callback or a scale may change"
             )
     linears.append({})  # for the layers outside the blocks
-    if restyle is not None:
-        restyle(model, linears, latents=latents)
+    restyle(model, linears, latents=latents)
     return [
         p._replace(text=p.text.to(device, model.dtype), memo={} if steady else None, linears=linears) for p in prompts
     ]
@@ -133,7 +146,7 @@ class _CallsPipeline(StandIn):
 
 
 def _call_back(
-    pipe: Any, scheduler: Any, options: LoopOptions, step: int, latents: Tensor, prompts: list[Prompt]
+    pipe: Any, scheduler: Any, options: CallOptions, step: int, latents: Tensor, prompts: list[Prompt]
 ) -> tuple[Tensor, list[Prompt]]:
     """As in diffusers, a callback reads and replaces the latents and the texts as tensors. The events stay."""
     callback, names = options.callback_on_step_end, ("prompt_embeds", "negative_prompt_embeds")

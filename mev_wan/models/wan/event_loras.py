@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 
 from mev_wan.errors import InputError, located
 from mev_wan.models.adapters.lora import ON_TEXT
-from mev_wan.models.adapters.settings import StyleLora
 from mev_wan.models.adapters.styles import fit_style, read_style
+from mev_wan.models.request import Request
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.timeline import Timeline
 
@@ -40,18 +40,19 @@ class ScaledByFrame:
 
 
 class EventLoras:
-    """The LoRAs on the events of a batch of timelines, which are scaled to fill their videos."""
+    """The LoRAs on the events of a request's timelines, each of which makes `copies` videos."""
 
-    def __init__(self, model: Any, loras: Mapping[str, StyleLora], timelines: Sequence[Timeline]) -> None:
-        self.loras, self.timelines = loras, timelines
-        self.factors = {path: _on_tokens(model, path) for path in {lora.path: None for lora in loras.values()}}
+    def __init__(self, model: Any, request: Request, copies: int) -> None:
+        self.loras, seconds = request.loras, request.settings.sampling.num_frames / request.settings.sampling.fps
+        self.timelines = [timeline.scaled_to(seconds) for timeline in request.timelines for _ in range(copies)]
+        self.factors = {path: _on_tokens(model, path) for path in {lora.path: None for lora in self.loras.values()}}
 
     def add(self, model: Any, linears: list[dict[str, Any]], times: list[np.ndarray], latents: Tensor) -> None:
         """Wrap the layers in `linears`, which has a dict for each block and then the model's own.
 
         `times` are the seconds of the pixel frames that each latent frame holds.
         """
-        if not model.has_own_processors:
+        if self.loras and not model.has_own_processors:
             raise InputError("a LoRA on an event needs the transformer's own attention processors")
         tokens_per_frame = latents[0, 0, 0].numel() // math.prod(model.config.patch_size)
         device, tokens = latents.device, len(times) * tokens_per_frame
@@ -67,9 +68,8 @@ class EventLoras:
                 own = linears[int(block) + len(model.blocks) * (kind == "vace_blocks")]
                 if not isinstance(own.get(layer), ScaledByFrame):
                     own[layer] = ScaledByFrame(own.get(layer) or model.get_submodule(name))
-                own[layer].updates.append(
-                    tuple(x if x is None else x.to(device, model.dtype) for x in (*factors, strength))
-                )
+                moved = (None if x is None else x.to(device, model.dtype) for x in (*factors, strength))
+                own[layer].updates.append(tuple(moved))
 
 
 def _share(timeline: Timeline, lora: str, times: np.ndarray) -> float:
@@ -84,16 +84,11 @@ def _on_tokens(model: Any, path: str) -> dict[str, Factors]:
         parts = {name.removeprefix("transformer."): tensor for name, tensor in style.factors.items()} | style.offsets
         if other := next((name for name in parts if "lokr" in name or "magnitude" in name), None):
             raise InputError(f"an event takes a plain LoRA, and {other} belongs to a LoKr or a DoRA")
-        layers = [name.removesuffix(".lora_A.weight") for name in parts if name.endswith(".lora_A.weight")]
-        found = {
-            name: (
-                parts.pop(f"{name}.lora_A.weight"),
-                parts.pop(f"{name}.lora_B.weight"),
-                parts.pop(f"{name}.bias", None),
-            )
-            for name in layers
-            if (name == "proj_out" or "blocks." in name) and not name.endswith(ON_TEXT)
-        }
+        found = {}
+        for name in [name.removesuffix(".lora_A.weight") for name in parts if name.endswith(".lora_A.weight")]:
+            if (name == "proj_out" or "blocks." in name) and not name.endswith(ON_TEXT):
+                down, up = parts.pop(f"{name}.lora_A.weight"), parts.pop(f"{name}.lora_B.weight")
+                found[name] = down, up, parts.pop(f"{name}.bias", None)
         if not any(up.any() for _, up, _ in found.values()):
             raise InputError("none of it acts on the video's tokens, so it can only be a LoRA for the whole video")
     if parts:

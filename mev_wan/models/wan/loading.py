@@ -3,26 +3,25 @@
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from diffusers.utils import get_adapter_name
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, UMT5EncoderModel
+from transformers import ImageProcessingMixin, PreTrainedModel, PreTrainedTokenizerBase, UMT5EncoderModel
 
 from mev_wan.errors import InputError, located
 from mev_wan.files.atomic import write_text
 from mev_wan.models.adapters.lora import remove_lora
-from mev_wan.models.adapters.offsets import strength_of
 from mev_wan.models.adapters.settings import StyleLora, find_adapter
 from mev_wan.models.adapters.styles import find_style, fit_style, read_style
 from mev_wan.models.adapters.weights import adapter_of, adapter_tensors, config_of, load_adapter, save_adapter
 from mev_wan.models.folder import COMPONENTS, EXPERTS, HUB_OPTIONS, ModelFolder
 from mev_wan.models.samplers import scheduler_shift, with_shift
 from mev_wan.models.sampling import FILENAME, PUBLISHED_SHIFT, Sampling, SamplingFile, VideoGrid, recommended_settings
-from mev_wan.models.settings import ModelInfo
+from mev_wan.models.settings import LEARNED, ModelInfo
 from mev_wan.models.vocabulary import within_vocabulary
 from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.text import TimelineEncoding
@@ -30,6 +29,8 @@ from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
 
 class WanLoading(TimelineEncoding):
+    model_cpu_offload_seq = "text_encoder->image_encoder->transformer->transformer_2->vae"
+    _optional_components: ClassVar = [*EXPERTS, "image_encoder", "image_processor"]
     scheduler: SchedulerMixin
     folder: ModelFolder | None = None  # where it was loaded from, unless the user has supplied some of its parts
     _model: ModelInfo  # without the adapter and the LoRAs, which the transformers know of
@@ -45,6 +46,8 @@ class WanLoading(TimelineEncoding):
         transformer_2: WanTransformer3DModel | WanVACETransformer3DModel | None = None,
         boundary_ratio: float | None = None,
         expand_timesteps: bool = False,
+        image_processor: ImageProcessingMixin | None = None,  # Wan2.1's image models also read the picture through CLIP
+        image_encoder: PreTrainedModel | None = None,
     ) -> None:
         # No event branch until an adapter brings one: untrained, it would cost memory and ignore the events.
         first, second = (
@@ -54,6 +57,7 @@ class WanLoading(TimelineEncoding):
             for model in (transformer, transformer_2)
         )
         super().__init__(tokenizer, text_encoder, vae, scheduler, first, second, boundary_ratio, expand_timesteps)
+        self.register_modules(image_processor=image_processor, image_encoder=image_encoder)
         config, shift = self.experts[0].config if self.experts else {}, scheduler_shift(scheduler)
         recommended = recommended_settings("", self.config, config, shift)
         recommended = within_vocabulary(recommended, getattr(tokenizer, "backend_tokenizer", None))
@@ -76,16 +80,14 @@ class WanLoading(TimelineEncoding):
     @property
     def info(self) -> ModelInfo:
         """What the weights that are loaded now say about sampling."""
-        shift, loras = scheduler_shift(self.scheduler), []
-        for model in self.experts:
-            for name, (lora, layer) in model.style_loras.items():
-                loras.append(lora if layer is None else lora.model_copy(update={"scale": strength_of(layer, name)}))
+        shift = scheduler_shift(self.scheduler)
+        styles = [style for model in self.experts for style in (*model.fused_styles, *model.style_loras.values())]
         return replace(
             self._model,
             index=self.config,
             sparse_attention=next(filter(None, (model.config.get("sparse_attention") for model in self.experts)), None),
             adapter=next(map(adapter_of, self.experts), None),
-            loras=[lora for lora in loras if lora.scale],
+            loras=[style.file.model_copy(update={"scale": style.applied}) for style in styles if style.applied],
             chosen=dict(self._model.chosen) | ({} if shift == self._unchosen_shift else {"shift": shift}),
         )
 
@@ -98,10 +100,6 @@ class WanLoading(TimelineEncoding):
     def sampling(self, sampling: Sampling) -> None:
         usual = replace(self.info, chosen={}).sampling
         self._model = replace(self._model, chosen={k: v for k, v in sampling if v != getattr(usual, k)})
-
-    @classmethod
-    def _class_for(cls, transformer_config: Any) -> Any:
-        return cls
 
     @classmethod
     def from_pretrained(
@@ -122,11 +120,9 @@ class WanLoading(TimelineEncoding):
         devices, dtypes = dict(devices), kwargs.get("dtype", kwargs.get("torch_dtype"))
         for part in {"text_encoder", *EXPERTS} - supplied:
             dtype = dtypes.get(part, dtypes.get("default")) if isinstance(dtypes, dict) else dtypes
-            if (
-                model := _load_part(folder, part, dtype=dtype or torch.float32, device_map=devices.get(part))
-            ) is not None:
+            if model := _load_part(folder, part, dtype=dtype or torch.float32, device_map=devices.get(part)):
                 kwargs[part] = model
-        pipe = super(WanLoading, cls._class_for(info.transformer)).from_pretrained(str(path), **kwargs)
+        pipe = super().from_pretrained(str(path), **kwargs)
         tokenizer = getattr(pipe.tokenizer, "backend_tokenizer", None)
         pipe._model = replace(info, recommended=within_vocabulary(info.recommended, tokenizer))
         pipe._unchosen_shift = 1.0 if "scheduler" in supplied else info.scheduler_shift
@@ -135,15 +131,14 @@ class WanLoading(TimelineEncoding):
             pipe.load_lora_weights(folder.merged_lora)
             pipe.fuse_lora()
             pipe.unload_lora_weights()
-            pipe.transformer.style_loras.clear()  # it is part of this model
+            pipe.transformer.fused_styles.clear()  # it is part of this model
         return pipe
 
     @classmethod
     def from_pipe(cls, pipeline: WanPipeline, **kwargs: Any) -> Self:
         # diffusers would drop a transformer whose class is not exactly the one that `__init__` names.
         transformers = {part: getattr(pipeline, part, None) for part in EXPERTS}
-        config = next(filter(None, transformers.values())).config
-        pipe = super(WanLoading, cls._class_for(config)).from_pipe(pipeline, **transformers | kwargs)
+        pipe = super().from_pipe(pipeline, **transformers | kwargs)
         if isinstance(pipeline, WanLoading):
             pipe._model, pipe._unchosen_shift = pipeline._model, pipeline._unchosen_shift
         return pipe
@@ -153,15 +148,8 @@ class WanLoading(TimelineEncoding):
         if any(getattr(model, "peft_config", None) for model in self.experts):  # peft's names would not load again
             raise InputError("merge the LoRA before saving the pipeline: pipe.fuse_lora(); pipe.unload_lora_weights()")
         info, folder = self.info, Path(save_directory)
-        base_frames = info.stored.base_frames or info.stored.sampling.num_frames
-        learned: dict[str, Any] = {
-            "flat": info.flat,
-            "window": info.trained_window,
-            "given_frames": info.learned_conditioning,
-        }
-        stored = SamplingFile(
-            sampling=info.defaults, base_frames=base_frames, keyframes=info.learned_keyframes, **learned
-        )
+        learned = info.learned.model_dump(include={"flat", *LEARNED})
+        stored = SamplingFile(sampling=info.defaults, base_frames=info.stored.trained_length, **learned)
         # Recommended values are left out, so that they go on applying to timelines alone.
         recommended = {key for key, value in info.recommended.items() if getattr(info.defaults, key) == value}
         left_out = {"sampling": recommended if "guidance_scale" in recommended else set()}
@@ -192,23 +180,8 @@ class WanLoading(TimelineEncoding):
             style = fit_style(model, tensors, settings)
             model.unfuse_qkv_projections()  # a fused copy would miss the LoRA
             self.load_lora_into_transformer(style.factors, model, name, self, hotswap=hotswap)
-            layer = next(layer for layer in model.modules() if name in getattr(layer, "scaling", ()))
-            model.style_offsets.add(model, name, style.offsets, layer)
-        lora = StyleLora(path=str(path or ""), low_noise=load_into_transformer_2)
-        model.style_loras[name] = lora.found() if path else lora, layer
-
-    def unload_lora_weights(self, *args: Any, **kwargs: Any) -> None:
-        """A LoRA that is fused stays in the weights, and so it still counts."""
-        for model in self.experts:
-            for name, (lora, layer) in list(model.style_loras.items()):
-                if layer is not None:
-                    del model.style_loras[name]
-                    if name in layer.merged_adapters:
-                        model.style_loras[f"fused {len(model.style_loras)} {name}"] = (
-                            lora.model_copy(update={"scale": strength_of(layer, name)}),
-                            None,
-                        )
-        super().unload_lora_weights(*args, **kwargs)
+            file = StyleLora(path=str(path or ""), low_noise=load_into_transformer_2)
+            model.add_style(name, file.found() if path else file, style.offsets)
 
     def load_event_adapter(self, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any) -> None:
         """Load a folder, a Hub repo or "nano", in the place of any other adapter, and take on its sampling settings."""
@@ -247,6 +220,5 @@ def _load_part(folder: ModelFolder, part: str, **options: Any) -> Any:
         wanted = options["device_map"] or not is_diffusers_layout(path)
         return ours.from_pretrained(path, event_preset=None, **options) if wanted else None
     if merged := adapter_of(model := ours.from_pretrained(path, **options)):
-        learned = folder.info.stored.model_dump(include={"window", "given_frames", "keyframes"})
-        merged.design = merged.design.model_copy(update=learned)
+        merged.design = merged.design.model_copy(update=folder.info.stored.model_dump(include=LEARNED))
     return model

@@ -4,24 +4,20 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
-from diffusers.schedulers.scheduling_utils import SchedulerMixin
-from torch import Tensor
-from transformers import ImageProcessingMixin, PreTrainedModel, PreTrainedTokenizerBase, UMT5EncoderModel
 
 from mev_wan.errors import InputError
 from mev_wan.models.given import Given
 from mev_wan.models.request import plan_request
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.settings import Method
-from mev_wan.models.wan.denoising import LoopOptions
+from mev_wan.models.wan.denoising import CallOptions
 from mev_wan.models.wan.loading import WanLoading
-from mev_wan.models.wan.text import CutShort, TextOptions
+from mev_wan.models.wan.text import CutShort
 from mev_wan.models.wan.videos import Videos
 from mev_wan.options import check_options, options_of
 from mev_wan.timeline import Timeline
@@ -89,9 +85,8 @@ class MEVWanPipeline(WanLoading):
             raise InputError("give `negative_prompt` or `negative_prompt_embeds`, not both")
         if not hasattr(self.experts[0], "prepare"):
             raise InputError("this pipeline needs MEVWanTransformer3DModel.from_wan(transformer, event_preset=None)")
-        loop = {name: options.pop(name) for name in LoopOptions._fields if name in options}
-        text = {name: options.pop(name) for name in TextOptions._fields if not isinstance(options.get(name, ""), str)}
-        asked = check_options(options, _OPTIONS) | {"in_one_piece": "latents" in loop}
+        call = CallOptions(**{name: options.pop(name) for name in CallOptions._fields if name in options})
+        asked = check_options(options, _OPTIONS) | {"in_one_piece": call.latents is not None}
         apart = isinstance(asked.get("redo"), int | str) or any(
             isinstance(item, Timeline) and (item.keyframes or item.references) for item in prompts
         )
@@ -102,55 +97,4 @@ class MEVWanPipeline(WanLoading):
         for remark in requests[0].settings.remarks:
             logger.warning(remark)
         with self.progress_bar(total=sum(request.steps for request in requests)) as bar:
-            yield [
-                Videos(
-                    self,
-                    request,
-                    LoopOptions(**_share(loop, n, len(groups))),
-                    TextOptions(**_share(text, n, len(groups))),
-                    step_done=bar.update,
-                )
-                for n, request in enumerate(requests)
-            ]
-
-    @classmethod
-    def _class_for(cls, transformer_config: Any) -> Any:
-        return MEVWanImagePipeline if cls is MEVWanPipeline and transformer_config.get("image_dim") else cls
-
-
-def _share(arguments: dict[str, Any], number: int, count: int) -> dict[str, Any]:
-    """The arguments for one of `count` prompts, where some have an entry for each prompt or for each video."""
-    return {
-        name: value[len(value) * number // count : -(-len(value) * (number + 1) // count)]
-        if isinstance(value, list | Tensor) and not name.startswith("callback")
-        else value
-        for name, value in arguments.items()
-    }
-
-
-class MEVWanImagePipeline(MEVWanPipeline):
-    """For Wan2.1's image models, which also read the picture through CLIP. `MEVWanPipeline`'s loaders choose it."""
-
-    model_cpu_offload_seq = "text_encoder->image_encoder->transformer->transformer_2->vae"
-    _optional_components: ClassVar = ["transformer_2"]
-
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        text_encoder: UMT5EncoderModel,
-        vae: AutoencoderKLWan,
-        scheduler: SchedulerMixin,
-        image_processor: ImageProcessingMixin,
-        image_encoder: PreTrainedModel,
-        transformer: WanTransformer3DModel,
-        transformer_2: WanTransformer3DModel | None = None,
-        boundary_ratio: float | None = None,
-        expand_timesteps: bool = False,
-    ) -> None:
-        models = transformer, transformer_2
-        super().__init__(tokenizer, text_encoder, vae, scheduler, *models, boundary_ratio, expand_timesteps)
-        self.register_modules(image_processor=image_processor, image_encoder=image_encoder)
-
-    def encode_pictures(self, pictures: list[np.ndarray]) -> Tensor:
-        pixels = self.image_processor(images=pictures, return_tensors="pt").to(self._execution_device)
-        return self.image_encoder(**pixels, output_hidden_states=True).hidden_states[-2]
+            yield [Videos(self, r, call.share(n, len(groups)), step_done=bar.update) for n, r in enumerate(requests)]

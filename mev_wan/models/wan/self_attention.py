@@ -1,4 +1,7 @@
-"""Which self-attention a pass uses. A new kind is a class with `plan`, and a case in `choose_self_attention`."""
+"""Which self-attention a pass uses.
+
+A new kind is a class with `plan`, a case in `choose_self_attention`, and a name in `Method.self_attention`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from torch import Tensor
 from mev_kernels import sla_attention, vsa_attention
 from mev_kernels.window import Attention
 from mev_wan.errors import InputError
-from mev_wan.models.settings import Settings
+from mev_wan.models.request import Request
 from mev_wan.models.window import TimeWindow
 from mev_wan.nn import EventCondition
 
@@ -46,10 +49,10 @@ class SparseAttention:
         sparsity = 0.9 if model.config.num_attention_heads >= 40 else 0.8  # FastVideo's, for the 14B and for the others
         return SparseAttention(tuple(patches.shape[2:]), sparsity) if model.config.sparse_attention else None
 
-    def in_block(self, block: Any, x: Tensor, context: Any) -> "SparseAttention":
-        """For the block's normalised input x [B,N,D]."""
+    def in_block(self, block: Any, x: Tensor, context: Any) -> "SparseAttention | None":
+        """For the block's normalised input x [B,N,D]. VACE's control blocks have neither layer, and stay dense."""
         if block.to_gate_compress is None:
-            return SparseAttention(learned=block.proj_l)
+            return None if block.proj_l is None else SparseAttention(learned=block.proj_l)
         gate = context.linears.get("to_gate_compress", block.to_gate_compress)(x).unflatten(-1, (block.attn1.heads, -1))
         return SparseAttention(self.grid, self.sparsity, context.shard.to_heads(gate) if context.shard else gate)
 
@@ -59,12 +62,8 @@ class SparseAttention:
         return vsa_attention(q, k, v, self.learned, self.grid, self.sparsity)
 
 
-def choose_self_attention(
-    settings: Settings, frames: int, events: EventCondition | None, frame_times: Tensor | None
-) -> tuple[SelfAttention | None, dict[str, Any]]:
-    """For a video of `frames` latent frames, with what its record says of the choice. None is the model's own."""
-    if settings.method.self_attention == "dense":
-        return Dense(), {"self_attention": "dense"}
-    if (window := settings.window_for(frames)) is None:
-        return None, {}
-    return TimeWindow.anchored(window, events, frame_times), {"self_attention": "windowed", "window": window}
+def choose_self_attention(request: Request, events: EventCondition | None, times: Tensor | None) -> SelfAttention:
+    """For the frames at these `times` [B,F]. Whether they need a window was decided with the rest of the request."""
+    if request.window is not None:
+        return TimeWindow.anchored(request.window, events, times)
+    return Dense() if request.settings.method.self_attention == "dense" else SparseAttention()

@@ -1,13 +1,11 @@
-"""Reusing one step's result in the next ones, as the `fast` preset and diffusers' caches do."""
+"""Reusing one step's result in the next ones, as the `fast` preset does."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers import FasterCacheConfig, MagCacheConfig, TextKVCacheConfig
-
-from mev_wan.errors import InputError
+from diffusers import MagCacheConfig
 
 EXACT_SHARE = 0.2  # of the steps: the first ones settle the layout, so `fast` computes them all
 FEW_STEPS = 8  # with no more than these, every step differs too much from the last to be reused
@@ -37,11 +35,3 @@ def reusing_steps(transformer: Any, own: range, steps: int) -> Iterator[None]:
         yield
     finally:
         transformer.disable_cache()
-
-
-def check_step_cache(config: Any) -> None:
-    """Refuse those of diffusers' caches that assume what is not so here."""
-    if isinstance(config, TextKVCacheConfig):
-        raise InputError("TextKVCache is not for Wan, and the pipeline already projects the text's keys only once")
-    if isinstance(config, FasterCacheConfig) and not config.is_guidance_distilled:
-        raise InputError("Wan runs guidance's halves apart, so FasterCache needs is_guidance_distilled=True")

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate import dispatch_model, init_empty_weights
-from diffusers import FirstBlockCacheConfig, WanTransformer3DModel, WanVACETransformer3DModel
+from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.configuration_utils import register_to_config
+from diffusers.hooks import FasterCacheConfig, FirstBlockCacheConfig, TextKVCacheConfig
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from diffusers.utils import apply_lora_scale
@@ -21,10 +22,10 @@ from torch.nn.functional import pad
 from mev_kernels.block import modulated_norm
 from mev_wan.errors import InputError, checked
 from mev_wan.models.adapters.bindings import BINDING_PARTS, bind_events, check_bindings, set_bindings
-from mev_wan.models.adapters.branch import is_quantised
+from mev_wan.models.adapters.branch import is_quantised, new_branch
+from mev_wan.models.adapters.loaded_styles import WithStyles
 from mev_wan.models.adapters.lora import lora_layers
-from mev_wan.models.adapters.offsets import TensorOffsets, WithOffsets
-from mev_wan.models.adapters.settings import AdapterDesign, StyleLora
+from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import new_adapter
 from mev_wan.models.folder import HUB_OPTIONS, download
 from mev_wan.models.offload import is_hooked, is_offloaded
@@ -36,12 +37,11 @@ from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.context import BlockContext, Prompt
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import SelfAttention, SparseAttention
-from mev_wan.models.wan.step_cache import check_step_cache
 from mev_wan.models.window import time_frequencies
 from mev_wan.nn import EventCondition, ReRoPE, TimedText
 
 
-class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
+class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
     """Wan with a gated temporal cross-attention in each block. Without events it gives diffusers' result.
 
     `event_preset` names the branch's binding, or is None for no branch. `event_rank` is None for a full-rank branch.
@@ -93,8 +93,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         if vace_layers:
             self.vace_patch_embedding = nn.Conv3d(vace_in_channels, sizes[0], *[self.config.patch_size] * 2)
         self.context_group: ProcessGroup | None = None
-        self.style_offsets = TensorOffsets()
-        self.style_loras: dict[str, tuple[StyleLora, Any]] = {}  # each with a peft layer of it, or None once fused
+        self.style_loras, self.fused_styles, self.unstyled = {}, [], {}
         self.set_event_branch(event_preset, event_rank, captions_in_text, text_binding)
 
     @classmethod
@@ -179,7 +178,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         preset = None if rank == 0 else preset
         set_bindings(self, preset, text_binding if captions_in_text or preset is None else None)
         for block in self.blocks:
-            block.set_event_branch(0 if preset is None else rank)
+            block.event_attn = new_branch(block, rank if preset else 0, self.config, "attn2", {"norm": "norm2"})
         design = {"event_preset": preset, "captions_in_text": captions_in_text, "text_binding": text_binding}
         self.register_to_config(event_rank=rank, **design)
         alone = design | {"branch_rank": rank, "lora_rank": 0, "given_frames": False}
@@ -197,7 +196,11 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         self.context_group = group
 
     def enable_cache(self, config: Any) -> None:
-        check_step_cache(config)
+        """Those of diffusers' step caches that assume another kind of pipeline are refused."""
+        if isinstance(config, TextKVCacheConfig):
+            raise InputError("TextKVCache is not for Wan, and the pipeline already projects the text's keys only once")
+        if isinstance(config, FasterCacheConfig) and not config.is_guidance_distilled:
+            raise InputError("Wan runs guidance's halves apart, so FasterCache needs is_guidance_distilled=True")
         super().enable_cache(config)
 
     def prepare(self, text: Tensor, events: EventCondition | None = None, frame_times: Tensor | None = None) -> Prompt:
@@ -230,7 +233,7 @@ class MEVWanTransformer3DModel(WithOffsets, WanTransformer3DModel):
         `keyframes` are pictures' latents [B,C,K,h,w], and their positions among the latent frames. Each is one more
         frame of tokens, at timestep 0 and with its time at the end of `frame_times`, and is left out of the result.
         """
-        self = self.style_offsets.for_one_pass(self)
+        self = self.for_one_pass()
         prompt = encoder_hidden_states
         if not isinstance(prompt, Prompt):
             prompt = Prompt(prompt, events, frame_times, binding=binding)

@@ -1,6 +1,7 @@
 """The path of one call's videos: encode the text, and then for each piece, denoise it and decode it."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +13,17 @@ import torch
 from torch import Tensor
 
 from mev_wan.data.video.stills import read_picture
-from mev_wan.models.pieces import Piece
+from mev_wan.models.pieces import Kept, Piece
 from mev_wan.models.request import Request
 from mev_wan.models.sampling import timing_remarks
 from mev_wan.models.sharing import taking_turns
 from mev_wan.models.vae import choose_decoder, to_frames, to_pixels
 from mev_wan.models.wan.conditioning import FrameConditioning, Shown
 from mev_wan.models.wan.context import Prompt
-from mev_wan.models.wan.denoising import LoopOptions, Passes, denoise
+from mev_wan.models.wan.denoising import CallOptions, StepInputs, denoise
 from mev_wan.models.wan.event_loras import EventLoras
 from mev_wan.models.wan.float8 import check_float8
 from mev_wan.models.wan.self_attention import choose_self_attention
-from mev_wan.models.wan.text import TextOptions
 from mev_wan.nn import EventCondition
 from mev_wan.nn.bindings import make_binding
 
@@ -41,42 +41,39 @@ class Videos:
         self,
         pipe: Any,
         request: Request,
-        loop: LoopOptions,
-        text: TextOptions = TextOptions(),  # noqa: B008 (it is immutable)
+        options: CallOptions,
         labels: Sequence[str] | None = None,
         step_done: Callable[[], object] = lambda: None,
     ) -> None:
-        self.pipe, self.request, self.loop, self.step_done = pipe, request, loop, step_done
-        self.sampling, method = request.settings.sampling, request.settings.method
+        self.pipe, self.request, self.options, self.step_done = pipe, request, options, step_done
+        self.sampling, method, self.interrupted = request.settings.sampling, request.settings.method, False
         if method.quantise:
             check_float8(pipe._execution_device, pipe.experts[0].dtype)
-        scaled = [timeline.scaled_to(self.sampling.num_frames / self.sampling.fps) for timeline in request.timelines]
         with taking_turns(pipe):
-            self.loras = EventLoras(
-                pipe.experts[0], request.loras, [t for t in scaled for _ in range(text.num_videos_per_prompt)]
-            )
-            self.prompts, self.cut_short = pipe.encode_request(request, text)
+            self.loras = EventLoras(pipe.experts[0], request, options.num_videos_per_prompt)
+            self.prompts, self.cut_short = pipe.encode_request(request, options)
         if method.binding:
             self.prompts[0] = self.prompts[0]._replace(binding=make_binding(method.binding))
-        timed, self.count = self.prompts[0].events is not None, len(self.prompts[0].text)
+        self.timed, self.count = self.prompts[0].events is not None, len(self.prompts[0].text)
         for number, (prompt, cut) in enumerate(zip(request.prompts, self.cut_short, strict=True), 1):
-            for remark in (
-                *(timing_remarks(prompt, self.sampling, pipe.vae_scale_factor_temporal) if timed else ()),
-                *cut,
-            ):
+            remarks = timing_remarks(prompt, self.sampling, pipe.vae_scale_factor_temporal) if self.timed else []
+            for remark in (*remarks, *cut):
                 logger.warning("%s: %s", labels[number - 1] if labels else f"prompt {number}", remark)
         self.decoder = None if pipe.vae is None else choose_decoder(pipe.vae, method.vae_tiling, method.decoder)
-        binding = "flat" if not timed else "adapter" if pipe.experts[0].config.event_preset else "training-free"
-        attention = pipe.info.sparse_attention or "dense"
-        self._method = {"self_attention": attention, "window": None, "preset": method.preset, "binding": binding}
-        branch, in_text = (None, method.binding) if method.binding else pipe.experts[0].binding_names
-        named = {"event_preset": branch, "text_binding": in_text}
-        self._method |= {key: name for key, name in named.items() if timed and name not in (None, "default")}
 
     @property
     def method(self) -> dict[str, Any]:
         """How the videos were made. Ask once they have been read, since a decoder may have had to save memory."""
-        return self._method | (self.decoder.describe() if self.decoder else {})
+        method, window, model = self.request.settings.method, self.request.window, self.pipe.experts[0]
+        attention = model.config.sparse_attention if method.self_attention != "dense" else None
+        binding = "flat" if not self.timed else "adapter" if model.config.event_preset else "training-free"
+        described = {"self_attention": "windowed" if window else attention or "dense", "window": window}
+        described |= {"preset": method.preset, "binding": binding}
+        names = (None, method.binding) if method.binding else model.binding_names
+        for key, name in zip(("event_preset", "text_binding"), names, strict=True):
+            if self.timed and name not in (None, "default"):
+                described[key] = name
+        return described | (self.decoder.describe() if self.decoder else {})
 
     def latents(self) -> Tensor:
         """The first piece's, and after them the new ones of each later piece."""
@@ -100,51 +97,46 @@ class Videos:
 
     def _frames(self, latents_made: list[Tensor] | None = None) -> Iterator[Any]:
         """The videos from start to end, as the next few frames of each."""
-        request, position = self.request, 0
+        request, stride = self.request, self.pipe.vae_scale_factor_temporal
         recent: deque[Any] = deque(maxlen=max((piece.leading for piece in request.pieces), default=0))
-        for piece in (*request.pieces, None):
-            for start, stop, shift in request.kept:
-                if position <= start and (piece is None or stop <= piece.new.start):
-                    for frame in request.given.frames(range(start - shift, stop - shift), self.sampling):
-                        recent.append([frame] * self.count)
-                        yield [frame[None]] * self.count
-            if piece is None:
-                return
-            latents, position = self._denoise(piece, list(recent)[len(recent) - piece.leading :]), piece.excerpt.start
+        parts = {run.start: run for run in request.kept} | {piece.new.start: piece for piece in request.pieces}
+        for _, part in sorted(parts.items()):
+            if isinstance(part, Kept):
+                for frame in request.given.frames(
+                    range(part.start - part.shift, part.stop - part.shift), self.sampling
+                ):
+                    recent.append([frame] * self.count)
+                    yield [frame[None]] * self.count
+                continue
+            latents, position = self._denoise(part, list(recent)[len(recent) - part.leading :]), part.excerpt.start
             if latents_made is not None:
-                latents_made.append(
-                    latents[:, :, -(-piece.leading // self.pipe.vae_scale_factor_temporal) * bool(latents_made) :]
-                )
+                latents_made.append(latents[:, :, math.ceil(part.leading / stride) if latents_made else 0 :])
             decoded: Iterator[np.ndarray] = map(to_frames, self._decoded(latents))
             for frames in one_ahead(decoded) if latents.is_cuda else decoded:
-                new = frames[:, max(0, piece.new.start - position) : max(0, piece.new.stop - position)]
+                new = frames[:, max(0, part.new.start - position) : max(0, part.new.stop - position)]
                 recent.extend(new.swapaxes(0, 1))
                 position += frames.shape[1]
                 if new.size:
                     yield new
-            position = piece.new.stop
 
     def _denoise(self, piece: Piece, leading: Sequence[Any]) -> Tensor:
         """`leading` holds the frames before the new ones, each for every video."""
-        pipe, settings, first = self.pipe, self.request.settings, piece.excerpt.start
-        sampling, stride = self.sampling.replace(num_frames=len(piece.excerpt)), pipe.vae_scale_factor_temporal
+        pipe, request, sampling = self.pipe, self.request, self.sampling.replace(num_frames=len(piece.excerpt))
         with taking_turns(pipe):
             try:
+                pipe._interrupt = self.interrupted  # once it is set, no later piece takes a step either
                 conditioning = FrameConditioning.of(pipe, self._shown(piece, leading))
-                held = np.split(np.arange(len(piece.excerpt)), range(1, len(piece.excerpt), stride))
-                timeless = np.full((conditioning.references, 1), np.nan)  # a reference sees no events
-                times = [
-                    (first + frames + 0.5) / sampling.fps
-                    for frames in (*timeless, *held, *np.array(conditioning.keyframe_frames)[:, None])
-                ]
+                held = conditioning.frames_held(sampling.num_frames, pipe.vae_scale_factor_temporal)
+                times = [(piece.excerpt.start + frames + 0.5) / sampling.fps for frames in held]
                 prompt = self._during(self.prompts[0], [float(seconds.mean()) for seconds in times])
-                own_times = None if prompt.frame_times is None else prompt.frame_times[:, : len(held)]
-                attention, described = choose_self_attention(settings, len(held), prompt.events, own_times)
-                self._method |= described
-                restyle = partial(self.loras.add, times=times) if self.request.loras else None
-                passes = Passes([prompt, *self.prompts[1:]], conditioning, attention, restyle)
-                return denoise(pipe, passes, sampling, settings.method, self.loop, self.step_done)
+                own = slice(len(times) - len(conditioning.keyframe_frames))
+                own_times = None if prompt.frame_times is None else prompt.frame_times[:, own]
+                attention = choose_self_attention(request, prompt.events, own_times)
+                restyle = partial(self.loras.add, times=times)
+                inputs = StepInputs([prompt, *self.prompts[1:]], conditioning, attention, restyle)
+                return denoise(pipe, inputs, sampling, request.settings.method, self.options, self.step_done)
             finally:
+                self.interrupted = pipe.interrupt
                 pipe.maybe_free_model_hooks()  # it also resets step caches
 
     def _shown(self, piece: Piece, leading: Sequence[Any]) -> Shown:
@@ -154,14 +146,13 @@ class Videos:
                 # The VAE is causal, so the frames to lead into are encoded after the ones that they followed.
                 wanted = range(piece.new.start - shift, piece.excerpt.stop - shift)
                 found = list(request.given.frames(range(max(0, wanted.start), wanted.stop), self.sampling))
-                found = found[:1] * max(0, -wanted.start) + found + found[-1:] * len(wanted)
+                found = found[:1] * max(0, -wanted.start) + found + found[-1:] * len(wanted)  # past either end, repeat
                 frames += [[frame] * self.count for frame in found[: len(wanted)]]
-        pictures = {
-            n - first: read_picture(p, self.sampling.size) for n, p in request.pictures.items() if n in piece.new
-        }
+        size = self.sampling.size
+        pictures = {n - first: read_picture(picture, size) for n, picture in request.pictures.items() if n in piece.new}
         new = range(piece.leading, piece.new.stop - first)
         known, references = np.stack(frames, 1) if frames else None, list(map(read_picture, request.references))
-        return Shown(len(piece.excerpt), new, known, self.sampling.size, pictures, references)
+        return Shown(len(piece.excerpt), new, known, size, pictures, references)
 
     def _during(self, prompt: Prompt, seconds: list[float]) -> Prompt:
         """The prompt for frames at these times."""
