@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from unittest.mock import patch
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from mev_wan.generation.record import read_record
 from mev_wan.models.offload import place_pipeline
 from mev_wan.models.vae import choose_decoder, to_frames
 from mev_wan.models.wan import float8
-from tests.fixtures import relative_error
+from tests.fixtures import relative_error, stock_transformer
 from tests.models.vae.test_tiny import random_weights
 from tests.models.wan.test_conditioning import SMALL, TIMELINE, sample, with_adapter
 
@@ -74,6 +75,21 @@ def test_loras_on_the_video_and_on_an_event_apply(pipe, tmp_path):
     check()
     check(attention_kwargs={"scale": 0.3})
     check(callback_on_step_end=lambda *_: pipe.set_adapters(pipe.get_active_adapters(), 0.3) or {}, num_frames=17)
+
+
+def test_the_first_experts_float8_copies_are_freed_before_the_seconds_are_made(pipe, monkeypatch):
+    pipe = MEVWanPipeline.from_pipe(pipe, transformer_2=stock_transformer(1))
+    pipe.register_to_config(boundary_ratio=0.9)
+    alive, counts, make = WeakSet(), [], float8.Float8Linear
+
+    def counted(*weights):
+        alive.add(layer := make(*weights))
+        counts.append(len(alive))
+        return layer
+
+    monkeypatch.setattr(float8, "Float8Linear", counted)
+    latents(pipe, quantise="fp8")
+    assert counts == [*range(1, 17)] * 2
 
 
 def test_compiled_blocks_share_a_graph(pipe):

@@ -143,6 +143,16 @@ def test_a_distilled_lora_sets_a_timelines_steps_while_it_is_active(pipe, tmp_pa
     assert len(passes(pipe, TIMELINE)) == 2
 
 
+def test_the_steps_ignore_a_running_calls_scale_and_follow_the_transformers_own_unloading(pipe, tmp_path):
+    pipe.load_lora_weights(write_lora(tmp_path / CAUSVID))
+    seen = []  # as another thread would plan its call
+    pipe.transformer.blocks[0].register_forward_pre_hook(lambda *_: seen.append(pipe.info.defaults.timesteps))
+    latents(pipe, TIMELINE, attention_kwargs={"scale": 0.2})
+    assert seen == [(1000, 757, 522)] * 3
+    pipe.transformer.unload_lora()
+    assert (pipe.info.loras, pipe.info.defaults.timesteps) == ([], None)
+
+
 def test_a_fused_lora_keeps_its_steps_when_unloaded_and_saved(pipe, tmp_path):
     pipe.load_lora_weights(write_lora(tmp_path / CAUSVID))
     pipe.fuse_lora()

@@ -89,6 +89,19 @@ def test_a_long_video_is_its_first_piece_extended_and_streams_before_the_rest_is
     assert pipe(long, self_attention="windowed", **SMALL).method["window"] == 21
 
 
+def test_an_interrupt_stops_the_later_pieces_too_and_not_the_next_call(pipe):
+    steps = []
+
+    def stop_once(pipeline, step, _timestep, tensors):
+        steps.append(step)
+        pipeline._interrupt = len(steps) == 1
+        return tensors
+
+    sample(pipe, TIMELINE.scaled_to(101 / 16), output_type="latent", callback_on_step_end=stop_once)
+    sample(pipe, TIMELINE, output_type="latent", callback_on_step_end=stop_once)
+    assert steps == [0, 0, 1, 2]
+
+
 def write_style(path, *layers):
     sizes = {"lora_A": (2, 32), "lora_B": (32, 2)}
     tensors = {f"{layer}.{part}.weight": torch.randn(size) / 4 for layer in layers for part, size in sizes.items()}

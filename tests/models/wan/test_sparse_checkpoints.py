@@ -196,12 +196,9 @@ def test_saving_offload_and_compiling_keep_the_attention(folders, kind, tmp_path
     assert max(relative_error(sample(each).frames, expected) for each in (again, pipe)) < 1e-5
 
 
-@torch.no_grad()
-def test_two_ranks_give_one_ranks_result(folders, kind):
-    """The ranks are threads here, which trade rows through a list."""
-    models = [MEVWanTransformer3DModel.from_pretrained(folders[kind] / "transformer") for _ in range(2)]
-    (events, times), arguments, posted, barrier = random_events(1), inputs(), [None, None], Barrier(2, timeout=60)
-    expected = models[0](*arguments, events=events, frame_times=times).sample
+def on_two_ranks(models, run):
+    """`run(rank)` for both. The ranks are threads here, which trade rows through a list."""
+    posted, barrier = [None, None], Barrier(2, timeout=60)
 
     def exchange(shard, rows, _received, sent):
         posted[shard.rank] = rows.split(sent)
@@ -210,12 +207,22 @@ def test_two_ranks_give_one_ranks_result(folders, kind):
         barrier.wait()
         return own
 
+    for rank, model in enumerate(models):
+        model.enable_context_parallel(SimpleNamespace(size=lambda: 2, rank=lambda rank=rank: rank))
+    with patch.object(Shard, "_exchange", exchange), ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
+
+
+def test_two_ranks_give_one_ranks_result(folders, kind):
+    models = [MEVWanTransformer3DModel.from_pretrained(folders[kind] / "transformer") for _ in range(2)]
+    (events, times), arguments = random_events(1), inputs()
+
+    @torch.no_grad()
     def run(rank):
-        models[rank].enable_context_parallel(SimpleNamespace(size=lambda: 2, rank=lambda: rank))
         return models[rank](*arguments, events=events, frame_times=times).sample
 
-    with patch.object(Shard, "_exchange", exchange), ThreadPoolExecutor(2) as pool:
-        assert max(relative_error(result, expected) for result in pool.map(run, range(2))) < 1e-5
+    expected = run(0)
+    assert max(relative_error(result, expected) for result in on_two_ranks(models, run)) < 1e-5
 
 
 def test_the_record_names_the_attention_and_one_line_says_when_a_window_replaces_it(folders, kind, tmp_path, caplog):

@@ -16,6 +16,7 @@ from mev_wan import (
     InputError,
     Keyframe,
     MEVWanPipeline,
+    MEVWanTransformer3DModel,
     Timeline,
     add_event_branch,
     generate,
@@ -26,8 +27,11 @@ from mev_wan.data import read_video
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.styles import original_name
 from mev_wan.models.offload import place_pipeline
+from mev_wan.models.wan.self_attention import Dense
 from mev_wan.training import EventFlowMatching
 from tests.fixtures import TEXT_DIM, relative_error
+from tests.models.wan.test_keyframes import write_style
+from tests.models.wan.test_sparse_checkpoints import on_two_ranks
 
 SMALL = {"height": 16, "width": 32, "num_inference_steps": 2, "guidance_scale": 3.0, "negative_prompt": "bad"}
 EVENTS = [Event("one", 0, 0.5), Event("two", 0.5, 17 / 16)]
@@ -143,6 +147,31 @@ def test_loras_offload_and_the_step_cache_reach_the_control_blocks(pipe, folder,
         block.ffn.register_forward_hook(lambda ffn, *_: calls.append(ffn))
     sample(pipe, "a hill", num_frames=9, num_inference_steps=10, preset="fast", reference=SUBJECTS)
     assert calls.count(model.blocks[2].ffn) == calls.count(model.vace_blocks[1].ffn) < 20
+
+
+def test_two_ranks_make_one_ranks_pieces_with_references_keyframes_event_loras_and_few_steps(folder, tmp_path):
+    pipes, lora = [MEVWanPipeline.from_pretrained(folder) for _ in range(2)], tmp_path / "style.safetensors"
+    events = [EVENTS[0], replace(EVENTS[1], lora=write_style(lora, "vace_blocks.1.proj_out", "blocks.1.attn1.to_v"))]
+    timeline = Timeline("a hill", events, [Keyframe(0.9, CLIP[0])], SUBJECTS[:1]).scaled_to(93 / 16)
+
+    def run(rank):
+        return sample(pipes[rank], timeline, width=16, sampler="fastwan", guidance_scale=1, preset="fast")
+
+    expected = run(0)
+    assert expected.shape[2] == 24
+    for result in on_two_ranks([pipe.transformer for pipe in pipes], run):
+        assert relative_error(result, expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["vsa", "sla"])
+@torch.no_grad()
+def test_control_blocks_stay_dense_beside_sparse_ones(stock, kind):
+    model, hints = MEVWanTransformer3DModel.from_config(stock.transformer.config, sparse_attention=kind), []
+    model.vace_blocks[1].register_forward_hook(lambda _, __, output: hints.append(output[1]))
+    call = torch.randn(1, 16, 5, 16, 16), torch.ones(1), torch.randn(1, 3, TEXT_DIM)
+    control = torch.randn(1, 96, 5, 16, 16)
+    sparse, dense = (model(*call, control_hidden_states=control, self_attention=way).sample for way in (None, Dense()))
+    assert torch.equal(*hints) and not torch.equal(sparse, dense)
 
 
 def test_it_loads_from_a_pipeline_a_single_file_and_its_own_folder(pipe, stock, folder, tmp_path):
