@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -51,18 +50,13 @@ class Folder:
         )
 
     def source(self, name: str, loaded: Setup) -> Path:
-        """A video to edit. The library reads its record, and the headers of any weights that the record names."""
+        """A video to edit. The library opens the weights that its record names, so they are checked here.
+
+        It does not open the record's pictures, as the page sends them in the timeline.
+        """
         if record := self._record(video := self.file(name)):
             with located(f"the frames of {name} cannot be reused"):
                 self.parse(record.timeline)
-                if record.given.keys() - {
-                    "image",
-                    "last_image",
-                    "video",
-                    "redo",
-                    "kept",
-                }:  # an edit opens none
-                    raise InputError("it was made from files that the studio cannot check")
                 for weights in _weight_files(record.setup) - _weight_files(loaded):
                     if self.file(weights) != Path(weights):
                         raise InputError(f"its record must name {weights} in full")
@@ -93,11 +87,12 @@ class Folder:
         return record_of(video)
 
     def _shown(self, record: VideoRecord) -> dict[str, Any]:
-        """Any `image` and `last_image` become keyframes, which the page can move."""
+        """The record for the page, with the pictures of `image`, `last_image` and `reference` in its timeline."""
         timeline = self.parse(record.timeline)
         ends = {"image": 0, "last_image": timeline.duration}
         more = (Keyframe(time, str(record.given[key])) for key, time in ends.items() if key in record.given)
-        timeline = replace(timeline, events=timeline.listed, keyframes=(*timeline.keyframes, *more))
+        references = [*timeline.references, *map(str, record.given.get("reference", ()))]
+        timeline = Timeline(timeline.prompt, timeline.listed, (*timeline.keyframes, *more), references)
         return {"timeline": timeline.to_dict(), "seed": str(record.seed), "size": record.settings.size}
 
     def add_picture(self, name: str, data: bytes) -> str:

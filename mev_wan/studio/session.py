@@ -59,21 +59,22 @@ class Session:
         self._worker = ThreadPoolExecutor(1)
 
     def describe(self) -> dict[str, Any]:
-        def refusal(*pictures: int, **given: Any) -> str | None:
+        def refusal(*pictures: int, references: bool = False, **given: Any) -> str | None:
             try:
-                Given(**given).check(self.planner.model, [*pictures], self.sampling.num_frames)
+                Given(**given).check(self.planner.model, [*pictures], self.sampling.num_frames, references)
             except InputError as error:
                 return str(error)
             return None
 
         last = self.sampling.num_frames - 1
         both = refusal(0, last)  # some models take a picture at one end only with one at the other
-        pictures = {"first": both and refusal(0), "middle": refusal(1), "last": both and refusal(last)}
+        refusals = {"first": both and refusal(0), "middle": refusal(1), "last": both and refusal(last)}
+        refusals |= {"edit": refusal(video="a video", kept=(Kept(0, 1),)), "references": refusal(references=True)}
         return {
             "model": self.planner.model.name,
             "sampling": self.sampling.model_dump(),
             "words": known_words(self.planner.tokenizer),
-            "refusals": {"edit": refusal(video="a video", kept=(Kept(0, 1),)), **pictures},
+            "refusals": refusals,
             "folder": str(self.folder.root),
             "loras": self.folder.loras(),
             "takes": list(self.folder.takes()),

@@ -242,15 +242,18 @@ def test_files_and_records_open_and_their_text_stays_text(visit, studio, tmp_pat
     expect(page.locator(".take[aria-current] b")).to_have_text(HTML)
     assert page.evaluate("window.ran") is None
 
-    # Keys that the page does not edit, as a later library may have.
-    later = story() | {"references": ["a.png"]}
-    later["events"][0]["note"] = "mine"
-    page.route("**/api/timeline?*", lambda route: route.fulfill(json={"timeline": later}))
-    upload(page, "#import", "later.yaml", b"-")
-    expect(page.locator("#status")).to_have_text("Opened later.yaml.")
+
+def test_references_survive_an_import_an_edit_and_an_export_and_can_be_removed(page, studio, tmp_path):
+    (picture := studio.root / "hero.png").write_bytes(png())
+    upload(page, "#import", "a.json", json.dumps(story() | {"references": ["hero.png"]}).encode())
+    expect(page.locator("#subjects[aria-invalid]")).to_be_visible()
+    expect(page.locator("#callout")).to_contain_text("nano takes no references")
+    expect(page.locator("#add-reference")).to_be_disabled()
     drag(page, "[data-part=start] >> nth=0", 0.5)
-    later["events"][0]["start"] = 0.5
-    assert json.loads(export(page, tmp_path).read_text()) == later
+    exported = read_timeline(export(page, tmp_path))
+    assert (exported.events[0].start, exported.references) == (0.5, (str(picture),))
+    page.get_by_label("Remove hero.png").click()
+    expect(page.locator("#status")).to_have_text("Makes the whole video.")
 
 
 def test_on_a_phone_with_no_adapter_events_move_by_touch_and_what_cannot_be_done_says_why(visit, start):
@@ -269,5 +272,5 @@ def test_on_a_phone_with_no_adapter_events_move_by_touch_and_what_cannot_be_done
     page.tap("#generate")
     expect(page.locator(".poster")).to_have_count(1)
     page.tap("#words >> text=green")
-    expect(page.locator("#status")).to_contain_text("nano has not learned to take a video")
+    expect(page.locator("#status")).to_contain_text("nano takes no video")
     assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -92,7 +92,7 @@ def test_an_edit_is_the_commands_video_and_the_plan_foretells_its_frames(studio,
     assert (tmp_path / "same.mp4").read_bytes() == (studio.root / "take-0002.mp4").read_bytes()
 
 
-def test_a_commands_first_picture_becomes_a_keyframe_and_a_damaged_record_is_listed(studio):
+def test_a_commands_pictures_join_the_timeline_and_a_damaged_record_is_listed(studio):
     (picture := studio.root / "first.png").write_bytes(png())
     generate(parse_timeline(story()), studio.root / "mine.mp4", image=picture, **studio.session.keywords)
     (studio.root / "footage.mp4").touch()
@@ -103,6 +103,8 @@ def test_a_commands_first_picture_becomes_a_keyframe_and_a_damaged_record_is_lis
     assert mine["timeline"]["keyframes"] == [{"time": 0, "image": str(picture)}]
     assert studio.call("plan", {"timeline": mine["timeline"], "from_video": "mine.mp4"})["made"] == []
     assert studio.make(timeline=story())["takes"][0]["name"] == "take-0008.mp4"
+    edit_json(record := studio.root / "mine.json", given={"reference": [str(picture)]})
+    assert studio.call("timeline", record.read_bytes(), name="mine.json")["timeline"]["references"] == [str(picture)]
 
 
 @pytest.mark.parametrize(
@@ -111,12 +113,14 @@ def test_a_commands_first_picture_becomes_a_keyframe_and_a_damaged_record_is_lis
 def test_no_path_leads_outside_the_folder(shared, touched, name):
     studio, name = shared[0], name.format(private=shared[1])
     drafts = [{"timeline": story(image=f"{name}.png")}, {"timeline": story(lora=f"{name}.safetensors:0.5")}]
+    drafts += [{"timeline": story() | {"references": [f"{name}.png"]}}]
     drafts += [{"timeline": story(), "from_video": f"{name}.{suffix}"} for suffix in ("mp4", "json")]
     faults = [studio.call("plan", draft)["fault"] for draft in drafts]
     faults += [studio.make(**draft)["error"] for draft in drafts]
     faults += [studio.call("media", name=f"{name}.png")["fault"]]
     assert all(re.search("outside the studio's folder|does not follow", fault) for fault in faults)
     assert faults[0].startswith("keyframe 1: ") and faults[1].startswith("event 2: ")
+    assert faults[2].startswith("references: ")
     assert not touched
 
 
@@ -130,7 +134,7 @@ def test_no_record_or_imported_file_leads_outside_the_folder(shared, touched):
         "timeline": {"segments": [segment]},
     }
     assert "fault" in studio.call("plan", {"timeline": director})
-    for document in (director, story(image=picture, lora=weights)):
+    for document in (director, story(image=picture, lora=weights), story() | {"references": picture}):
         imported = studio.call("timeline", document, name="secret.png.json")["timeline"]
         assert "outside" in studio.call("plan", {"timeline": imported})["fault"]
 
@@ -144,6 +148,7 @@ def test_no_record_or_imported_file_leads_outside_the_folder(shared, touched):
         ({"timeline": director}, True),
         ({"model": str(private), "adapter": str(private)}, False),
         ({"given": {"image": picture, "last_image": picture, "video": str(private / "secret.mp4")}}, False),
+        ({"given": {"reference": [picture]}}, False),
     ):
         copy.write_text(record.read_text())
         edit_json(copy, **changes)

@@ -5,17 +5,18 @@ import { listed, onRender, state } from "./state.js";
 
 const MARGIN = 8; // pixels
 
-
 // The element that a message is about, if there is one, with its name and the rest of the message.
 export function locate(message) {
   const text = shortened(message);
   const [place = "", list, number] = text.match(/^(?:(event|keyframe) (\d+)|the prompt): /) ?? [];
   const sent = listed("keyframes").toSorted((a, b) => a.time - b.time);
   const picture = list === "keyframe" ? sent[number - 1] : sent.find(({ image }) => message.includes(`${image}: `));
+  const isReference = listed("references").some((image) => text.includes("references") || message.includes(`${image}: `));
   const causes = [
     [`event ${number}`, list === "event" && $("#events").children[number - 1]],
     ["the picture", $("#pins").children[listed("keyframes").indexOf(picture)]],
     ["the scene", place && !list && $("#prompt")],
+    ["the references", isReference && $("#subjects")],
     ["the seed", text.startsWith("`seeds`") && $("#seeds")],
   ];
   const [name, cause] = causes.find(([, found]) => found) ?? [];

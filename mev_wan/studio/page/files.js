@@ -32,6 +32,11 @@ async function replacePicture(file) {
   edit(() => (keyframe.image = image));
 }
 
+async function addReference(file) {
+  const image = await upload("picture", file);
+  edit(({ timeline }) => (timeline.references ??= []).push(image));
+}
+
 function choose(input, use) {
   input.onchange = () => input.files[0] && use(input.files[0]).catch(report);
   input.value = "";
@@ -40,6 +45,7 @@ function choose(input, use) {
 
 $("#import").onclick = () => choose($("#timeline-file"), importTimeline);
 $("#replace").onclick = () => choose($("#picture-file"), replacePicture);
+$("#add-reference").onclick = () => choose($("#picture-file"), addReference);
 $("#add-picture").onclick = () => {
   const time = playheadTime();
   choose($("#picture-file"), (file) => addPicture(file, time));

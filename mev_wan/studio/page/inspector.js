@@ -1,11 +1,12 @@
-// The fields of the scene, and of the selected event or picture.
+// The fields of the scene and its references, and of the selected event or picture.
 import { $, element, fileName, whenChanged } from "./dom.js";
 import { bind, pictureTime, removeSelected, setEnd } from "./edits.js";
 import { hue, phrase, withWord } from "./examples.js";
-import { mediaUrl, studio } from "./server.js";
-import { currentTake, edit, onRender, selected, state } from "./state.js";
+import { mediaUrl, shortened, studio } from "./server.js";
+import { currentTake, edit, listed, onRender, selected, state } from "./state.js";
 
 const event = () => selected("events");
+const pictureName = (path) => fileName(path).replace(/-[0-9a-f]{12}\./, "."); // without an upload's hash
 
 function splitLora(text = "") {
   const [, path = text, scale = 1] = text.match(/^(.*\.safetensors):([^:\\/]+)$/) ?? [];
@@ -63,9 +64,22 @@ function showEvent({ caption, start, end, weight = 1, lora, again }) {
 
 function showKeyframe({ time, image }) {
   show.time(time);
-  $("#keyframe small").textContent = fileName(image).replace(/-[0-9a-f]{12}\./, ".");
+  $("#keyframe small").textContent = pictureName(image);
   if ($("#keyframe img").getAttribute("src") !== mediaUrl(image)) $("#keyframe img").src = mediaUrl(image);
 }
+
+function referenceButton(image, index) {
+  const onclick = () => {
+    edit(() => listed("references").splice(index, 1));
+    ($("#subjects button") ?? $("#prompt")).focus();
+  };
+  const title = `Remove ${pictureName(image)}`;
+  return element("button", { onclick, title, ariaLabel: title }, element("img", { src: mediaUrl(image), alt: "" }));
+}
+
+const showReferences = whenChanged((images) => $("#subjects").replaceChildren(...images.map(referenceButton)));
+$("#add-reference").disabled = studio.refusals.references;
+$("#references small").textContent = shortened(studio.refusals.references ?? "Pictures of a subject to keep the same.");
 
 for (const button of document.querySelectorAll(".delete")) button.onclick = removeSelected;
 
@@ -73,6 +87,7 @@ onRender(() => {
   const keyframe = selected("keyframes");
   show.prompt(state.draft.timeline.prompt);
   show.ripple(state.draft.ripple);
+  showReferences(listed("references"));
   $("#event").hidden = !event();
   $("#keyframe").hidden = !keyframe;
   $("#unselected").hidden = Boolean(event() || keyframe);

@@ -75,10 +75,11 @@ export function openTake(take) {
 }
 
 export function isSame(first, second) {
-  const essence = ({ prompt, events, keyframes = [] }) => [
+  const essence = ({ prompt, events, keyframes = [], references = [] }) => [
     prompt.trim(),
     events.map(({ caption, start, end, weight = 1, lora }) => [caption.trim(), start, end, weight, lora]),
     keyframes.map(({ time, image }) => [time, image]).sort(),
+    references,
   ];
   return JSON.stringify(essence(first)) === JSON.stringify(essence(second));
 }
