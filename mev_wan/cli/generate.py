@@ -9,11 +9,13 @@ from typing import Any
 
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.cli.process import hiding_unused_packages
+from mev_wan.generation.generate import plan_jobs, run_jobs
+from mev_wan.generation.options import COMMAND, generation_options
+from mev_wan.progress import Progress, track
 from mev_wan.runtime import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from mev_wan.generation.options import COMMAND
 
     add_timelines(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="FILE|DIR", help="an .mp4 file, or a folder")
@@ -27,8 +29,6 @@ def add_timelines(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.generation.generate import draw_sheets, plan_jobs, run_jobs
-    from mev_wan.generation.options import COMMAND, generation_options
 
     options = generation_options(given_options(arguments, COMMAND) | {"distributed": True})
     jobs = plan_jobs(arguments.timelines, arguments.out.expanduser(), options)
@@ -36,14 +36,12 @@ def run(arguments: Namespace) -> None:
     imports_more = Ranks.from_environment().count > 1 or options.keys() & {"compile", "attention_backend"}
     hiding = hiding_unused_packages({job.setup for job in jobs})
     with hiding if arguments.own_process and not imports_more else nullcontext(), showing_progress() as progress:
-        draw_sheets(jobs, run_jobs(jobs, options, progress), options)
+        run_jobs(jobs, options, progress)
 
 
 @contextmanager
-def showing_progress(paths: bool = True) -> Iterator[Callable[[Any], None]]:
+def showing_progress(paths: bool = True) -> Iterator[Callable[[Progress], None]]:
     """A listener for `generate`: one bar for all the steps, and with `paths`, each video's path and settings."""
-    from mev_wan.progress import Progress, track
-
     with ExitStack() as stack:
         bars: list[Any] = []
 

@@ -6,31 +6,29 @@ from pathlib import Path
 from mev_wan.cli.generate import add_timelines
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.errors import InputError, located
+from mev_wan.generation.generate import read_sources
+from mev_wan.generation.options import COMMAND, generation_options
+from mev_wan.generation.plan import Planner, check_targets
+from mev_wan.models.adapters.settings import find_adapter
+from mev_wan.models.sampling import Sampling, SamplingFile, VideoGrid
+from mev_wan.models.settings import ModelInfo, settle
+from mev_wan.progress import track
 
-OPTIONS = ("model", "adapter", "binding", "num_frames", "switch_frames")  # as for `generate`
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".pdf", ".svg")  # any other name is a folder's
+OPTIONS = {key: COMMAND[key] for key in ("model", "adapter", "binding", "num_frames", "switch_frames")}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from mev_wan.generation.options import COMMAND
 
     add_timelines(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="PNG|DIR", help="a .png file, or a folder")
-    add_options(parser, {key: COMMAND[key] for key in OPTIONS})
+    add_options(parser, OPTIONS)
     parser.add_argument("--overwrite", action="store_true", help="replace pictures that exist")
 
 
 def run(arguments: Namespace) -> None:
-    from mev_wan.generation.generate import is_one_file, read_sources
-    from mev_wan.generation.options import COMMAND, generation_options
-    from mev_wan.generation.plan import Planner, check_targets
-    from mev_wan.models.adapters.settings import find_adapter
-    from mev_wan.models.sampling import Sampling, SamplingFile, VideoGrid
-    from mev_wan.models.settings import ModelInfo, settle
 
-    options = generation_options(given_options(arguments, {key: COMMAND[key] for key in OPTIONS}))
-    files = read_sources(arguments.timelines, arguments.switch_frames)
-    single = is_one_file(arguments.out, sum(len(timelines) for _, timelines in files), ".png", PICTURE_SUFFIXES)
+    options = generation_options(given_options(arguments, OPTIONS))
+    timelines = read_sources(arguments.timelines, arguments.out, arguments.switch_frames, ".png")
     if "model" in options:
         model = Planner.of(options).model
     else:
@@ -45,20 +43,17 @@ def run(arguments: Namespace) -> None:
         raise InputError("this adapter is the flat baseline: it takes one prompt, and binds no event to any frame")
 
     pictures = []
-    for record, timelines in files:
+    for record, entry, target in timelines:
+        if target.exists() and not arguments.overwrite:
+            raise InputError(f"{target}: it exists; pass --overwrite to replace it")
         asked = ({"num_frames": record.settings.num_frames} if record else {}) | options
-        for entry in timelines:
-            target = arguments.out if single else arguments.out / f"{entry.name}.png"
-            if target.exists() and not arguments.overwrite:
-                raise InputError(f"{target}: it exists; pass --overwrite to replace it")
-            with located(entry.place):
-                settings = settle(model, [entry.timeline], asked, record.settings if record else model.defaults)
-                model.grid.check(settings.sampling)
-            pictures.append((target, entry, settings.sampling))
+        with located(entry.place):
+            sampling = settle(model, [entry.timeline], asked, record.settings if record else model.defaults).sampling
+            model.grid.check(sampling)
+        pictures.append((target, entry, sampling))
     check_targets((target, entry.place) for target, entry, _ in pictures)
 
     from mev_wan.generation.preview import frame_attention, save_preview
-    from mev_wan.progress import track
 
     for target, entry, sampling in track(pictures, "Drawing", disable=len(pictures) == 1):
         attention = frame_attention(entry.timeline, sampling, model.grid.frame_stride, preset, source)

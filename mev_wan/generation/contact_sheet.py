@@ -1,7 +1,9 @@
 """Several tries of one timeline in one picture, to choose from."""
 
+import logging
 import textwrap
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -11,17 +13,26 @@ from mev_wan.data.video.read import frames_at
 from mev_wan.files.atomic import atomic_path
 from mev_wan.generation.plan import VideoJob
 
-COLUMNS, CELL, LABEL, HEADER, GAP = 8, 176, 96, 84, 4  # pixels, but for the first
+COLUMNS = 8
+CELL, LABEL, HEADER, GAP = 176, 96, 84, 4  # pixels
 PAPER, INK, FAINT = "#17181b", "#e8e8ea", "#9a9ca4"
 
 
-def draw_contact_sheet(path: Path, jobs: Sequence[VideoJob]) -> None:
+def draw_contact_sheets(jobs: Sequence[VideoJob], seeds: int, overwrite: bool) -> None:
+    """One for each timeline whose tries are all among the jobs. With several ranks, none may have them all."""
+    for stem, group in groupby(jobs, lambda job: job.target.stem.rpartition("-seed")[0]):
+        if len(tries := list(group)) == seeds:
+            path = tries[0].target.with_name(f"{stem}-seeds-{tries[0].seed}-{tries[-1].seed}.png")
+            if overwrite or not path.exists():
+                _draw(path, tries)
+            logging.getLogger(__name__).info("The seeds are side by side in %s", path)
+
+
+def _draw(path: Path, jobs: Sequence[VideoJob]) -> None:
     """A row for each seed. Above each column stand its time and what should be happening then."""
     (timeline,), sampling = jobs[0].request.timelines, jobs[0].request.settings.sampling
-    shares, height = (
-        [(column + 0.5) / COLUMNS for column in range(COLUMNS)],
-        max(1, CELL * sampling.height // sampling.width),
-    )
+    shares = [(column + 0.5) / COLUMNS for column in range(COLUMNS)]
+    height = max(1, CELL * sampling.height // sampling.width)
     sheet = Image.new("RGB", (LABEL + COLUMNS * (CELL + GAP), HEADER + len(jobs) * (height + GAP)), PAPER)
     draw, font, seconds = ImageDraw.Draw(sheet), ImageFont.load_default(14), sampling.num_frames / sampling.fps
     for column, share in enumerate(shares):

@@ -48,7 +48,8 @@ class Outline(BaseModel):
         pictures = [(sources.get(name), time) for name, time in (("image", 0), ("last_image", timeline.duration))]
         pictures += [(sources.get(keyframe.image), keyframe.time) for keyframe in timeline.keyframes]
         styles = [(sources.get(f"LoRA {n}"), lora.scale, lora.low_noise) for n, lora in enumerate(loras, 1)]
-        references = [content for name, content in sources.items() if name.startswith("reference ")]
+        references = [sources.get(file) for file in timeline.references]
+        references += [content for name, content in sources.items() if name.startswith("reference ")]
         return cls(
             prompt=key(timeline.prompt),
             look=key(sampling.size, sampling.fps, styles, *references),

@@ -1,10 +1,11 @@
-"""`mev_wan.generate`, whose steps the command takes too. Everything is checked before torch or any weights load."""
+"""`mev_wan.generate`: plan every job, then run them. Everything is checked before torch or any weights load."""
 
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from mev_wan.errors import InputError
 from mev_wan.files.atomic import atomic_path
 from mev_wan.files.content import hash_value
 from mev_wan.files.layers import expanded
-from mev_wan.generation.options import Runtime, Setup, generation_options
+from mev_wan.generation.contact_sheet import draw_contact_sheets
+from mev_wan.generation.options import Runtime, generation_options
 from mev_wan.generation.plan import Planner, VideoJob, check_targets, share
 from mev_wan.generation.record import VideoRecord, read_record, still_to_make
 from mev_wan.generation.sources import Earlier
@@ -29,6 +31,7 @@ from mev_wan.timeline.files import MAX_BYTES
 
 Source = Timeline | str | Path
 Listener = Callable[[Progress], object]
+FILE_SUFFIXES = {*VIDEO_SUFFIXES, ".gif", ".png", ".jpg", ".jpeg", ".pdf", ".svg"}  # any other `out` is a folder
 
 logger = logging.getLogger(__name__)
 
@@ -57,59 +60,30 @@ def generate(
     """
     options, out = generation_options(keywords), Path(out).expanduser()
     sources = [timelines] if isinstance(timelines, Source) else timelines
-    with ExitStack() as stack:
-        jobs = plan_jobs([_with_pictures_saved(source, out, stack) for source in sources], out, options)
-        videos = run_jobs(jobs, options, progress)
-        stack.pop_all()
-    draw_sheets(jobs, videos, options)
+    with ExitStack() as on_failure:
+        save = partial(_saved, out=out, on_failure=on_failure)
+        sources = [source.with_files(save) if isinstance(source, Timeline) else source for source in sources]
+        videos = run_jobs(plan_jobs(sources, out, options), options, progress)
+        on_failure.pop_all()
     return out if videos == [out] else videos
 
 
 def plan_jobs(sources: Sequence[Source], out: Path, options: Mapping[str, Any]) -> list[VideoJob]:
     if options.keys() >= {"seed", "seeds"}:
         raise InputError("give `seed` or `seeds`, not both")
-    files = read_sources(sources, options.get("switch_frames"))
-    single = is_one_file(out, sum(len(timelines) for _, timelines in files), ".mp4")
-    planners: dict[Setup | None, Planner] = {}
-    jobs = []
-    for own, timelines in files:
-        for name, place, timeline in timelines:
-            timeline, target = _edited(timeline, options), out if single else out / f"{name}.mp4"
-            record, _, shows, compare = earlier = Earlier.of(timeline, Path(place), own, options)
-            recorded = record.setup if record else None
-            planner = planners[recorded] = planners.get(recorded) or Planner.of(options, recorded)
-            asked = earlier.asked(timeline, options, record.asked(planner) if record else {})
-            if own is None:  # another record's own keys say nothing of this video
-                asked["extra"] = options.get("extra", {})
-            asked["new_seed"] = "seeds" in options or (record is not None and asked["seed"] != record.seed)
-            before = shows.shown if shows and (compare or "redo" in asked) else None
-            job = planner.job(
-                timeline, target, place, asked, record.defaults(planner) if record else None, before, compare
-            )
-            if record is not None:
-                _check_unchanged(record, job, options, edits=earlier.video is not None)
-            tries = [(seed, target.with_stem(f"{target.stem}-seed{seed}")) for seed in options.get("seeds", ())]
-            jobs += [job._replace(seed=seed, target=path) for seed, path in tries] or [job]
+    planner_for, jobs = cache(partial(Planner.of, options)), []
+    for own, (_, place, timeline), target in read_sources(sources, out, options.get("switch_frames")):
+        timeline = _edited(timeline, options)
+        earlier = Earlier.of(timeline, Path(place), own, options)
+        planner = planner_for(earlier.record and earlier.record.setup)
+        job = earlier.job(planner, timeline, target, place, options)
+        tries = [(seed, target.with_stem(f"{target.stem}-seed{seed}")) for seed in options.get("seeds", ())]
+        jobs += [job._replace(seed=seed, target=path) for seed, path in tries] or [job]
     return jobs
 
 
-def _check_unchanged(record: VideoRecord, job: VideoJob, options: Mapping[str, Any], edits: bool) -> None:
-    """Refuse to use, on a record's word alone, a file that has changed. An edit compares pictures and LoRAs itself."""
-    for changed in record.changed_sources(job):
-        option = changed.split()[0].lower()
-        is_weights = option in (*Setup.model_fields, "lora")
-        if options.keys() & {option, f"{option}_2", "pipeline" if is_weights else option} or (edits and not is_weights):
-            continue
-        if Path(changed).is_absolute():
-            raise InputError(f"{job.place}: {changed} has changed since this video was made; edit it with `from_video`")
-        raise InputError(
-            f"{job.place}: its {changed} has changed since this video was made; "
-            f"name it with `{option}` to use it as it is now"
-        )
-
-
 def _edited(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
-    """With any new `caption`, and with its files named in full, as its record must name them."""
+    """The timeline with any new `caption`, and with absolute paths, which its record needs."""
     events, caption, redo = list(timeline.listed), options.get("caption"), options.get("redo")
     if caption is not None:
         if not isinstance(redo, int) or not 1 <= redo <= len(events):
@@ -118,54 +92,37 @@ def _edited(timeline: Timeline, options: Mapping[str, Any]) -> Timeline:
     return replace(timeline, events=tuple(events)).with_files(lambda name: str(expanded(name).absolute()))
 
 
-def _with_pictures_saved(source: Source, out: Path, undo: ExitStack) -> Source:
-    if not isinstance(source, Timeline):
-        return source
-    keyframes = [replace(keyframe, image=_saved(keyframe.image, out, undo)) for keyframe in source.keyframes]
-    return Timeline(source.prompt, source.listed, keyframes, [_saved(each, out, undo) for each in source.references])
-
-
-def _saved(picture: Any, out: Path, undo: ExitStack) -> str | Path:
-    """A record names files, so a picture that is in memory is saved beside the video. `undo` deletes a new one."""
+def _saved(picture: Any, out: Path, on_failure: ExitStack) -> str:
+    """A record names files, so a picture that is in memory is saved beside the video."""
     if isinstance(picture, str):
         return picture
     pixels = read_picture(picture)
     name = f"picture-{hash_value([pixels.shape, sha256(pixels.tobytes()).hexdigest()])[:12]}.png"
-    if not (path := (out.parent if is_one_file(out, 1, ".mp4") else out) / name).exists():
+    if not (path := (out.parent if _is_one_file(out, 1) else out) / name).exists():
         with atomic_path(path) as draft:
             Image.fromarray(pixels).save(draft)
-        undo.callback(path.unlink, missing_ok=True)
-    return path
-
-
-def draw_sheets(every: list[VideoJob], written: list[Path], options: Mapping[str, Any]) -> None:
-    if not (count := len(options.get("seeds", ()))):
-        return
-    from mev_wan.generation.contact_sheet import draw_contact_sheet
-
-    for jobs in (every[first : first + count] for first in range(0, len(every), count)):
-        if {job.target for job in jobs} <= {*written}:  # with several ranks, none may have them all
-            stem = f"{jobs[0].target.stem.rpartition('-seed')[0]}-seeds-{jobs[0].seed}-{jobs[-1].seed}"
-            if not (path := jobs[0].target.with_name(f"{stem}.png")).exists() or options.get("overwrite"):
-                draw_contact_sheet(path, jobs)
-            logger.info("The seeds are side by side in %s", path)
+        on_failure.callback(path.unlink, missing_ok=True)
+    return str(path)
 
 
 def read_sources(
-    sources: Sequence[Source], switch_frames: str | None = None
-) -> list[tuple[VideoRecord | None, list[NamedTimeline]]]:
-    """Each source's record, if it is one, and its timelines."""
-    return [
-        (None, [NamedTimeline(f"video-{number:04d}", f"timeline {number}", source)])
-        if isinstance(source, Timeline)
-        else (read_record(Path(source), MAX_BYTES), read_timelines(Path(source), switch_frames))
-        for number, source in enumerate(sources, 1)
-    ]
+    sources: Sequence[Source], out: Path, switch_frames: str | None = None, suffix: str = ".mp4"
+) -> list[tuple[VideoRecord | None, NamedTimeline, Path]]:
+    """Each timeline, with the record that it came from, if any, and the file to write for it."""
+    found: list[tuple[VideoRecord | None, NamedTimeline]] = []
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, Timeline):
+            found.append((None, NamedTimeline(f"video-{number:04d}", f"timeline {number}", source)))
+        else:
+            record = read_record(Path(source), MAX_BYTES)
+            found += [(record, entry) for entry in read_timelines(source, switch_frames)]
+    single = _is_one_file(out, len(found), suffix)
+    return [(record, entry, out if single else out / f"{entry.name}{suffix}") for record, entry in found]
 
 
-def is_one_file(out: Path, count: int, suffix: str, other_suffixes: Sequence[str] = ()) -> bool:
+def _is_one_file(out: Path, count: int, suffix: str = ".mp4") -> bool:
     """Whether `out` names the file itself, and not a folder for the results of `count` timelines."""
-    is_folder = out.is_dir() or out.suffix.lower() not in {suffix, ".gif", *VIDEO_SUFFIXES, *other_suffixes}
+    is_folder = out.is_dir() or out.suffix.lower() not in FILE_SUFFIXES
     if file := next(filter(Path.is_file, (out, *out.parents) if is_folder else out.parents), None):
         raise InputError(f"`out` {out}: {file} is a file, and not a folder")
     if is_folder:
@@ -178,8 +135,12 @@ def is_one_file(out: Path, count: int, suffix: str, other_suffixes: Sequence[str
 
 
 def run_jobs(jobs: Sequence[VideoJob], options: Mapping[str, Any], progress: Listener | None = None) -> list[Path]:
-    """Make what is not yet made, and return the videos that were this process's to write."""
+    """Make the videos that are not yet made, and return the paths of this process's share."""
     check_targets((job.target, job.place) for job in jobs)
+    for job in jobs:
+        inputs = filter(Path.exists, map(Path, job.request.given.files.values()))
+        if job.target.exists() and any(map(job.target.samefile, inputs)):
+            raise InputError(f"{job.target}: the new video is made from it, and needs it later; choose another `out`")
     for remark in dict.fromkeys(remark for job in jobs for remark in (*job.request.settings.remarks, *job.remarks)):
         logger.warning(remark)
     runtime = Runtime(**pick(Runtime, options))
@@ -200,4 +161,7 @@ def run_jobs(jobs: Sequence[VideoJob], options: Mapping[str, Any], progress: Lis
             from mev_wan.generation.run import make_videos
 
             make_videos(left, runtime, options.get("pipeline"), progress or (lambda _: None))
-    return [] if ranks.rank else [job.target for job in jobs]
+    written = [] if ranks.rank else jobs
+    if "seeds" in options:
+        draw_contact_sheets(written, len(options["seeds"]), runtime.overwrite)
+    return [job.target for job in written]

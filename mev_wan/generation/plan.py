@@ -1,7 +1,7 @@
 """Which videos to make, with which model. All of it is checked from small files, with no torch and no weights."""
 
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +13,11 @@ from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import Sources, hash_file
 from mev_wan.files.layers import expanded
-from mev_wan.generation.edits import Outline, kept_frames
+from mev_wan.generation.edits import Outline
 from mev_wan.generation.options import FOR_LOADING, Setup, setup_from
 from mev_wan.models.adapters.settings import find_adapter, try_bindings
 from mev_wan.models.decoder_file import check_decoder_file
-from mev_wan.models.given import Given
-from mev_wan.models.pieces import gaps
+from mev_wan.models.pieces import Kept, gaps
 from mev_wan.models.request import Request, event_loras, plan_request
 from mev_wan.models.sampling import Sampling
 from mev_wan.models.settings import Method, ModelInfo, settle
@@ -48,14 +47,14 @@ class VideoJob(NamedTuple):
 class Planner(NamedTuple):
     """A checked setup, which plans the videos to make with it."""
 
-    setup: Setup  # which names each file in full
+    setup: Setup  # with absolute paths
     model: ModelInfo
     sources: Sources  # the hashes of all the weights that a video depends on
     tokenizer: Any  # None if it knows every word
 
     @classmethod
     def of(cls, options: Mapping[str, Any], recorded: Setup | None = None) -> "Planner":
-        """For the options of `generate`, over a record's setup."""
+        """The planner for the options of `generate`. What they leave out comes from the `recorded` setup."""
         if "pipeline" in options:
             return cls._of_pipeline(options["pipeline"], options, recorded)
         setup = setup_from(options, recorded)
@@ -69,7 +68,7 @@ class Planner(NamedTuple):
         model = replace(folder.info, adapter=adapter, loras=loras, sparse_attention=folder.sparse_attention())
         if any(lora.low_noise for lora in model.loras) and not model.two_experts:
             raise InputError(f"`lora_2` is for Wan2.2's second expert, and {model.name} has one transformer")
-        return cls._naming(setup, model, folder, folder.small_tokenizer(), folder.config("vae"))
+        return cls._hashed(setup, model, folder, folder.small_tokenizer(), folder.config("vae"))
 
     @classmethod
     def _of_pipeline(cls, pipe: Any, options: Mapping[str, Any], recorded: Setup | None) -> "Planner":
@@ -85,10 +84,10 @@ class Planner(NamedTuple):
         known &= all(lora.path for lora in model.loras) and (model.adapter is None or bool(model.adapter.source))
         local = pipe.folder is not None and pipe.folder.hub_options is None  # the Hub would be asked at every call
         tokenizer = pipe.folder.small_tokenizer() if local else None
-        return cls._naming(setup, model, pipe.folder if known else None, tokenizer, pipe.vae.config)
+        return cls._hashed(setup, model, pipe.folder if known else None, tokenizer, pipe.vae.config)
 
     @classmethod
-    def _naming(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any, vae: Mapping[str, Any]) -> "Planner":
+    def _hashed(cls, setup: Setup, model: ModelInfo, folder: Any, tokenizer: Any, vae: Mapping[str, Any]) -> "Planner":
         adapter, content = (model.adapter and model.adapter.source) or ("none", None)
         try_bindings(setup.binding)
         if setup.flat and content:
@@ -109,88 +108,65 @@ class Planner(NamedTuple):
         place: str,
         asked: Mapping[str, Any],
         defaults: Sampling | None = None,
-        before: Outline | None = None,
-        any_change: bool = False,
+        keep: Callable[[Outline], tuple[Kept, ...] | None] | None = None,
     ) -> VideoJob:
         """`asked` holds options of `generate`. `defaults`, such as a record's settings, replace the model's.
 
-        `before` is what the video to start from shows. Frames that no longer fit the timeline are made again, and with
-        `any_change`, all of them are if the prompt, the size or a LoRA on the whole video has changed.
+        For an edit, `keep` takes the new video's outline and returns the frames to copy from the earlier video.
         """
-        files = {name: str(expanded(file).absolute()) for name, file in Given(**pick(Given, asked)).files.items()}
-        references = [str(expanded(name).absolute()) for name in asked.get("reference", ()) if isinstance(name, str)]
-        if references and len(references) == len(asked["reference"]):
-            asked = {**asked, "reference": references}
-        elif asked.get("reference"):
-            raise InputError("`reference` must be a file here; a timeline's `references` may be pictures in memory")
-        if arrays := pick(Given, asked).keys() - {*files, "redo", "kept", "reference"}:
-            raise InputError(f"`{min(arrays)}` must be a file here, since the video's record names it")
-        if target.exists() and any(Path(file).exists() and target.samefile(file) for file in files.values()):
-            raise InputError(
-                f"{target}: the new video is made from it, and its record would need it; choose another `out`"
-            )
-        asked = {**asked, **files, **pick(Method, dict(self.setup))}
+        files = {name: absolute_file(name, asked[name]) for name in ("image", "last_image", "video") if name in asked}
+        references = [absolute_file("reference", picture) for picture in asked.get("reference", ())]
+        asked = {**asked, **files, **pick(Method, dict(self.setup))} | ({"reference": references} if references else {})
         with located(place):
             captions = {f"event {number}": event.caption for number, event in enumerate(timeline.listed, 1)}
             for part, text in ({"the prompt": timeline.prompt} | captions).items():
                 with located(part):
                     check_vocabulary(self.tokenizer, [text])
             sampling = settle(self.model, [timeline], asked, defaults).sampling
-            sources = self.sources | _hashes(timeline, files, [*timeline.references, *references], sampling)
+            sources = self.sources | _hashes(timeline, files, references, sampling)
             outline = Outline.of(timeline, sampling, self.setup.loras, sources)
-            if before is not None and (
-                any_change or (before.events, before.pictures) != (outline.events, outline.pictures)
-            ):
-                new_try = before == outline and "redo" not in asked and asked.get("new_seed")
-                whole = any_change and ((before.prompt, before.look) != (outline.prompt, outline.look) or new_try)
-                asked["kept"] = () if whole else tuple(kept_frames(before, outline))
+            if keep and (kept := keep(outline)) is not None:
+                asked["kept"] = kept
             request = plan_request(self.model, [timeline], asked, defaults)
         with located("the negative prompt"):
             check_vocabulary(self.tokenizer, [sampling.negative_prompt])
-        remarks = _about_source(request, target, before is not None or "kept" in asked) if "video" in asked else []
-        return VideoJob(
-            self.setup,
-            request,
-            asked.get("seed", 0),
-            target,
-            place,
-            asked.get("extra", {}),
-            sources,
-            outline,
-            tuple(remarks),
-        )
+        seed, extra = asked.get("seed", 0), asked.get("extra", {})
+        remarks = _about_source(request, target, keep is not None or "kept" in asked) if "video" in asked else []
+        return VideoJob(self.setup, request, seed, target, place, extra, sources, outline, tuple(remarks))
+
+
+def absolute_file(option: str, file: Any) -> str:
+    if not isinstance(file, str | Path):
+        raise InputError(f"`{option}` must be a file here, since the video's record names it")
+    return str(expanded(file).absolute())
 
 
 def _hashes(timeline: Timeline, files: Mapping[str, str], references: list[str], sampling: Sampling) -> Sources:
-    """Of the files that a video starts from, by their options, and of those that its timeline names, by their paths."""
+    """The hashes of the files that options name, by option, and of those that the timeline names, by path."""
     pictures = {name: file for name, file in files.items() if name != "video"}
-    pictures |= {keyframe.image: keyframe.image for keyframe in timeline.keyframes}
+    pictures |= {file: file for file in (*(keyframe.image for keyframe in timeline.keyframes), *timeline.references)}
     pictures |= {f"reference {number}": file for number, file in enumerate(references, 1)}
     for file in pictures.values():
-        read_picture(file, sampling.size)  # nothing else may be opened on a timeline's word
+        read_picture(file, sampling.size)  # a stranger's timeline must not get any other kind of file hashed
     loras = {lora.path: lora.content for lora in event_loras([timeline]).values()}
     return loras | {name: find_media(file).sha256() for name, file in (pictures | dict(files)).items()}
 
 
 def _about_source(request: Request, target: Path, compared: bool) -> list[str]:
-    sampling, video = request.settings.sampling, request.given.video
-    source, spans = describe_video(find_media(video)), []
-    timeline = request.timelines[0].scaled_to(sampling.num_frames / sampling.fps)
+    """Lines that say which seconds will be made, which pictures go unused, and what the source video loses."""
+    sampling, video, spans = request.settings.sampling, Path(request.given.video), []
+    if not request.kept:
+        return [f"{target}: making all of it anew, as no frame of {video.name} can be kept"]
+    events = request.timelines[0].scaled_to(sampling.num_frames / sampling.fps).events
     for gap in gaps(request.kept, sampling.num_frames):
         start, end = gap.start / sampling.fps, gap.stop / sampling.fps
-        inside = [
-            e.caption
-            for e in timeline.events
-            if min(e.end, end) - max(e.start, start) > min(e.duration, end - start) / 3
-        ]
-        spans.append(
-            f"{start:.2f}–{end:.2f} s ({textwrap.shorten('; '.join(inside), 100, placeholder='…') or 'no event'})"
-        )
-    if not request.kept:
-        return [f"{target}: making all of it anew, as no frame of {Path(video).name} can be kept"]
-    remarks = [f"{target}: making {', '.join(spans) or 'nothing'} anew, and copying the rest from {Path(video).name}"]
+        inside = (e.caption for e in events if min(e.end, end) - max(e.start, start) > min(e.duration, end - start) / 3)
+        captions = textwrap.shorten("; ".join(inside), 100, placeholder="…")
+        spans.append(f"{start:.2f}–{end:.2f} s ({captions or 'no event'})")
+    remarks = [f"{target}: making {', '.join(spans) or 'nothing'} anew, and copying the rest from {video.name}"]
     if not compared and (unused := [n for n in request.pictures if any(a <= n < b for a, b, _ in request.kept)]):
         remarks.append(f"the picture at {unused[0] / sampling.fps:.2f} s is not used, as that frame is copied")
+    source = describe_video(find_media(video))
     if (source.height, source.width) != sampling.size or source.fps > 1.01 * sampling.fps:
         remarks.append(
             f"{video} is {source.height}×{source.width} at {source.fps:.4g} frames a second, and becomes "
@@ -200,7 +176,7 @@ def _about_source(request: Request, target: Path, compared: bool) -> list[str]:
 
 
 def check_targets(targets: Iterable[tuple[Path, str]]) -> None:
-    """No two of these files, each given with its source, may be the same."""
+    """Refuse two timelines that would be written to one file. Each target comes with its timeline's place."""
     sources: dict[Path, str] = {}
     for target, place in targets:
         if target in sources:

@@ -1,11 +1,12 @@
 """The files beside a video: a record from which it can be made again, and its events as subtitles."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from itertools import groupby
+from itertools import filterfalse, groupby
 from operator import not_
+from os.path import lexists
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated, Any, Literal
@@ -84,24 +85,26 @@ class VideoRecord(Setup):
 
     @property
     def setup(self) -> Setup:
-        tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder may have had to
+        tiled = self.vae_tiling or self.method.get("vae_tiling", False)  # the decoder tiles when it runs out of memory
         adapter = "nano" if self.adapter == FIRST_NANO_ADAPTER else self.adapter
         changes = {"vae_tiling": tiled, "adapter": adapter}
-        if (self.format_version, self.self_attention, self.method.get("self_attention")) == (1, "auto", "windowed"):
+        old_auto = self.format_version == 1 and self.self_attention == "auto"
+        if old_auto and self.method.get("self_attention") == "windowed":
             changes["self_attention"] = "windowed"  # long videos were not yet made in pieces
-        elif self.format_version == 1 and self.self_attention == "auto" and _schedules(self, loras=False) & _SPARSE:
+        elif old_auto and _schedules(self, loras=False) & _SPARSE:
             changes["self_attention"] = "dense"  # their sparse attention was not yet run
         return Setup.model_validate(pick(Setup, dict(self)) | changes)
 
     @property
     def shown(self) -> Outline:
-        return self.outline or Outline.of(
-            parse_timeline(self.timeline), self.settings, self.loras, self.made_from or {}
-        )
+        return self.outline or self._outline_of(parse_timeline(self.timeline))
 
     def is_edited(self, timeline: Timeline) -> bool:
         """Whether this timeline is not the one that the video was made from."""
-        return Outline.of(timeline, self.settings, self.loras, self.made_from or {}) != self.shown
+        return self._outline_of(timeline) != self.shown
+
+    def _outline_of(self, timeline: Timeline) -> Outline:
+        return Outline.of(timeline, self.settings, self.loras, self.made_from or {})
 
     def asked(self, planner: Planner) -> dict[str, Any]:
         """The options that ask for this video again."""
@@ -119,20 +122,26 @@ class VideoRecord(Setup):
             return settings
         return settings.model_copy(update={key: getattr(planner.model.defaults, key) for key in _STEP_SETTINGS})
 
-    def changed_sources(self, job: VideoJob) -> list[str]:
-        """Those of the files that `job` takes from the recorded place which have changed."""
-        if self.made_from is None:  # such a record is older than today's adapter for nano
-            return ["adapter"] if self.setup.adapter == job.setup.adapter == "nano" else []
-        names = ("model", "adapter", "decoder", *EXPERTS)
-        places = {name: getattr(self.setup, name) == getattr(job.setup, name) for name in names}
-        places |= {name: file == self.given.get(name) for name, file in job.request.given.files.items()}
-        places |= {name: name in job.made_from for name in self.made_from if Path(name).is_absolute()}
-        places |= {name: name in job.made_from for name in self.made_from if name.startswith("reference ")}
-        paths = zip(self.loras, job.setup.loras, strict=False)
-        places |= {f"LoRA {n}": old.path == new.path for n, (old, new) in enumerate(paths, 1)}
-        return [
-            name for name, content in self.made_from.items() if places.get(name) and job.made_from.get(name) != content
-        ]
+    def check_unchanged(self, job: VideoJob, options: Mapping[str, Any], is_edit: bool) -> None:
+        """Refuse a file that has changed since this video was made, unless the options name it again.
+
+        An edit checks only the weights: it makes again the frames whose pictures or event LoRAs have changed.
+        """
+        # A record with no hashes is older than today's adapter for nano.
+        recorded = self.made_from or ({"adapter": ""} if self.setup.adapter == job.setup.adapter == "nano" else {})
+        for name in (name for name, content in recorded.items() if job.made_from.get(name, content) != content):
+            option = name.split()[0].lower()
+            is_weights = option in (*Setup.model_fields, "lora")
+            if options.keys() & {option, f"{option}_2"} or ("pipeline" in options if is_weights else is_edit):
+                continue
+            if Path(name).is_absolute():
+                raise InputError(
+                    f"{job.place}: {name} has changed since this video was made; edit it with `from_video`"
+                )
+            raise InputError(
+                f"{job.place}: its {name} has changed since this video was made; "
+                f"name it with `{option}` to use it as it is now"
+            )
 
     def differs_from(self, job: VideoJob) -> str | None:
         """Why this video is not the one that `job` asks for, if it is not."""
@@ -143,7 +152,7 @@ class VideoRecord(Setup):
         return key and f"its {key} is not what is asked for now"
 
     def _choices(self) -> dict[str, Any]:
-        """Files count by their content, and not by their names."""
+        """All that decides the video's pixels. Files count by their content, and not by their names."""
         ignored = {SIDECAR_KEY, "checksum", "cut_short", "loras", "made_from", "settings", "allow_other_base"}
         ignored |= {"format_version", "outline"}
         scales: dict[str, Any] = {"LoRA's scale": [(lora.scale, lora.low_noise) for lora in self.loras]}
@@ -152,13 +161,13 @@ class VideoRecord(Setup):
 
 
 def _schedules(setup: Setup, loras: bool = True) -> set[str]:
-    """By names alone, since a record's model may no longer be there."""
+    """The distilled schedules that the weights' names imply. No file is read: a record's model may be gone."""
     found = (recognise(setup.transformer or setup.model), *(lora.schedule for lora in setup.loras if loras))
     return {each.schedule for each in found if each and each.published}
 
 
 def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | None:
-    """None if the file is anything else."""
+    """None if the file is not a video's record."""
     return read_stored(path, VideoRecord) if SIDECAR_KEY in _document(path, max_bytes) else None
 
 
@@ -225,7 +234,7 @@ def claimed(job: VideoJob) -> Iterator[None]:
 
 
 def write_outputs(job: VideoJob, pieces: Iterable[np.ndarray], method: Callable[[], Any], cut: Sequence[Any]) -> None:
-    """The video takes its name last, so one that exists is whole and has its own record and subtitles."""
+    """The video is renamed into place last, so one that exists is complete, with its own record and subtitles."""
     (timeline,), settings = job.request.timelines, job.request.settings.sampling
     events = timeline.scaled_to(settings.num_frames / settings.fps).events
     with atomic_path(job.target, durable=True) as draft:
@@ -255,9 +264,9 @@ def _sound(request: Request) -> list[SoundSpan]:
 
 
 def _beside(video: Path, suffix: str, is_ours: Callable[[Path], bool]) -> Path:
-    """NAME.json, or NAME.mp4.json where the first is the user's: the timeline itself, as often as not."""
+    """Where to write NAME.json or NAME.vtt. If that is the user's file, such as the timeline, it is NAME.mp4.json."""
     names = video.with_suffix(suffix), video.with_name(video.name + suffix)
-    for path in (*filter(is_ours, names), *(name for name in names if not name.exists() and not name.is_symlink())):
+    for path in (*filter(is_ours, names), *filterfalse(lexists, names)):
         return path
     raise InputError(f"{video}: {names[0].name} and {names[1].name} are both your own files; choose another name")
 

@@ -98,10 +98,14 @@ def pipe():
     return pipe
 
 
+@pytest.fixture(scope="module")
+def first_video(pipe, tmp_path_factory):
+    return generate(FIRST, tmp_path_factory.mktemp("first") / "a.mp4", model=pipe, steps=2, seed=5, height=48)
+
+
 @pytest.fixture(autouse=True)
-def _first_video(pipe, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    generate(FIRST, "a.mp4", model=pipe, steps=2, seed=5, height=48)
+def _beside_the_first_video(first_video, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(first_video.parent, tmp_path, dirs_exist_ok=True))
 
 
 def copied(new, old="a.mp4", shift=0):
@@ -132,6 +136,25 @@ def test_a_new_prompt_or_lora_makes_everything_again_and_no_change_nothing(pipe,
     generate(FIRST, "d.mp4", from_video="a.mp4", model=pipe)
     assert [read_record(Path(f"{name}.json")).given["kept"] for name in "bcd"] == [(), (), ((0, 49, 0),)]
     assert caplog.text.count("making all of it anew") == 2 and len(copied("d.mp4")) == 49
+
+
+def test_other_settings_alone_make_everything_again(pipe):
+    for name, options in {"b": {"steps": 1}, "c": {"preset": "fast"}, "d": {"steps": 2, "preset": "exact"}}.items():
+        generate(FIRST, f"{name}.mp4", from_video="a.mp4", model=pipe, **options)
+    assert [read_record(Path(f"{name}.json")).given["kept"] for name in "bcd"] == [(), (), ((0, 49, 0),)]
+
+
+def test_a_try_never_replaces_the_video_that_it_is_made_from(pipe):
+    before = Path("a.mp4").rename("a-seed2.mp4").read_bytes()
+    shutil.copy("a.json", "a-seed2.json")
+    with pytest.raises(InputError, match=r"a-seed2\.mp4: the new video is made from it"):
+        generate("a-seed2.json", "a.mp4", model=pipe, redo=2, seeds="1-2", overwrite=True)
+    assert Path("a-seed2.mp4").read_bytes() == before
+
+
+def test_an_edited_records_references_count_as_an_edit():
+    record = read_record(Path("a.json"))
+    assert record.is_edited(replace(FIRST, references=["hero.png"])) and not record.is_edited(FIRST)
 
 
 def test_going_on_from_a_video_inherits_its_size_and_its_lora():

@@ -203,7 +203,7 @@ def test_the_command_keeps_references_in_its_record_and_an_edit_inherits_them(cl
     assert read_record(Path("2.json")).given["reference"] == [str(tmp_path / "b.png")]
     assert len(read_video("2.mp4")) == 33
     shutil.copy("a.png", "b.png")
-    assert "its reference 2 has changed" in cli("generate", "1.json", "--out", "3.mp4")[1].err
+    assert "its reference 1 has changed" in cli("generate", "1.json", "--out", "3.mp4")[1].err
     assert "all of it anew" in cli("generate", "first.yaml", "--from", "1.mp4", "--out", "3.mp4")[1].err
 
 
