@@ -1,4 +1,4 @@
-"""What the evaluation commands share: their options, reading what those name, and listing what was left out."""
+"""The options that the evaluation commands share, and the reading of the files that they name."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence

@@ -12,10 +12,17 @@ from mev_wan.cli.options import add_options, add_time_unit_option, given_options
 from mev_wan.cli.records import add_draw_options, drawn_records, show_seen
 from mev_wan.cli.vlm_options import add_vlm_options, ask_options
 from mev_wan.errors import InputError, located
+from mev_wan.evaluation.experiment import RESULTS, Experiment, method_options
+from mev_wan.evaluation.protocol.records import read_records
+from mev_wan.evaluation.protocol.videos import UNMATCHED
+from mev_wan.evaluation.report import check_report_folder
+from mev_wan.files.layers import expanded, read_layers
+from mev_wan.generation.options import SHARED, generation_options
+from mev_wan.runtime import Ranks
+from mev_wan.timeline.fields import as_mapping
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from mev_wan.generation.options import SHARED
 
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE.yaml", help="these options; a flag wins over it")
     parser.add_argument(
@@ -51,11 +58,6 @@ def _settings_parser() -> ArgumentParser:
 
 
 def run(arguments: Namespace) -> int:
-    from mev_wan.evaluation.experiment import RESULTS, Experiment
-    from mev_wan.evaluation.protocol.records import read_records
-    from mev_wan.evaluation.protocol.videos import UNMATCHED
-    from mev_wan.evaluation.report import check_report_folder
-    from mev_wan.runtime import Ranks
 
     settings, shared, methods = _read_settings(arguments)
     out, limits, judge = settings.out, ask_options(settings), judge_from(settings)
@@ -81,10 +83,6 @@ def run(arguments: Namespace) -> int:
 
 def _read_settings(arguments: Namespace) -> tuple[Namespace, dict[str, Any], dict[str, Any]]:
     """The experiment's own settings, the options of `generate` that all methods share, and each method's."""
-    from mev_wan.evaluation.experiment import method_options
-    from mev_wan.files.layers import read_layers
-    from mev_wan.generation.options import SHARED, generation_options
-
     settings, shared, methods = _settings_parser().parse_args([]), {}, {}
     if arguments.file:
         tree = read_layers(arguments.file)
@@ -117,8 +115,6 @@ def _read_settings(arguments: Namespace) -> tuple[Namespace, dict[str, Any], dic
 
 def _parse_into(settings: Namespace, fields: dict[str, Any]) -> None:
     """A file's keys are the flags, so the same parser checks them. Options of `generate` stay in `fields`."""
-    from mev_wan.files.layers import expanded
-
     for key in [key for key in fields if key == "judge" or key in vars(settings).keys() - {"vlm", "dry_run"}]:
         flag, value = f"--{key.replace('_', '-')}", fields.pop(key)
         words = [flag, *value] if isinstance(value, list) else [f"{flag}={value}"]
@@ -146,8 +142,6 @@ def _from_words(words: list[str]) -> dict[str, Any]:
 
 def _fields(value: object) -> dict[str, Any]:
     """A key may be written like its flag, or with underscores."""
-    from mev_wan.timeline.fields import as_mapping
-
     fields: dict[str, Any] = {}
     for key, item in as_mapping(value, "options").items():
         if (name := key.lstrip("-").replace("-", "_")) in fields:

@@ -6,12 +6,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from rich.box import SIMPLE_HEAD
-from rich.console import Console
-from rich.table import Column, Table
-
 from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.cli.tables import print_table
 from mev_wan.data import UNCAPTIONED, Skipped, Take, read_annotations
 from mev_wan.data.annotations.formats.entries import Uncaptioned
 from mev_wan.data.annotations.statistics import draw, save, summarise
@@ -75,15 +72,3 @@ def _print_tables(summary: dict[str, Any]) -> None:
     scores = {name: score.values() for name, score in summary["scores"].items()}
     rows = [(name, f"{count:,}", *(f"{value:.4g}" for value in figures)) for name, (count, *figures) in scores.items()]
     print_table(("Score", "events", "mean", "variance within", "between videos"), rows)
-
-
-def print_table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
-    print()
-    if not rows:
-        print(f"{header[0]}s: none in these annotations")
-        return
-    figures = [Column(name, justify="right", overflow="fold") for name in header[1:]]
-    table = Table(Column(header[0], no_wrap=True), *figures, box=SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)

@@ -6,6 +6,8 @@ from argparse import ArgumentParser
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from mev_wan.progress import say
+
 SHOWN = 10
 _KEYWORD = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
 
@@ -16,7 +18,7 @@ def with_flags(message: object, command: ArgumentParser) -> str:
     def flag(keyword: re.Match[str]) -> str:
         name, value = keyword[1].replace("_", "-"), keyword[2]
         name = f"--no-{name}" if value == "False" else f"--{name}"
-        if not re.search(rf"{name}(?![\w-])", command.format_usage()):
+        if not re.search(rf"(\n  |, ){name}(?![\w-])", command.format_help()):
             return keyword[0]
         return name if value in (None, "True", "False") else f"{name} {value}"
 
@@ -29,8 +31,6 @@ def showing_remarks(command: ArgumentParser) -> Iterator[None]:
 
     class Remarks(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            from mev_wan.progress import say
-
             say(with_flags(record.getMessage(), command))
 
     logger, handler = logging.getLogger("mev_wan"), Remarks()

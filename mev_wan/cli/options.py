@@ -68,14 +68,6 @@ class _Once(Action):
         setattr(namespace, self.dest, value)
 
 
-def add_model_options(parser: ArgumentParser, frames_help: str) -> None:
-    parser.add_argument("--model", required=True, metavar="nano|REPO|DIR", help="a Wan pipeline in diffusers' layout")
-    parser.add_argument("--height", type=int, help="in pixels (default: the model's)")
-    parser.add_argument("--width", type=int, help="in pixels (default: the model's)")
-    parser.add_argument("--num-frames", type=int, help=frames_help)
-    add_device_option(parser)
-
-
 def add_recipe_arguments(parser: ArgumentParser, shipped: str, example: str) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or a shipped recipe such as {shipped}")
     parser.add_argument("overrides", nargs=REMAINDER, action=_Overrides, help=f"the recipe's keys, such as {example}")

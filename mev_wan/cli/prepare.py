@@ -1,13 +1,13 @@
 """Encode annotated footage into a cache of latents and text, for training."""
 
-import logging
 import re
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
 from pathlib import Path
 
-from mev_wan.cli.options import add_model_options, add_time_unit_option
+from mev_wan.cli.messages import show_list
+from mev_wan.cli.options import add_device_option, add_time_unit_option
 from mev_wan.data import Footage, Subset, read_exclusions
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
@@ -21,8 +21,6 @@ from mev_wan.training.cache.plan import Buckets, Plan, describe_speedups
 from mev_wan.training.cache.sources import find_annotations, find_videos, trainable
 from mev_wan.training.engine.recipes import listed
 
-SKIPS_SHOWN = 10
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("annotations", metavar="ANNOTATIONS", help="a folder of captioned clips, a file or a Hub id")
@@ -32,7 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_time_unit_option(parser)
     parser.add_argument("--revision", help="of a Hub dataset: a branch, tag or commit")
     parser.add_argument("--out", required=True, type=Path, metavar="CACHE", help="what it already holds is reused")
-    add_model_options(parser, "4n+1 frames in the longest group (default: the model's)")
+    parser.add_argument("--model", required=True, metavar="nano|REPO|DIR", help="a Wan pipeline in diffusers' layout")
+    parser.add_argument("--height", type=int, help="in pixels (default: the model's)")
+    parser.add_argument("--width", type=int, help="in pixels (default: the model's)")
+    parser.add_argument("--num-frames", type=int, help="4n+1 frames in the longest group (default: the model's)")
+    add_device_option(parser)
 
     def add_list(option: str, metavar: str, help: str) -> None:
         parser.add_argument(option, type=listed, action="extend", default=[], metavar=f"{metavar},...", help=help)
@@ -137,7 +139,5 @@ def _report(manifest: Manifest, out: Path) -> None:
     for title, counts in (("Buckets", shapes), ("Splits", Counter(str(sample.split) for sample in samples))):
         if len(counts) > 1:
             print(f"{title}: {', '.join(f'{count} in {name}' for name, count in counts.most_common())}")
-    for title, entries in (("Left out", manifest.skipped), ("Clipped", manifest.clipped)):
-        if entries:
-            heading = f"{title} {len(entries)}, all listed in {out / MANIFEST}:"
-            logging.getLogger(__name__).warning("\n  ".join(map(str, [heading, *entries[:SKIPS_SHOWN]])))
+    show_list("Left out", manifest.skipped, out / MANIFEST)
+    show_list("Clipped", manifest.clipped, out / MANIFEST)

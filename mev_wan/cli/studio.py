@@ -8,12 +8,15 @@ from threading import Thread
 
 from mev_wan.cli.options import add_options, given_options
 from mev_wan.extras import require
+from mev_wan.generation.options import SHARED, generation_options
+from mev_wan.models.adapters.settings import StyleLora
+from mev_wan.studio.folder import Folder
+from mev_wan.studio.session import Session
 
 LEFT_OUT = ("num_frames", "context_parallel", "resume", "overwrite")  # of the options of `generate`
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from mev_wan.generation.options import SHARED
 
     add = parser.add_argument
     add("--out", type=Path, default=Path("runs", "studio"), metavar="DIR", help="for the videos (default: %(default)s)")
@@ -26,11 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     web = require("aiohttp.web", "studio")
 
-    from mev_wan.generation.options import SHARED, generation_options
-    from mev_wan.models.adapters.settings import StyleLora
-    from mev_wan.studio.folder import Folder
     from mev_wan.studio.server import application, listen
-    from mev_wan.studio.session import Session
 
     options = generation_options(given_options(arguments, SHARED))
     loras = [StyleLora(path=name).found().path for name in arguments.event_lora]

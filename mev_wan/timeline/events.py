@@ -63,12 +63,13 @@ class Event:
         return self.start, self.end, self.weight
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class Keyframe:
     """The video shows `image` at `time` seconds. It is a path, a PIL image, or an array [H,W,3]."""
 
     time: float
-    image: Any
+    image: Any = field(compare=False)
+    _identity: str | int = field(init=False, repr=False)  # arrays can be neither hashed nor compared with ==
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "time", _seconds("time", self.time))
@@ -76,15 +77,7 @@ class Keyframe:
             raise InputError("a keyframe needs an image")
         if isinstance(self.image, PathLike):
             object.__setattr__(self, "image", str(self.image))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Keyframe) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def _identity(self) -> tuple[float, object]:
-        return self.time, self.image if isinstance(self.image, str) else id(self.image)
+        object.__setattr__(self, "_identity", self.image if isinstance(self.image, str) else id(self.image))
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -98,7 +91,7 @@ class Timeline:
     events: tuple[Event, ...]
     keyframes: tuple[Keyframe, ...]
     references: tuple[Any, ...] = field(hash=False)
-    listed: tuple[Event, ...] = field(init=False, compare=False, repr=False)  # as they came, which is how users count
+    listed: tuple[Event, ...] = field(init=False, compare=False, repr=False)  # in the user's order, as messages count
 
     def __init__(
         self, prompt: str, events: Iterable[Event], keyframes: Iterable[Keyframe] = (), references: Any = ()

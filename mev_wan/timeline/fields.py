@@ -81,15 +81,6 @@ def seconds_field(fields: Mapping[str, Any], key: str) -> float | None:
     raise InputError(f"{key} must be seconds, written like 1.5 or 1:30, not {_shown(value)}")
 
 
-def weight_field(fields: Mapping[str, Any]) -> Any:
-    """1 when the field is absent. YAML's numbers arrive as text; `Event` checks the rest."""
-    value = fields.get("weight", 1.0)
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        raise InputError(f"weight must be a number, such as 2 or 0.5, not {_shown(value)}") from None
-
-
 def span_end(start: float, end: float | None, duration: float | None) -> float:
     """The end of a span that gives an end, a duration, or both in agreement."""
     if end is None:

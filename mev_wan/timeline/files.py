@@ -1,6 +1,7 @@
 """Timeline files: a prompt and a list of events in YAML or JSON, subtitles, or other tools' prompt files."""
 
 import re
+import reprlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +12,7 @@ from mev_wan.files.layers import expanded
 from mev_wan.timeline import prompt_files, subtitles
 from mev_wan.timeline.director import from_director
 from mev_wan.timeline.events import Event, Keyframe, Timeline, listed_references
-from mev_wan.timeline.fields import (
-    as_mapping,
-    known_fields,
-    list_field,
-    seconds_field,
-    span_end,
-    text_field,
-    weight_field,
-)
+from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, span_end, text_field
 from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, split_at_bars
 
 MAX_BYTES = 1 << 20
@@ -57,11 +50,8 @@ def read_timelines(path: str | Path, switch_frames: str | None = None) -> list[N
         elif _is_relay_list(document := _document(path)):
             documents = {f"timeline {number}": item for number, item in enumerate(document, 1)}
         else:
-            return [
-                NamedTimeline(
-                    path.stem.removesuffix(".mp4"), str(path), parse_timeline(document, switch_frames, folder)
-                )
-            ]
+            timeline = parse_timeline(document, switch_frames, folder)
+            return [NamedTimeline(path.stem.removesuffix(".mp4"), str(path), timeline)]
         found = []
         for count, (place, document) in enumerate(documents.items(), 1):
             name = path.stem if len(documents) == 1 else f"{path.stem}-{count:04d}"
@@ -161,8 +151,12 @@ def _event(entry: object, previous_end: float, folder: Path) -> Event:
         if end is not None:
             raise InputError("has an end but no start")
         start = previous_end
-    end, lora = span_end(start, end, duration), _path_field(fields, "lora", folder)
-    return Event(text_field(fields, "caption"), start, end, weight_field(fields), lora)
+    end, lora, weight = span_end(start, end, duration), _path_field(fields, "lora", folder), fields.get("weight", 1.0)
+    try:
+        weight = float(weight) if isinstance(weight, str) else weight  # YAML's numbers arrive as text
+    except ValueError:
+        raise InputError(f"weight must be a number, such as 2 or 0.5, not {reprlib.repr(weight)}") from None
+    return Event(text_field(fields, "caption"), start, end, weight, lora)
 
 
 def _path_field(fields: dict[str, Any], key: str, folder: Path) -> str | None:

@@ -125,7 +125,7 @@ def test_prepare_says_what_it_left_out(cli, folder, toy_release):
     )
     skipped = json.loads((folder / "c" / "mev-cache.json").read_text())["skipped"]
     assert status == 0
-    assert f"Left out {len(skipped)}" in printed.err
+    assert f"Left out ({len(skipped)})" in printed.err
     assert "fewer than 4 events" in printed.err
 
 

@@ -41,7 +41,7 @@ def test_tables_and_the_picture(sheet, tmp_path, capsys):
     assert main(["inspect", sheet, "--plot", str(tmp_path / "new" / "a.png")]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("2 takes, 4 events, 13 seconds")
-    assert ["has_animal", "1", "33.3%"] in [line.split() for line in out.splitlines()]
+    assert ["has_animal", "1", "33.3%"] in [line.replace("│", " ").split() for line in out.splitlines()]
     assert "line 6 (b): the end" in err
     assert (76, 146, 195) in {
         colour for _, colour in Image.open(tmp_path / "new" / "a.png").convert("RGB").getcolors(1 << 20)

@@ -15,6 +15,7 @@ from mev_wan.cli.messages import with_flags
         ("pass `overwrite=True`, or `overwrite`", "pass --overwrite, or --overwrite"),
         ('`num_frames=33` or `offload="group"`', "--num-frames 33 or --offload group"),
         ("`memory_check=False`", "--no-memory-check"),
+        ("edit it with `from_video`", "edit it with --from-video"),
         ("`num` and `events` are no flags", "`num` and `events` are no flags"),
     ],
 )
@@ -22,6 +23,7 @@ def test_keywords_become_the_commands_flags(written, shown):
     command = ArgumentParser()
     for flag in ("--overwrite", "--num-frames", "--offload"):
         command.add_argument(flag)
+    command.add_argument("--from", "--from-video")
     command.add_argument("--memory-check", action=BooleanOptionalAction)
     assert with_flags(written, command) == shown
 

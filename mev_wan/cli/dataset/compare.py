@@ -6,8 +6,9 @@ from pathlib import Path
 
 from mev_wan.annotation.segmenting.compare import draw, line_up, score
 from mev_wan.annotation.stage import read_input
-from mev_wan.cli.inspect import check_plot_name, print_table
+from mev_wan.cli.inspect import check_plot_name
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.cli.tables import print_table
 from mev_wan.data.annotations.statistics import save
 
 
