@@ -18,7 +18,7 @@ def with_flags(message: object, command: ArgumentParser) -> str:
     def flag(keyword: re.Match[str]) -> str:
         name, value = keyword[1].replace("_", "-"), keyword[2]
         name = f"--no-{name}" if value == "False" else f"--{name}"
-        if not re.search(rf"(\n  |, ){name}(?![\w-])", command.format_help()):
+        if not re.search(rf"{name}(?![\w-])", command.format_help()):
             return keyword[0]
         return name if value in (None, "True", "False") else f"{name} {value}"
 
