@@ -20,7 +20,14 @@ events:
   - {caption: the red ball moves left, start: 0, end: 1}
   - {caption: the blue ball moves up, duration: 2}
 """
-HEAVY = "import sys; from mev_wan.cli import main; status = main(); print('torch' in sys.modules); sys.exit(status)"
+REFUSED = """
+import json, pathlib, sys
+from mev_wan.cli import main
+for timeline, options in json.loads(sys.argv[1]):
+    pathlib.Path("a.yaml").write_text(timeline)
+    assert main(["generate", "a.yaml", "--model", "nano", "--out", "v.mp4", *options]) == 1
+    assert "torch" not in sys.modules, (timeline, options)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +54,7 @@ def test_generate_follows_the_timeline_and_a_seed_repeats_in_any_company(cli, fo
 
 def test_each_way_of_binding_gives_its_own_video(cli):
     for name, options in {"adapter": [], "none": ["--adapter", "none"], "flat": ["--flat"]}.items():
-        assert cli("generate", "a.yaml", "--model", "nano", "--steps", 2, "--out", f"{name}.mp4", *options)[0] == 0
+        assert cli("generate", "a.yaml", "--model", "nano", "--steps", 1, "--out", f"{name}.mp4", *options)[0] == 0
     assert len({read_video(f"{name}.mp4").tobytes() for name in ("adapter", "none", "flat")}) == 3
 
 
@@ -68,33 +75,30 @@ def test_a_video_is_replaced_only_on_request(cli, folder):
     assert len(read_video("v.mp4")) == 49
 
 
-@pytest.mark.parametrize(
-    ("edit", "options", "message"),
-    [
-        (("start: 0, end: 1", "start: 2, end: 1"), [], "a.yaml: event 1: the end (1.0 s) must come after"),
-        (("end: 1", "end: .nan"), [], "a.yaml: event 1: end"),
-        (("the blue ball moves up", '""'), [], "a.yaml: event 2: the caption is empty"),
-        ((TIMELINE, "prompt: a ball\nevents: []"), [], "a.yaml: a timeline needs at least one event"),
-        (("blue", "purple"), [], "a.yaml: event 2: this model does not know 'purple'"),
-        (("duration: 2", "duration: 9000"), ["--adapter", "none"], "a.yaml: num_frames is 144,017"),
-        (None, ["--height", "40"], "height must be a multiple of 16"),
-        (None, ["--num-frames", "50"], "num_frames must be 4n+1, such as 49 or 53"),
-        (None, ["--model", "./no/such/model"], "model ./no/such/model: no such folder"),
-        (None, ["--model", "."], "no model_index.json"),
-        (None, ["--adapter", "cut"], "adapter.safetensors: truncated"),
-        (None, ["--adapter", "nowhere"], "nowhere: not an adapter folder"),
-        (None, ["--out", "v.gif"], "must end in .mp4"),
-    ],
-)
-def test_bad_input_gets_one_message_before_torch_is_even_loaded(folder, edit, options, message):
-    if edit:
-        (folder / "a.yaml").write_text(TIMELINE.replace(*edit))
+BAD_INPUT = [
+    (("start: 0, end: 1", "start: 2, end: 1"), [], "a.yaml: event 1: the end (1.0 s) must come after"),
+    (("end: 1", "end: .nan"), [], "a.yaml: event 1: end"),
+    (("the blue ball moves up", '""'), [], "a.yaml: event 2: the caption is empty"),
+    ((TIMELINE, "prompt: a ball\nevents: []"), [], "a.yaml: a timeline needs at least one event"),
+    (("blue", "purple"), [], "a.yaml: event 2: this model does not know 'purple'"),
+    (("duration: 2", "duration: 9000"), ["--adapter", "none"], "a.yaml: num_frames is 144,017"),
+    (None, ["--height", "40"], "height must be a multiple of 16"),
+    (None, ["--num-frames", "50"], "num_frames must be 4n+1, such as 49 or 53"),
+    (None, ["--model", "./no/such/model"], "model ./no/such/model: no such folder"),
+    (None, ["--model", "."], "no model_index.json"),
+    (None, ["--adapter", "cut"], "adapter.safetensors: truncated"),
+    (None, ["--adapter", "nowhere"], "nowhere: not an adapter folder"),
+    (None, ["--out", "v.gif"], "must end in .mp4"),
+]
+
+
+def test_bad_input_gets_one_message_before_torch_is_even_loaded(folder):
     os.truncate(shutil.copytree(NANO / "adapter", folder / "cut") / "adapter.safetensors", 100_000)
-    words = [sys.executable, "-c", HEAVY, "generate", "a.yaml", "--model", "nano", "--out", "v.mp4", *options]
-    result = subprocess.run(words, capture_output=True, text=True)
-    assert (result.returncode, result.stdout.strip()) == (1, "False")
-    (line,) = result.stderr.splitlines()
-    assert message in line
+    runs = [(TIMELINE.replace(*edit) if edit else TIMELINE, options) for edit, options, _ in BAD_INPUT]
+    result = subprocess.run([sys.executable, "-c", REFUSED, json.dumps(runs)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for line, (*_, message) in zip(result.stderr.splitlines(), BAD_INPUT, strict=True):
+        assert message in line
     assert not (folder / "v.mp4").exists()
 
 

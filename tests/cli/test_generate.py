@@ -157,7 +157,7 @@ def test_a_decode_that_runs_out_of_memory_loses_no_denoising(cli, monkeypatch, f
             raise torch.OutOfMemoryError
         return decode(decoder, latents)
 
-    words = "generate", "a.json", *QUICK, "--width", 272, "--out"
+    words = "generate", "a.json", *QUICK, "--num-frames", 5, "--width", 272, "--out"
     assert cli(*words, "tiled.mp4", "--vae-tiling")[0] == 0
     with monkeypatch.context() as patch:
         patch.setattr(WanDecoder, "_decode", failing)

@@ -28,6 +28,7 @@ for words in (
 ):
     sys.argv[1:] = words
     assert main() == 0
+    assert words[0] != "generate" or not sys.modules.keys() & {{"scipy", "peft", "torchao"}}
 
 import huggingface_hub
 assert not huggingface_hub.utils.are_progress_bars_disabled()
@@ -44,7 +45,8 @@ sys.exit(3)
 CHATTER = r"torchao|pytree|nanobind|deprecat|warning|Loading (pipeline|weights|checkpoint)|lightning|available"
 
 
-def test_good_commands_show_no_other_librarys_chatter_and_real_warnings_still_show(tmp_path):
+def test_good_commands_show_no_other_librarys_chatter_and_real_warnings_still_show(cli, tmp_path):
+    """The script also shows that `generate` imports none of the packages that it hides."""
     rows = "video,start,end,caption", "ball.mp4,0,1,the red ball moves left", "ball.mp4,1,3,the blue ball moves up"
     (tmp_path / "events.csv").write_text("\n".join(rows))
     environment = {key: value for key, value in os.environ.items() if key not in ("TQDM_DISABLE", "PYTHONWARNINGS")}
@@ -61,6 +63,8 @@ def test_good_commands_show_no_other_librarys_chatter_and_real_warnings_still_sh
         "a handler",
     ]
     assert "run/adapter" in result.stdout
+    assert cli("generate", BALL, "--model=nano", "--steps=1", "--out", tmp_path / "b.mp4")[0] == 0
+    assert relative_error(read_video(tmp_path / "clips/ball.mp4"), read_video(tmp_path / "b.mp4")) < 0.01
 
 
 @pytest.mark.parametrize(("words", "last"), [([], "vbench"), (["dataset"], "dataset.audit")])
@@ -70,16 +74,6 @@ def test_help_lists_the_commands_and_imports_none_of_them(words, last):
     *listing, modules = result.stdout.splitlines()
     assert import_module(f"mev_wan.cli.{last}").__doc__ in " ".join(" ".join(listing).split())
     assert not {f"mev_wan.cli.{last}", "pydantic", "torch"} & {*modules.split()}
-
-
-def test_generate_imports_neither_scipy_nor_peft_and_makes_the_same_video(cli, tmp_path):
-    words = "generate", str(BALL), "--model=nano", "--steps=1"
-    command = sys.executable, "-X", "importtime", "-m", "mev_wan", *words, "--seeds=0", "--out=a.mp4"
-    imports = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert " diffusers." in imports
-    assert not any(f" {package}." in imports for package in ("scipy", "peft", "torchao"))
-    assert cli(*words, "--out", tmp_path / "b.mp4")[0] == 0
-    assert relative_error(read_video(tmp_path / "a-seed0.mp4"), read_video(tmp_path / "b.mp4")) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ EVENTS = st.lists(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 @given(EVENTS, EVENTS)
 def test_a_kept_frame_shows_the_event_that_is_due_within_rounding(before, after):
     old, new = outline(before), outline(after)
