@@ -55,5 +55,5 @@ def checked(schema: type[Schema], values: object) -> Schema:
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, which may run to pages."""
+    """The first line of another library's error, which may run to pages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mev_wan.errors import DivergenceError, InputError
+from mev_wan.errors import DivergenceError, InputError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ def pick_device(name: str | None = None) -> "torch.device":
     try:
         return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device {name}: {str(error).splitlines()[0].partition('. ')[0]}") from None
+        raise InputError(f"device {name}: {first_line(error).partition('. ')[0]}") from None
 
 
 def working_dtype(device: "torch.device") -> "torch.dtype":

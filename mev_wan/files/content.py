@@ -24,7 +24,7 @@ _WORTH_KEEPING = 1 << 26  # bytes
 
 
 def hash_stream(file: io.RawIOBase | io.BufferedIOBase) -> str:
-    """As `sha256sum` prints it."""
+    """The SHA-256, as `sha256sum` prints it."""
     return hashlib.file_digest(file, "sha256").hexdigest()
 
 

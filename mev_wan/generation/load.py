@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
-from mev_wan.errors import InputError, located
+from mev_wan.errors import InputError, first_line, located
 from mev_wan.generation import memory
 from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.plan import VideoJob
@@ -95,7 +95,7 @@ def _load(
 def accelerate(
     transformer: MEVWanTransformer3DModel, compile: bool, attention_backend: str | None, device: torch.device
 ) -> None:
-    """Name self-attention's back end, where torch's own choice is not wanted, and compile one block for all."""
+    """Set self-attention's back end, if one is named, and compile the transformer's repeated block, if asked."""
     if attention_backend is not None:
         try:
             transformer.set_attention_backend(attention_backend)
@@ -103,6 +103,6 @@ def accelerate(
             q = torch.zeros(shape, dtype=like.dtype, device=device)
             dispatch_attention_fn(q, q, q, backend=attention_backend)  # naming one does not show that it runs here
         except (ValueError, RuntimeError, ImportError) as error:
-            raise InputError(f"attention back end {attention_backend}: {str(error).splitlines()[0]}") from None
+            raise InputError(f"attention back end {attention_backend}: {first_line(error)}") from None
     if compile:
         transformer.compile_repeated_blocks(fullgraph=True)

@@ -93,7 +93,7 @@ def weight_bytes(model: ModelFolder, part: str, dtype: torch.dtype, only_convert
 
 
 @contextmanager
-def plain_out_of_memory(largest: Sampling) -> Iterator[None]:
+def explaining_out_of_memory(largest: Sampling) -> Iterator[None]:
     """Explains running out of memory, which `check_memory` cannot rule out: its estimate is a lower bound."""
     try:
         yield

@@ -126,7 +126,7 @@ def generation_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def setup_from(options: Mapping[str, Any], recorded: Setup | None = None) -> Setup:
-    """The options, over what a video's record says."""
+    """The setup that the options ask for. What they leave out comes from the `recorded` one."""
     if recorded is None and "model" not in options:
         raise InputError("give `model`: nano, a Hub repo or a folder")
     loras = []

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mev_wan.generation.load import load_setup
-from mev_wan.generation.memory import plain_out_of_memory
+from mev_wan.generation.memory import explaining_out_of_memory
 from mev_wan.generation.options import Runtime, Setup
 from mev_wan.generation.plan import VideoJob
 from mev_wan.generation.record import check_writable, claimed, write_outputs
@@ -27,7 +27,7 @@ MAX_BATCH = 64
 def make_videos(
     jobs: Sequence[VideoJob], runtime: Runtime, loaded: MEVWanPipeline | None, progress: Callable[[Progress], object]
 ) -> None:
-    """With the `loaded` pipeline, or else loading the model once for each setup."""
+    """Make and write each job's video. Without a `loaded` pipeline, the model is loaded once for each setup."""
     check_writable({job.target.parent for job in jobs})
     groups: dict[Setup, list[VideoJob]] = {}
     for job in jobs:
@@ -40,7 +40,7 @@ def make_videos(
 
     for number, (setup, group) in enumerate(groups.items()):
         pipe, largest = loaded, max(group, key=lambda job: job.request.denoised.pixels)
-        with plain_out_of_memory(largest.request.denoised):
+        with explaining_out_of_memory(largest.request.denoised):
             if pipe is None:
                 if number:
                     gc.collect()  # the last pipeline holds cycles, and must leave before this one loads
@@ -96,8 +96,8 @@ def batches(requests: Sequence[Request], most: int = MAX_BATCH) -> list[list[int
     """The indices of the requests that can be denoised together."""
     alike: dict[object, list[int]] = {}
     for index, request in enumerate(requests):
-        its_own = request.given.supplied or request.pictures or request.references or request.loras
-        alike.setdefault(id(request) if its_own else request.settings, []).append(index)  # tries share a request
+        has_inputs = request.given.supplied or request.pictures or request.references or request.loras
+        alike.setdefault(id(request) if has_inputs else request.settings, []).append(index)  # tries share a request
     found = []
     for indices in alike.values():
         size = min(most, max(1, BATCH_PIXELS // requests[indices[0]].settings.sampling.pixels))

@@ -84,9 +84,8 @@ def from_longlive(fields: dict[str, Any], switch_frames: str | None = None) -> T
     captions = _captions(fields, "prompts")
     if fields.get("switch_frame_indices") is None:
         fields = fields | {"switch_frame_indices": switch_frames}
-    total = (
-        None if fields.get("num_output_frames") is None else _whole(fields["num_output_frames"], "num_output_frames")
-    )
+    if (total := fields.get("num_output_frames")) is not None:
+        total = _whole(total, "num_output_frames")
     if fields["switch_frame_indices"] is None:
         length = total / len(captions) if total else LONGLIVE_SEGMENT
         edges = [length * n for n in range(len(captions) + 1)]

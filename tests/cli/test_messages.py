@@ -28,7 +28,9 @@ def test_keywords_become_the_commands_flags(written, shown):
     assert with_flags(written, command) == shown
 
 
-@pytest.mark.parametrize("package", ["annotation", "data", "evaluation", "timeline", "training", "vlm"])
+@pytest.mark.parametrize(
+    "package", ["annotation", "data", "evaluation", "generation", "studio", "timeline", "training", "vlm"]
+)
 def test_the_library_neither_prints_nor_names_a_flag(package):
     other_programs = r"`mev-wan [^`]*`|--ntasks|^--\w+$"  # whole commands, SLURM's flags and VBench's
     for path in (Path(mev_wan.__file__).parent / package).rglob("*.py"):

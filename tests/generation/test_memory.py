@@ -59,7 +59,7 @@ def test_limits_of_both_kinds_of_cgroup_and_of_their_parents_count(tmp_path):
 
 
 def test_other_faults_are_not_called_out_of_memory():
-    with pytest.raises(RuntimeError, match="shape"), memory.plain_out_of_memory(Sampling()):
+    with pytest.raises(RuntimeError, match="shape"), memory.explaining_out_of_memory(Sampling()):
         torch.ones(2).view(3)
 
 
@@ -69,5 +69,5 @@ def test_a_card_refuses_early_or_in_plain_words():
     memory.check_memory(model, model.info.sampling, torch.bfloat16, card)
     with pytest.raises(InputError, match=r"on cuda.*What should fit"):
         memory.check_memory(model, Sampling(height=8192, width=8192, num_frames=4093), torch.bfloat16, card)
-    with pytest.raises(InputError, match="out of memory"), memory.plain_out_of_memory(Sampling()):
+    with pytest.raises(InputError, match="out of memory"), memory.explaining_out_of_memory(Sampling()):
         torch.empty(2**42, device="cuda")
