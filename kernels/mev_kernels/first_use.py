@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BackendUnavailableError, kernel_obstacle
+from mev_kernels.backends import BackendUnavailableError, default_backend, kernel_obstacle
 
 # probe(randn, fused, *variant): an op's results on a small input, from the kernels if `fused`, else the portable path.
-# `randn(*shape)` draws that input, on the device and in the dtype under test, and leaves torch's random state alone.
 Probe = Callable[..., Sequence[Tensor]]
 
 CHECKED_DEVICES = ("cuda",)  # ROCm too
@@ -25,7 +23,7 @@ _lock = threading.Lock()
 
 
 def use_triton(
-    name: str, backend: str, x: Tensor, probe: Probe, *variant: Hashable, obstacle: str | None = None
+    name: str, backend: str, x: Tensor, probe: Probe | None, *variant: Hashable, obstacle: str | None = None
 ) -> bool:
     """Whether the op called `name` runs its kernels on x. For the `backend` "triton" it does, or this raises.
 
@@ -33,18 +31,25 @@ def use_triton(
     device, dtype and `variant`, which holds whatever else selects the compiled code, such as the head size.
     Call this in a registered op's body: code that a compiler traces gets the portable path.
     """
-    allowed = x.device.type in CHECKED_DEVICES and os.environ.get("MEV_KERNELS_BACKEND", "") in ("", "auto", "triton")
-    if backend != "triton" and not (backend == "auto" and allowed):
+    traced = torch.compiler.is_dynamo_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
+    if backend == "auto" and not traced:
+        backend = default_backend()
+    if backend != "triton" and not (backend == "auto" and x.device.type in CHECKED_DEVICES):
         return False
-    if torch.compiler.is_dynamo_compiling() or type(x) not in (Tensor, torch.nn.Parameter):
-        obstacle = "it takes plain tensors, and cannot be traced"
-    fault = None if (obstacle := obstacle or kernel_obstacle(x)) else _fault(probe, x.device, x.dtype, variant)
+    obstacle = "it takes plain tensors, and cannot be traced" if traced else obstacle or kernel_obstacle(x)
+    fault = None if obstacle or probe is None else _fault(probe, x.device, x.dtype, variant)
     if backend == "triton" and (obstacle or fault):
         raise BackendUnavailableError(f"The triton back end cannot run: {obstacle or fault}.")
     if fault:
         with _lock:
             _warn_once(f"Using the portable path for {name} on {x.device}, in place of Triton: {fault}.")
     return not (obstacle or fault)
+
+
+def seeded_randn(device: torch.device | str, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """A `randn(*shape)` that draws the same numbers for any device, and leaves torch's random state alone."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
 
 def _fault(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
@@ -63,12 +68,7 @@ def _fault(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tupl
 
 def _compare(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
     def results(fused: bool) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(0)
-
-        def randn(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
-
-        return [result.detach().cpu().double() for result in probe(randn, fused, *variant)]
+        return [result.detach().cpu().double() for result in probe(seeded_randn(device, dtype), fused, *variant)]
 
     torch.autograd.set_multithreading_enabled(False)  # in this thread: autograd's own may be the one that waits for it
     allowed = 2**-5 if dtype == torch.bfloat16 else 2**-8  # both paths round, and the portable one may use tf32

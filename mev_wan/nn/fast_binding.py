@@ -4,7 +4,6 @@ On a GPU one kernel takes their place, and nothing is kept. On a CPU, where a co
 the last result while it still holds.
 """
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -25,13 +24,15 @@ def bind_for_layer(rerope: ReRoPE, events: EventCondition, frame_times: Tensor) 
     """`rerope.bind(events, frame_times)`, by the fastest way that gives the same result."""
     if not _depends_on_values_alone(rerope, events, frame_times):
         return rerope.bind(events, frame_times)
-    if type(rerope) is ReRoPE and _suits_kernel(events, frame_times):
-        backend, dtypes = os.environ.get("MEV_KERNELS_BACKEND") or "auto", (events.spans.dtype, frame_times.dtype)
-        if use_triton("the binding", backend, events.tokens, _probe, *dtypes):
-            if not wants_grad(events.tokens):
-                return _bind_in_kernel(rerope, events, frame_times)
-            bound = _bind_in_kernel(rerope, events._replace(tokens=events.tokens.detach()), frame_times)
-            return bound._replace(tokens=events.packed()[0])
+    suits, dtypes = (
+        type(rerope) is ReRoPE and _suits_kernel(events, frame_times),
+        (events.spans.dtype, frame_times.dtype),
+    )
+    if suits and use_triton("the binding", "auto", events.tokens, _probe, *dtypes):
+        if not wants_grad(events.tokens):
+            return _bind_in_kernel(rerope, events, frame_times)
+        bound = _bind_in_kernel(rerope, events._replace(tokens=events.tokens.detach()), frame_times)
+        return bound._replace(tokens=events.packed()[0])
     if frame_times.is_cpu and not ops_are_watched():  # a checkpoint policy needs the same ops in each pass
         return _bind_shared(rerope, events, frame_times)
     return rerope.bind(events, frame_times)

@@ -4,15 +4,15 @@ x is [B,N,D]. A weight, bias or gate is [D], [B,1,D] or [B,N,D], in any floating
 or "torch". Arithmetic is in float32 (float64 for such an x), and results have x's dtype, under autocast too.
 """
 
-import os
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BackendUnavailableError, dtype_obstacle, kernel_obstacle, load
+from mev_kernels.backends import check_backend, dtype_obstacle, load
 from mev_kernels.block import portable
+from mev_kernels.first_use import use_triton
 
 BACKENDS = ("auto", "triton", "torch")
 MAX_TRITON_WIDTH = 5120  # Wan's widest; a row must fit in one program's registers
@@ -101,17 +101,9 @@ def _check_device(name: str, operand: Tensor, x: Tensor) -> None:
 
 def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> ModuleType:
     """`op` for Triton or `portable`, which have the same two functions. "auto" picks what suits these tensors."""
-    if name not in BACKENDS:
-        raise BackendUnavailableError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}.")
-    if name == "auto":
-        name = "torch" if torch.compiler.is_compiling() else os.environ.get("MEV_KERNELS_BACKEND") or "auto"
-    if name == "triton" or (name == "auto" and x.is_cuda):
-        obstacle = _triton_obstacle(x, operands)
-        if obstacle is None:
-            return load("mev_kernels.block.op")
-        if name == "triton":
-            raise BackendUnavailableError(f"The triton back end cannot run: {obstacle}.")
-    return portable
+    check_backend(name, BACKENDS)
+    fused = use_triton("the block's fusions", name, x, None, obstacle=_triton_obstacle(x, operands))
+    return load("mev_kernels.block.op") if fused else portable
 
 
 def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None:
@@ -124,9 +116,9 @@ def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None
         return f"above {MAX_ODD_WIDTH} it takes widths that are multiples of 16, not {width}"
     if batch * tokens > MAX_TRITON_ROWS:
         return f"it takes up to {MAX_TRITON_ROWS} tokens in a batch, not {batch * tokens}"
-    for tensor in (x, *(operand for operand in operands if operand is not None)):
+    for tensor in (operand for operand in operands if operand is not None):
         if type(tensor) not in (Tensor, torch.nn.Parameter):  # a sharded or fake tensor has no memory of its own
             return f"it takes plain tensors, not a {type(tensor).__name__}"
         if obstacle := dtype_obstacle(tensor):
             return obstacle
-    return kernel_obstacle(x)
+    return None

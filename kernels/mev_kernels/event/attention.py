@@ -1,11 +1,9 @@
 """The public function: it checks and casts its arguments, then calls the op."""
 
-import os
-
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import BackendUnavailableError, accumulation_dtype
+from mev_kernels.backends import accumulation_dtype, autocast, check_backend, default_backend
 from mev_kernels.event.op import BACKENDS, run_op
 from mev_kernels.event.reference import Problem, reference_attention
 
@@ -37,10 +35,10 @@ def event_attention(
     Returns:
         [B,N,H,d], zero in frames that reach no key. Gradients go to q, k, v, offset and bias.
     """
-    backend = _backend_name(backend)
-    device = q.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))
+    check_backend(backend, BACKENDS)
+    if backend == "auto":
+        check_backend(backend := default_backend(), BACKENDS, "MEV_KERNELS_BACKEND")
+    q, k, v = autocast(q, k, v)
     _check_tensors(q, k, v, lengths, offset, bias)
     tokens_per_frame = _frame_size(q.shape[1], bias.shape[1], tokens_per_frame, token_offset)
     precise = accumulation_dtype(q.dtype)
@@ -52,20 +50,6 @@ def event_attention(
     if backend == "reference":
         return reference_attention(problem)
     return run_op(backend, problem)
-
-
-def _backend_name(backend: str) -> str:
-    source = "backend"
-    if backend == "auto":
-        source = "MEV_KERNELS_BACKEND"
-        backend = os.environ.get(source) or "auto"
-    if backend not in BACKENDS:
-        raise BackendUnavailableError(f"{source} must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-    return backend
-
-
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, offset: Tensor | None, bias: Tensor) -> None:

@@ -1,7 +1,4 @@
-"""`torch.ops.mev_kernels.event_attention`: opaque to the compiler, so back ends may loop and branch on data.
-
-It is registered piece by piece because `torch.library.custom_op` imports torch._dynamo at the first call.
-"""
+"""`torch.ops.mev_kernels.event_attention`: opaque to the compiler, so back ends may loop and branch on data."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -16,10 +13,11 @@ from mev_kernels.backends import (
     kernel_obstacle,
     load,
     ops_are_watched,
+    register_op,
     wants_grad,
 )
 from mev_kernels.event import by_frame
-from mev_kernels.event.portable import CpuAttention, FoldedBackend, MaskedAttention, torch_sdpa, xformers_attention
+from mev_kernels.event.portable import CpuBackend, FoldedBackend, xformers_attention
 from mev_kernels.event.reference import Gradients, Problem
 from mev_kernels.first_use import use_triton
 
@@ -27,9 +25,7 @@ BACKENDS = ("auto", "triton", "sdpa", "xformers", "reference")
 MAX_TRITON_HEAD_DIM = 128
 
 _TRITON = "mev_kernels.event.launch"
-_PORTABLE = FoldedBackend(MaskedAttention(torch_sdpa))
-_FORWARD = "mev_kernels::event_attention"
-_BACKWARD = "mev_kernels::event_attention_backward"
+_PORTABLE = FoldedBackend()
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? offset, Tensor bias, "
     "SymInt tokens_per_frame, SymInt token_offset"
@@ -58,10 +54,10 @@ def select_backend(name: str, problem: Problem, for_backward: bool, timing: bool
     if name == "xformers":
         if obstacle := _xformers_obstacle(q):
             raise BackendUnavailableError(f"The xformers back end cannot run: {obstacle}.")
-        return FoldedBackend(MaskedAttention(xformers_attention))
+        return FoldedBackend(xformers_attention)
     if by_frame.suits(problem):
         return by_frame
-    return FoldedBackend(CpuAttention()) if q.is_cpu else _PORTABLE
+    return CpuBackend() if q.is_cpu else _PORTABLE
 
 
 def _probe(
@@ -126,42 +122,21 @@ def _fake_backward(backend: str, timing: bool, grad: Tensor, out: Tensor, lse: T
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.backend, _, *tensors, ctx.tokens_per_frame, ctx.token_offset = inputs
     ctx.save_for_backward(*output, *tensors)
-
-
-def _save_registered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, inputs, output)
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Tensor, direct: bool = False) -> tuple[Tensor | None, ...]:
-    backward = _backward if direct else torch.ops.mev_kernels.event_attention_backward.default
+    backward = _backward if direct else _backward_op
     wanted, place = ctx.needs_input_grad[6:8], (ctx.tokens_per_frame, ctx.token_offset)  # of offset and bias
     dq, dk, dv, *dtiming = backward(ctx.backend, any(wanted), grad, *ctx.saved_tensors, *place)
     doffset, dbias = (dtiming[0][..., index] if wanted[index] else None for index in range(2))
     return None, None, dq, dk, dv, None, doffset, dbias, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise RuntimeError('event_attention has second derivatives only with backend="reference".')
-
-
-torch.library.define(
-    _FORWARD, f"(str backend, bool for_backward, {_PROBLEM}) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag]
-)
-torch.library.impl(_FORWARD, "default", _forward)
-torch.library.register_fake(_FORWARD, _fake_forward)
-torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save_registered)
-
-torch.library.define(
-    _BACKWARD,
-    f"(str backend, bool timing, Tensor grad, Tensor out, Tensor lse, {_PROBLEM}) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-torch.library.impl(_BACKWARD, "default", _backward)
-torch.library.register_fake(_BACKWARD, _fake_backward)
-torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)
-
-_forward_op = torch.ops.mev_kernels.event_attention.default
+_FORWARD = f"(str backend, bool for_backward, {_PROBLEM}) -> (Tensor, Tensor)"
+_BACKWARD = f"(str backend, bool timing, Tensor grad, Tensor out, Tensor lse, {_PROBLEM}) -> Tensor[]"
+_forward_op = register_op("event_attention", _FORWARD, _forward, _fake_forward, _differentiate, _save)
+_backward_op = register_op("event_attention_backward", _BACKWARD, _backward, _fake_backward)
 
 
 def _eager_forward(backend: str, for_backward: bool, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -1,30 +1,19 @@
 """Event attention as plain attention over a (batch·frames) batch, with the rotation folded into each frame's keys."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mev_kernels.backends import input_gradients
 from mev_kernels.event.reference import Gradients, Problem, angles, offset_grad
 
 _FEW_PAIRS = 128  # of a frame's tokens and the events: below it, masking keys costs less than copying them
 _SLOT_STEP = 16  # fused attention is fastest, on CPUs too, when the number of keys is a multiple of this
-
-
-class PlainAttention(Protocol):
-    """Attention of q [G,P,H,d] to k, v [G,K,H,d], with a bias [G,1,K], or [G,P,K] if it can take that."""
-
-    takes_bias_by_query: ClassVar[bool]
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and a log-sum-exp [G,P,H] that only `backward` reads."""
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, out: Tensor, lse: Tensor
-    ) -> Gradients: ...
+_ALIGNMENT = 8  # fused GPU attention wants head sizes in multiples of this
 
 
 class _Run(NamedTuple):
@@ -39,10 +28,10 @@ class _Run(NamedTuple):
         return x[:, self.tokens].unflatten(1, (self.groups, -1)).flatten(0, 1)
 
 
-def _runs(problem: Problem, attention: PlainAttention) -> Iterator[_Run]:
+def _runs(problem: Problem, takes_bias_by_query: bool) -> Iterator[_Run]:
     """At most three: the end of a frame, whole frames, and the start of a frame."""
     start, total, size = 0, problem.q.shape[1], problem.tokens_per_frame
-    share_keys = problem.offset is None and attention.takes_bias_by_query and size * problem.k.shape[1] <= _FEW_PAIRS
+    share_keys = problem.offset is None and takes_bias_by_query and size * problem.k.shape[1] <= _FEW_PAIRS
     while start < total:
         frame, skipped = divmod(problem.token_offset + start, size)
         each = min(size - skipped, total - start)
@@ -126,18 +115,36 @@ class _Slots:
             rows.index_add_(0, self.row, grad.flatten(0, 1).to(rows.dtype))
 
 
-@dataclass(frozen=True)
-class FoldedBackend:
-    """Makes a back end of any plain attention. The backward pass folds again, to avoid saving F copies of k, v."""
+def torch_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    q, k, v = _swap(q, k, v)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2)
 
-    attention: PlainAttention
+
+def xformers_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    from xformers.ops import memory_efficient_attention
+
+    return memory_efficient_attention(q, k, v, attn_bias=mask, scale=scale)
+
+
+def _swap(*tensors: Tensor) -> list[Tensor]:
+    """Between [G,P,H,...] and SDPA's [G,H,P,...], with the unit last stride that its kernels take for granted."""
+    return [(x if x.stride(-1) == 1 else x.contiguous()).transpose(1, 2) for x in tensors]
+
+
+class FoldedBackend:
+    """A back end on a public attention `function`, which takes a mask [G,H,P,K] in q's dtype and gives no log-sum-exp.
+
+    The backward pass folds again, to avoid saving F copies of k and v.
+    """
+
+    takes_bias_by_query = False  # [G,P,K], besides [G,1,K]
+
+    def __init__(self, function: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor] = torch_sdpa) -> None:
+        self.function = function
 
     def forward(self, problem: Problem, for_backward: bool = True) -> tuple[Tensor, Tensor]:
-        rows = _rows(problem.k), _rows(problem.v)
-        results = [
-            self.attention.forward(run.grouped(problem.q), *_Slots(problem, run).fold(*rows))
-            for run in _runs(problem, self.attention)
-        ]
+        rows, runs = (_rows(problem.k), _rows(problem.v)), _runs(problem, self.takes_bias_by_query)
+        results = [self.attend(run.grouped(problem.q), *_Slots(problem, run).fold(*rows)) for run in runs]
         out, lse = (_join(list(parts), len(problem.q)) for parts in zip(*results, strict=True))
         return out, lse
 
@@ -146,69 +153,30 @@ class FoldedBackend:
         dtiming = [lse.new_zeros(*problem.bias.shape, 2)] if timing else []
         dk_rows, dv_rows = (x.new_zeros(x.shape, dtype=lse.dtype) for x in rows)
         dq_parts = []
-        for run in _runs(problem, self.attention):
+        for run in _runs(problem, self.takes_bias_by_query):
             slots = _Slots(problem, run)
             run_grad, q, run_out, run_lse = (run.grouped(x) for x in (grad, problem.q, out, lse))
             k, v, bias = slots.fold(*rows)
-            dq, dk, dv = self.attention.backward(run_grad, q, k, v, bias, run_out, run_lse)
+            dq, dk, dv = self.attend_backward(run_grad, q, k, v, bias, run_out, run_lse)
             if timing:
                 with torch.autocast(q.device.type, enabled=False):
-                    dtiming[0][:, run.frames] = slots.timing_grad(run_grad, q, k, v, dk, events).view(
-                        batch, -1, events, 2
-                    )
+                    by_group = slots.timing_grad(run_grad, q, k, v, dk, events)
+                dtiming[0][:, run.frames] = by_group.view(batch, -1, events, 2)
             slots.unfold_(dk_rows, dv_rows, dk, dv)
             dq_parts.append(dq)
         dk, dv = (x[:-1].view(problem.k.shape).to(problem.k.dtype) for x in (dk_rows, dv_rows))
         return [_join(dq_parts, batch), dk, dv, *dtiming]
 
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Plain attention of q [G,P,H,d] to k, v [G,K,H,d], and a log-sum-exp [G,P,H] for `attend_backward`."""
+        return self._masked(q, k, v, bias), bias.new_zeros(q.shape[:3])
 
-_ALIGNMENT = 8  # fused GPU attention wants head sizes in multiples of this
-
-
-def _swap(*tensors: Tensor) -> list[Tensor]:
-    """Between [G,P,H,...] and SDPA's [G,H,P,...], with the unit last stride that its kernels take for granted."""
-    return [(x if x.stride(-1) == 1 else x.contiguous()).transpose(1, 2) for x in tensors]
-
-
-class CpuAttention:
-    """SDPA's own CPU kernel, called directly because that yields the log-sum-exp and spares a second forward pass."""
-
-    takes_bias_by_query: ClassVar[bool] = True
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_swap(q, k, v), attn_mask=bias[:, None])
-        return out.transpose(1, 2), lse.transpose(1, 2)
-
-    def backward(
+    def attend_backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, out: Tensor, lse: Tensor
     ) -> Gradients:
-        widened = (x.to(lse.dtype) for x in (grad, q, k, v, out, lse))  # its half-precision form is far slower
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_swap(*widened), 0.0, False, attn_mask=bias[:, None]
-        )
-        return [x.to(q.dtype) for x in _swap(*grads)]
+        return input_gradients(partial(self._masked, bias=bias), (q, k, v), grad)
 
-
-@dataclass(frozen=True)
-class MaskedAttention:
-    """A public attention function, which takes its mask in q's dtype and returns no log-sum-exp."""
-
-    takes_bias_by_query: ClassVar[bool] = False
-    function: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, mask [G,H,P,K], scale
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        return self._attend(q, k, v, bias), bias.new_zeros(q.shape[:3])
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, out: Tensor, lse: Tensor
-    ) -> Gradients:
-        # An op's body runs below autograd, which enable_grad alone does not undo.
-        autograd = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
-        with autograd, torch.enable_grad():
-            q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-            return list(torch.autograd.grad(self._attend(q, k, v, bias), (q, k, v), grad))
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    def _masked(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         _, queries, heads, head_dim = q.shape
         scale = head_dim**-0.5
         bias = bias[:, 0] - bias.amax(2)  # keeps the keys that matter within float16's range
@@ -226,12 +194,20 @@ class MaskedAttention:
             return self.function(q, k, v, mask, scale)[..., :head_dim]
 
 
-def torch_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    q, k, v = _swap(q, k, v)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2)
+class CpuBackend(FoldedBackend):
+    """SDPA's own CPU kernel, called directly because that yields the log-sum-exp and spares a second forward pass."""
 
+    takes_bias_by_query = True
 
-def xformers_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    from xformers.ops import memory_efficient_attention
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_swap(q, k, v), attn_mask=bias[:, None])
+        return out.transpose(1, 2), lse.transpose(1, 2)
 
-    return memory_efficient_attention(q, k, v, attn_bias=mask, scale=scale)
+    def attend_backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, out: Tensor, lse: Tensor
+    ) -> Gradients:
+        widened = (x.to(lse.dtype) for x in (grad, q, k, v, out, lse))  # its half-precision form is far slower
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_swap(*widened), 0.0, False, attn_mask=bias[:, None]
+        )
+        return [x.to(q.dtype) for x in _swap(*grads)]

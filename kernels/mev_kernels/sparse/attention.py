@@ -1,13 +1,13 @@
 """The public functions. q, k and v are [B,N,H,d], and `backend` is "auto", "triton", "sdpa" or "reference"."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from mev_kernels.backends import BackendUnavailableError, accumulation_dtype
+from mev_kernels.backends import accumulation_dtype, autocast, check_backend
 from mev_kernels.sparse import op
 from mev_kernels.sparse.reference import Shape, block_count
 
@@ -89,12 +89,10 @@ def _top(scores: Tensor, share: float, rounding: Callable[[float], int]) -> Tens
     return scores.detach().topk(max(1, rounding(share * scores.shape[-1])), sorted=False).indices
 
 
-def _checked(backend: str, tensors: tuple[Tensor, ...], grid: Shape, *blocks: Shape) -> tuple[Tensor, ...]:
+def _checked(backend: str, tensors: Sequence[Tensor], grid: Shape, *blocks: Shape) -> Sequence[Tensor]:
     """The tensors, as autocast would cast them."""
-    if backend not in BACKENDS:
-        raise BackendUnavailableError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-    if (device := tensors[0].device.type) != "meta" and torch.is_autocast_enabled(device):
-        tensors = tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in tensors)
+    check_backend(backend, BACKENDS)
+    tensors = autocast(*tensors)
     q, kinds = tensors[0], [(list(x.shape), x.dtype, x.device) for x in tensors]
     if q.ndim != 4 or not q.numel() or not q.is_floating_point() or any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"The inputs must be floats [B,N,H,d], all alike and not empty, not {kinds}.")

@@ -1,20 +1,20 @@
 """`torch.ops.mev_kernels.sparse_attention`, which a compiler sees as one step, and the choice of its back end."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import load, wants_grad
+from mev_kernels.backends import load, register_op, wants_grad
 from mev_kernels.first_use import use_triton
 from mev_kernels.sparse import portable
 from mev_kernels.sparse.reference import Shape, block_count, block_of_token, reference_attention
 
-_FORWARD, _BACKWARD = "mev_kernels::sparse_attention", "mev_kernels::sparse_attention_backward"
 _PROBLEM = "Tensor q, Tensor k, Tensor v, Tensor kept, SymInt[] grid, SymInt[] queries, SymInt[] keys"
+_FORWARD = f"(str backend, {_PROBLEM}, Tensor? added, Tensor? factor) -> Tensor"
+_BACKWARD = f"(Tensor grad, {_PROBLEM}) -> Tensor[]"
 _KERNELS = "mev_kernels.sparse.launch"  # imported on demand, since it imports Triton
 
 
@@ -23,8 +23,8 @@ def attend(backend: str, *problem: Any, added: Tensor | None = None, factor: Ten
     if backend == "reference":
         return _add(reference_attention(*problem), problem, added, factor)
     if wants_grad(*problem[:3], added, factor):
-        return _add(torch.ops.mev_kernels.sparse_attention(backend, *problem, None, None), problem, added, factor)
-    return torch.ops.mev_kernels.sparse_attention(backend, *problem, added, factor)
+        return _add(_forward_op(backend, *problem, None, None), problem, added, factor)
+    return _forward_op(backend, *problem, added, factor)
 
 
 def pool(backend: str, x: Tensor, block: Shape, shapes: tuple[Shape, ...]) -> Tensor:
@@ -44,7 +44,6 @@ def _use_triton(backend: str, tensors: list[Tensor], grid: Shape, queries: Shape
     obstacle = f"it takes head sizes up to 128, not {x.shape[-1]}" if x.shape[-1] > 128 else None
     if depth * grid[1] * grid[2] * max(x.shape[2] * x.shape[3], *(each.stride(1) for each in tensors)) >= 2**31:
         obstacle = "a block's frames must span fewer than 2³¹ numbers"
-    backend = (backend == "auto" and os.environ.get("MEV_KERNELS_BACKEND")) or backend
     variant = x.shape[-1], (min(grid[0], depth + 1), *grid[1:]), tuple(queries), tuple(keys)
     return use_triton("block-sparse attention", backend, x, _probe, *variant, obstacle=obstacle)
 
@@ -71,18 +70,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return None, *torch.ops.mev_kernels.sparse_attention_backward(grad, *ctx.saved_tensors, *ctx.shapes), *[None] * 6
+    return None, *_backward_op(grad, *ctx.saved_tensors, *ctx.shapes), *[None] * 6
 
 
-def _refuse_second_derivative(ctx: Any, grads: list[Tensor]) -> None:
-    raise RuntimeError('Block-sparse attention has second derivatives only with backend="reference".')
-
-
-torch.library.define(_FORWARD, f"(str backend, {_PROBLEM}, Tensor? added, Tensor? factor) -> Tensor")
-torch.library.impl(_FORWARD, "default", _forward)
-torch.library.register_fake(_FORWARD, lambda backend, q, *rest: q.new_empty(q.shape))
-torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save)
-torch.library.define(_BACKWARD, f"(Tensor grad, {_PROBLEM}) -> Tensor[]")
-torch.library.impl(_BACKWARD, "default", portable.attend_backward)
-torch.library.register_fake(_BACKWARD, lambda grad, *rest: [grad.new_empty(grad.shape) for _ in range(3)])
-torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)
+_forward_op = register_op(
+    "sparse_attention", _FORWARD, _forward, lambda backend, q, *rest: q.new_empty(q.shape), _differentiate, _save
+)
+_backward_op = register_op(
+    "sparse_attention_backward", _BACKWARD, portable.attend_backward, lambda *x: [t.new_empty(t.shape) for t in x[1:4]]
+)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from mev_kernels.backends import accumulation_dtype
+from mev_kernels.backends import accumulation_dtype, input_gradients
 from mev_kernels.sparse.reference import Shape, block_count
 
 _CPU_GATHER, _GPU_GATHER = 2**20, 2**27  # numbers gathered at once: within a CPU's cache, and enough to fill a GPU
@@ -28,13 +29,8 @@ def attend_backward(
     blocks, grads = _split(q, grid, queries), _split(grad, grid, queries)
     dk, dv = (torch.zeros_like(_split(x, grid, keys), dtype=accumulation_dtype(x.dtype)) for x in (k, v))
     for rows, index, *gathered, bias in _gather(k, v, kept, grid, keys):
-        # An op's body runs below autograd, which enable_grad alone does not undo.
-        autograd = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
-        with autograd, torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-            inputs = [x.detach().requires_grad_() for x in (blocks[rows], *gathered)]
-            out = scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], bias)
-            dq, *parts = torch.autograd.grad(out, inputs, grads[rows])
-        grads[rows] = dq
+        attention = partial(scaled_dot_product_attention, attn_mask=bias)
+        grads[rows], *parts = input_gradients(attention, (blocks[rows], *gathered), grads[rows])
         for total, part in zip((dk, dv), parts, strict=True):
             total.index_add_(0, index, part.reshape(-1, *total.shape[1:]).to(total.dtype))
     return [_merge(grads, q, grid, queries), _merge(dk, k, grid, keys), _merge(dv, v, grid, keys)]

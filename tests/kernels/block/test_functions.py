@@ -15,12 +15,8 @@ class Subclass(torch.Tensor):
 
 
 @pytest.fixture
-def gpu(monkeypatch, device):
-    """Without a GPU, "auto" is told that it has one, and finds the interpreter."""
-    pytest.importorskip("triton")
-    if device == "cpu":
-        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        monkeypatch.setattr(torch.cuda, "device_of", lambda x: torch.device("cpu"))
+def gpu(first_use_checks, device):
+    """Without a GPU, "auto" takes the CPU for one, and finds the interpreter."""
     return device
 
 

@@ -5,13 +5,13 @@ import torch
 
 from mev_kernels.check import TOLERANCE, attend, ragged_problem, relative_errors
 from mev_kernels.event import by_frame, op
-from mev_kernels.event.portable import FoldedBackend, MaskedAttention, torch_sdpa
+from mev_kernels.event.portable import FoldedBackend
 
 
 @pytest.fixture
 def public_sdpa(monkeypatch):
     """Makes the CPU take the GPU's route."""
-    monkeypatch.setattr(op, "CpuAttention", lambda: MaskedAttention(torch_sdpa))
+    monkeypatch.setattr(op, "CpuBackend", FoldedBackend)
 
 
 @pytest.mark.parametrize("events", [5, 21])
@@ -25,7 +25,7 @@ def test_only_keys_in_reach_are_gathered(events):
         masks.append(mask)
         return q
 
-    FoldedBackend(MaskedAttention(spy)).forward(problem)
+    FoldedBackend(spy).forward(problem)
     (mask,) = masks
     assert mask.shape == (2 * 21, 2, 21, 32)  # three captions of six tokens, rounded up to a multiple of 16
     assert mask.stride()[1:] == (0, 0, 1)  # one row of biases serves all heads and queries
@@ -37,7 +37,7 @@ def test_only_keys_in_reach_are_gathered(events):
 def test_large_frames_on_the_cpu_go_one_at_a_time_with_their_own_keys(dtype, rotation, monkeypatch):
     monkeypatch.setattr(by_frame, "_LARGE_FRAME", 0)
     monkeypatch.setattr(by_frame, "_QUERIES_AT_ONCE", 32)
-    monkeypatch.setattr(op, "FoldedBackend", None)
+    monkeypatch.setattr(op, "CpuBackend", None)
     problem = ragged_problem("cpu", dtype, frames=6, tokens_per_frame=50, rotation=rotation, trim=(4, 30))
     problem.bias[:, 3] = problem.bias[:, 2] + 1  # the same captions twice, at other offsets
     if rotation:
