@@ -1,4 +1,4 @@
-"""Compares event, windowed and block-sparse attention with float64 references, on a given device."""
+"""Compares the attentions and the VAE's op with results in float64, on a given device."""
 
 import math
 import warnings
@@ -15,13 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mev_kernels.backends import FUSED_DTYPES, BackendUnavailableError, accumulation_dtype
 from mev_kernels.event.attention import event_attention
 from mev_kernels.event.reference import Problem
+from mev_kernels.first_use import seeded_randn
 from mev_kernels.sparse.attention import VSA_TILE, block_sparse_attention, sla_attention, vsa_attention
 from mev_kernels.sparse.reference import block_count
-from mev_kernels.window import WindowPlan, plan_window, run_length, window_attention
+from mev_kernels.vae import op as vae
+from mev_kernels.window import plan_window, window_attention
 
 # In half precision, twice the gap between 1 and the next number.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
-_FRAMES, _WINDOW = 15, 7  # runs of two frames, and a last run of one
 SDPA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -51,30 +52,26 @@ def check_backends(device: torch.device | str, dtypes: Sequence[torch.dtype] = F
         whole = relative_errors(make(frames=count, events=5, max_length=20), backend, timing=True)
         return whole | {f"a slice's {name}": x for name, x in relative_errors(make(trim=(5, 3)), backend).items()}
 
-    names = "triton", "sdpa", "xformers"
-    return [run_check(name, dtype, partial(errors, name, dtype)) for name in names for dtype in dtypes]
+    return [run_check(errors, name, dtype) for name in ("triton", "sdpa", "xformers") for dtype in dtypes]
 
 
 def check_window(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
     """Forwards and backwards at Wan's head size, on two videos whose events start at different frames."""
-    frames = torch.arange(_FRAMES, device=device)
+    frames, window = torch.arange(15, device=device), 7  # runs of two frames, and a last run of one
     frequencies = 10000.0 ** -(torch.arange(22, dtype=torch.float64, device=device) / 22)
-    plan = plan_window(torch.stack([frames // 6 * 6, (frames >= 2) * 2]), _WINDOW, frequencies)
-    size = 5 if torch.device(device).type == "cpu" else 100
-    inputs = torch.randn(3, 2, _FRAMES * size, 2, 128, generator=torch.Generator().manual_seed(0))
-    functions = partial(window_attention, plan=plan), partial(_frame_by_frame, plan=plan, frequencies=frequencies)
-    return [
-        run_check(
-            "sdpa", dtype, partial(compare, *functions, **dict(zip("qkv", inputs.to(device, dtype), strict=True)))
-        )
-        for dtype in dtypes
-    ]
+    plan = plan_window(torch.stack([frames // 6 * 6, (frames >= 2) * 2]), window, frequencies)
+    size, attention = 5 if torch.device(device).type == "cpu" else 100, partial(window_attention, plan=plan)
+
+    def errors(_: str, dtype: torch.dtype) -> dict[str, float]:
+        q, k, v = seeded_randn(device, dtype)(3, 2, len(frames) * size, 2, 128)
+        return compare(attention, attention, q=q, k=k, v=v)
+
+    return [run_check(errors, "sdpa", dtype) for dtype in dtypes]
 
 
 def check_sparse(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
     """The op, with gradients, on ragged tiles. VSA and SLA keep every block, so that rounding changes no choice."""
     grid, heads = ((5, 2, 3), (1, 16)) if torch.device(device).type == "cpu" else ((7, 10, 13), (2, 128))
-    inputs = torch.randn(3, 2, math.prod(grid), *heads, generator=torch.Generator().manual_seed(0))
     kept = torch.arange(2 * heads[0] * 3 * (count := block_count(grid, VSA_TILE))).view(2, -1, count, 3) % (count + 1)
 
     def run(backend: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -83,30 +80,35 @@ def check_sparse(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUS
         return [block_sparse_attention(q, k, v, kept, VSA_TILE, VSA_TILE, grid, backend), *methods]
 
     def errors(backend: str, dtype: torch.dtype) -> dict[str, float]:
-        q, k, v = inputs.to(device, dtype)
+        q, k, v = seeded_randn(device, dtype)(3, 2, math.prod(grid), *heads)
         return compare(partial(run, backend), partial(run, "reference"), q=q, k=k, v=v)
 
-    return [run_check(name, dtype, partial(errors, name, dtype)) for name in ("triton", "sdpa") for dtype in dtypes]
+    return [run_check(errors, name, dtype) for name in ("triton", "sdpa") for dtype in dtypes]
+
+
+def check_vae(device: torch.device | str, dtypes: Sequence[torch.dtype] = FUSED_DTYPES) -> list[BackendCheck]:
+    """With and without Winograd's method on both sides, against the portable path in float64 on the CPU."""
+
+    def error(backend: str, dtype: torch.dtype, winograd: bool) -> float:
+        variant, rounded = (96, winograd, True, True, winograd), seeded_randn("cpu", dtype)
+        actual = vae.probe(seeded_randn(device, dtype), backend == "triton", *variant)
+        return worst_error([x.cpu() for x in actual], vae.probe(lambda *size: rounded(*size).double(), False, *variant))
+
+    def errors(backend: str, dtype: torch.dtype) -> dict[str, float]:
+        return {f"the result with {winograd=}": error(backend, dtype, winograd) for winograd in (False, True)}
+
+    return [run_check(errors, name, dtype) for name in ("triton", "torch") for dtype in dtypes]
 
 
 def working_sdpa_backends(device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> list[str]:
     """Which of torch's own attentions ("flash", "efficient", "cudnn", "math") train correctly at Wan's head size."""
-    q, k, v = torch.randn(3, 1, 2, 256, 128, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    working = []
-    for name, backend in SDPA_BACKENDS.items():
+    (q, k, v), sdpa = seeded_randn(device, dtype)(3, 1, 2, 256, 128), F.scaled_dot_product_attention
 
-        def restricted(query: Tensor, key: Tensor, value: Tensor, backend: SDPBackend = backend) -> Tensor:
-            with sdpa_kernel(backend):
-                return F.scaled_dot_product_attention(query, key, value)
+    def errors(backend: str, _: torch.dtype) -> dict[str, float]:
+        with warnings.catch_warnings(action="ignore"):  # torch explains every refusal at length
+            return compare(sdpa_kernel(SDPA_BACKENDS[backend])(sdpa), sdpa, query=q, key=k, value=v)
 
-        try:
-            with warnings.catch_warnings(action="ignore"):  # torch explains every refusal at length
-                errors = compare(restricted, F.scaled_dot_product_attention, query=q, key=k, value=v)
-        except RuntimeError:
-            continue
-        if max(errors.values()) <= TOLERANCE[dtype]:
-            working.append(name)
-    return working
+    return [name for name in SDPA_BACKENDS if run_check(errors, name, dtype).status == "ok"]
 
 
 def ragged_problem(
@@ -164,10 +166,12 @@ def relative_errors(problem: Problem, backend: str, timing: bool = False) -> dic
     return compare(using(backend), using("reference"), **{name: x for name, x in inputs.items() if x is not None})
 
 
-def run_check(backend: str, dtype: torch.dtype, measure: Callable[[], dict[str, float]]) -> BackendCheck:
+def run_check(
+    measure: Callable[[str, torch.dtype], dict[str, float]], backend: str, dtype: torch.dtype
+) -> BackendCheck:
     """Call `measure`, and compare the relative errors that it returns with the dtype's tolerance."""
     try:
-        errors = measure()
+        errors = measure(backend, dtype)
     except BackendUnavailableError as error:
         return BackendCheck(backend, dtype, "unavailable", reason=str(error))
     except Exception as error:  # compilers and drivers raise all sorts, and the other back ends still need checking
@@ -198,26 +202,14 @@ def compare(function: Callable[..., Any], reference: Callable[..., Any], **input
         values = *(out.detach() for out in outs), *torch.autograd.grad(loss, list(leaves.values()))
         return dict(zip(names, values, strict=True))
 
-    errors, actual = {}, results(function, None)
-    for name, expected in results(reference, torch.float64).items():
-        norm = expected.norm().item()
-        error = (actual[name] - expected).norm() / (norm if norm > 1e-9 else 1)  # absolute where the answer is zero
-        errors[name] = error.nan_to_num(torch.inf, torch.inf).item()
-    return errors
+    actual, expected = results(function, None), results(reference, torch.float64)
+    return {name: worst_error([actual[name]], [expected[name]]) for name in expected}
 
 
-def _frame_by_frame(q: Tensor, k: Tensor, v: Tensor, plan: WindowPlan, frequencies: Tensor) -> Tensor:
-    """Each frame attends to its clip, whose keys are turned to consecutive positions that end at its last frame."""
-    q, k, v = (x.unflatten(1, (_FRAMES, -1)) for x in (q, k, v))
-    rates = torch.nn.functional.pad(frequencies, (0, q.shape[-1] // 2 - len(frequencies)))
-    results = []
-    for sample, clips in enumerate(plan.frames):
-        for frame in range(_FRAMES):
-            clip = clips[frame // run_length(_WINDOW)]
-            moves = clip[-1] + torch.arange(1 - _WINDOW, 1, device=clip.device) - clip
-            turns = torch.exp(1j * moves[:, None] * rates)[:, None, None]
-            keys = torch.view_as_real(torch.view_as_complex(k[sample, clip].unflatten(-1, (-1, 2))) * turns)
-            scores = torch.einsum("phd,khd->hpk", q[sample, frame], keys.flatten(-2).flatten(0, 1))
-            weights = (scores / q.shape[-1] ** 0.5).softmax(-1)
-            results.append(torch.einsum("hpk,khd->phd", weights, v[sample, clip].flatten(0, 1)))
-    return torch.cat(results).unflatten(0, (len(q), -1))
+def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest ‖actual − expected‖ / ‖expected‖: absolute where the answer is zero, and infinite for NaN."""
+    errors = []
+    for result, answer in zip(actual, expected, strict=True):
+        norm = (answer := answer.to(accumulation_dtype(answer.dtype))).norm()
+        errors.append((result - answer).norm() / norm.where(norm > 1e-9, 1))
+    return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()

@@ -33,12 +33,16 @@ class Launch(NamedTuple):
             self.kernel[(self.programs,)](*self.arguments, **self.options)
 
 
-def registered(name: str, schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which is called as a registered op while ops are being watched."""
-    torch.library.define(f"mev_kernels::{name}", schema)
-    torch.library.impl(f"mev_kernels::{name}", "default", function)
-    op = getattr(torch.ops.mev_kernels, name).default
-    return lambda *arguments: (op if ops_are_watched() else function)(*arguments)
+def registered(name: str, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates a function that launches kernels, so that it is called as an op while ops are being watched."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        torch.library.define(f"mev_kernels::{name}", schema)
+        torch.library.impl(f"mev_kernels::{name}", "default", function)
+        op = getattr(torch.ops.mev_kernels, name).default
+        return lambda *arguments: (op if ops_are_watched() else function)(*arguments)
+
+    return decorate
 
 
 def device_obstacle(device: torch.device) -> str | None:

@@ -9,7 +9,6 @@ import torch
 
 from mev_kernels import check
 from mev_kernels.block.check import check_fusions
-from mev_kernels.vae.check import check_vae
 
 
 def check_kernels(device: torch.device) -> list[tuple[str, check.BackendCheck]]:
@@ -21,5 +20,5 @@ def check_kernels(device: torch.device) -> list[tuple[str, check.BackendCheck]]:
         with patch.dict(os.environ, TRITON_INTERPRET="1"), ProcessPoolExecutor(1, get_context("spawn")) as process:
             return process.submit(check_kernels, device).result()
     ops = {"event attention": check.check_backends, "block fusions": check_fusions, "window": check.check_window}
-    ops |= {"sparse attention": check.check_sparse, "VAE": check_vae}
+    ops |= {"sparse attention": check.check_sparse, "VAE": check.check_vae}
     return [(op, result) for op, run in ops.items() for result in run(device)]

@@ -24,7 +24,7 @@ def test_doctor_fails_when_a_back_end_is_wrong(cli, monkeypatch):
     monkeypatch.setattr(kernels.check, "check_backends", lambda device: [wrong])
     monkeypatch.setattr(kernels, "check_fusions", lambda device: [])
     monkeypatch.setattr(kernels.check, "check_sparse", lambda device: [])
-    monkeypatch.setattr(kernels, "check_vae", lambda device: [])
+    monkeypatch.setattr(kernels.check, "check_vae", lambda device: [])
     status, printed = cli("doctor")
     assert status == 1
     assert "wrong" in printed.out and "triton: dq is off" in printed.out

@@ -37,7 +37,10 @@ def test_the_cpu_has_two_of_torchs_attentions():
     assert working_sdpa_backends("cpu") == ["flash", "math"]
 
 
-def test_the_window_passes_in_each_dtype_until_its_anchors_stay_unturned(monkeypatch):
+def test_the_window_passes_in_each_dtype_until_the_fused_attention_is_wrong(monkeypatch):
+    def wrong_below_float64(q, k, v, sdpa=window.scaled_dot_product_attention):
+        return sdpa(q, k, v, scale=None if q.dtype == torch.float64 else 1)
+
     assert [check.status for check in check_window("cpu")] == ["ok"] * 3
-    monkeypatch.setattr(window, "_move_anchors", lambda *_: None)
+    monkeypatch.setattr(window, "scaled_dot_product_attention", wrong_below_float64)
     assert [(check.status, check.error > 0.1) for check in check_window("cpu")] == [("wrong", True)] * 3

@@ -1,16 +1,16 @@
-"""Compares the fusions' back ends with the float64 reference, on a given device."""
+"""Compares the fusions' back ends with results in float64, on a given device."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mev_kernels.backends import FUSED_DTYPES
-from mev_kernels.block import functions, reference
+from mev_kernels.block import functions
 from mev_kernels.check import BackendCheck, compare, run_check
+from mev_kernels.first_use import seeded_randn
 
 FUSIONS = ("modulated_norm", "gated_residual", "residual_norm", "rms_norm_rope")
 DIFFERENTIABLE = ("x", "update", "gate", "weight", "bias")
@@ -22,54 +22,34 @@ def check_fusions(device: torch.device | str, dtypes: Sequence[torch.dtype] = FU
     shape, head_dim = ((1, 9, 48), 12) if torch.device(device).type == "cpu" else ((2, 301, 1536), 128)
 
     def errors(backend: str, dtype: torch.dtype) -> dict[str, float]:
-        return {
-            f"{fusion}'s {name}": error
-            for fusion in FUSIONS
-            for name, error in relative_errors(
-                fusion, random_arguments(fusion, device, dtype, shape, head_dim), backend
-            ).items()
-        }
+        found: dict[str, float] = {}
+        for fusion in FUSIONS:
+            arguments = random_arguments(fusion, device, dtype, shape, head_dim)
+            tested, exact = (partial(getattr(functions, fusion), **arguments, backend=x) for x in (backend, "torch"))
+            inputs = {name: x for name, x in arguments.items() if name in DIFFERENTIABLE}
+            found |= {f"{fusion}'s {name}": error for name, error in compare(tested, exact, **inputs).items()}
+        return found
 
-    return [run_check(name, dtype, partial(errors, name, dtype)) for name in ("triton", "torch") for dtype in dtypes]
+    return [run_check(errors, name, dtype) for name in ("triton", "torch") for dtype in dtypes]
 
 
 def random_arguments(
-    fusion: str,
-    device: torch.device | str,
-    dtype: torch.dtype,
-    shape: tuple[int, int, int],
-    head_dim: int,
-    modulation: str = "sample",
+    fusion: str, device: torch.device | str, dtype: torch.dtype, shape: tuple[int, int, int], head_dim: int
 ) -> dict[str, Any]:
-    """Arguments laid out as in Wan: x is a chunk of a wider tensor, and the modulation float32 rows of one table.
-
-    `modulation` says whether weight, bias and gate are "shared" [D], for each "sample" or for each "token".
-    """
-    batch, tokens, width = shape
-    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    rows = {"shared": (), "sample": (batch, 1), "token": (batch, tokens)}[modulation]
-    gate, weight, bias = draw(*rows, 3, width).to(device).unbind(-2)
-    angle = 3 * draw(1, tokens, 1, head_dim // 2).repeat_interleave(2, -1).to(device)
+    """Arguments laid out as in Wan: x is a chunk of a wider tensor, and the modulation float32 rows of one table."""
+    (batch, tokens, width), draw = shape, seeded_randn(device, torch.float32)
+    gate, weight, bias = draw(batch, 1, 3, width).unbind(-2)
+    angle = 3 * draw(1, tokens, 1, head_dim // 2).repeat_interleave(2, -1)
     arguments = {
-        "x": (2 * draw(batch, tokens, 3, width) + 1).to(device, dtype)[:, :, 1],
-        "update": draw(shape).to(device, dtype),
+        "x": (2 * draw(batch, tokens, 3, width) + 1).to(dtype)[:, :, 1],
+        "update": draw(*shape).to(dtype),
         "gate": gate,
-        "weight": draw(width).to(device, dtype) if fusion == "rms_norm_rope" else weight,
+        "weight": draw(width).to(dtype) if fusion == "rms_norm_rope" else weight,
         "bias": bias,
         "cos": angle.cos(),
         "sin": angle.sin(),
         "eps": 0.01,  # large enough that leaving it out would show
     }
-    return {name: arguments[name] for name in inspect.signature(getattr(reference, fusion)).parameters}
-
-
-def relative_errors(
-    fusion: str, arguments: dict[str, Any], backend: str, trained: Collection[str] = DIFFERENTIABLE
-) -> dict[str, float]:
-    """‖result − reference‖ / ‖reference‖ for each output, and for the gradient of each `trained` argument."""
-    exact = {name: x.double() if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    return compare(
-        partial(getattr(functions, fusion), **arguments, backend=backend),
-        partial(getattr(reference, fusion), **exact),
-        **{name: x for name, x in arguments.items() if name in trained and x is not None},
-    )
+    return {
+        name: x for name, x in arguments.items() if name in inspect.signature(getattr(functions, fusion)).parameters
+    }

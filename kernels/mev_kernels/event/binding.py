@@ -10,6 +10,7 @@ from torch import Tensor
 from mev_kernels.triton_base import Launch, empty_like, registered, span
 
 _COLUMNS = tl.constexpr(1024)
+_INPUTS = "Tensor tokens, Tensor mask, Tensor spans, Tensor times, float length, bool window, float[] curve"
 
 
 @triton.jit(
@@ -78,7 +79,8 @@ def bind_kernel(
     tl.store(presence_ptr + sample * frames + item, presence)
 
 
-def _bind(
+@registered("bind", f"({_INPUTS}) -> Tensor[]")
+def bind(
     tokens: Tensor, mask: Tensor, spans: Tensor, times: Tensor, length: float, window: bool, curve: list[float]
 ) -> list[Tensor]:
     """The fields of `BoundEvents`. `curve` is the bias's plateau, fall-off and reach."""
@@ -91,7 +93,3 @@ def _bind(
     arguments = *inputs, *results, frames, events, max_length, width, spans.shape[2], length, int(window), *curve
     Launch(bind_kernel, batch * (frames + events * max_length), arguments, {"BLOCK": block}).run()
     return results
-
-
-_INPUTS = "Tensor tokens, Tensor mask, Tensor spans, Tensor times, float length, bool window, float[] curve"
-bind = registered("bind", f"({_INPUTS}) -> Tensor[]", _bind)

@@ -5,7 +5,7 @@ d0…d3 and weights (a, b, c) in time, it convolves d0 − d2, d1 + d2, d2 − d
 (a − b + c)/2 and c. Of those products m0…m3, the two frames are m0 + m1 + m2 and m1 − m2 − m3. One frame needs no m3.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -58,26 +58,21 @@ def between_convolutions(
         return []
     variant = width, len(x.parts) > 1, history is not None, gain is not None, winograd
     obstacle = None if width <= 1024 and first.numel() < 2**32 else "it takes 1,024 channels and 2³² numbers at most"
-    if use_triton("the VAE", backend, first, _probe, *variant, obstacle=obstacle):
+    if use_triton("the VAE", backend, first, probe, *variant, obstacle=obstacle):
         from mev_kernels.vae.kernel import fused
 
         return fused(x, history, gain, winograd, keep)
     return _portable(x, history, gain, winograd, keep)
 
 
-def examples(randn: Callable[..., Tensor], width: int, products: bool) -> Iterator[tuple[Unsummed, Tensor, Tensor]]:
-    """A small x, history and gain: for four frames, and for one."""
+def probe(randn: Callable[..., Tensor], fused: bool, width: int, *switches: bool) -> list[Tensor]:
+    """For four frames, and for one. Sizes are no part of the compiled kernel, so this runs the caller's very one."""
+    (products, causal, norm, winograd), backend = switches, "triton" if fused else "torch"
+    results = []
     for frames, pairs, count in ((4, 2, 4), (1, 1, 3)):
         parts = list(randn(count, 2, pairs, 3, 7, width)) if products else [randn(2, frames, 3, 7, width)]
         x = Unsummed(parts, randn(width), randn(2, frames, 3, 7, width))
-        yield x, randn(2, HISTORY, 3, 7, width), randn(width) * width**0.5
-
-
-def _probe(randn: Callable[..., Tensor], fused: bool, width: int, *switches: bool) -> list[Tensor]:
-    """Sizes are no part of the compiled kernel, so this runs the very one that the caller will."""
-    (products, causal, norm, winograd), backend = switches, "triton" if fused else "torch"
-    results = []
-    for x, history, gain in examples(randn, width, products):
+        history, gain = randn(2, HISTORY, 3, 7, width), randn(width) * width**0.5
         results += between_convolutions(x, history if causal else None, gain if norm else None, winograd, True, backend)
         results += [*x.parts, history]
     return results

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from mev_kernels.block import launch, op
+from mev_kernels.block import op
 from tests.kernels.offline_compile import resources, source
 
 
@@ -46,8 +46,8 @@ def launches(target, *variant, **shape):
     """The distinct kernels that those passes launch, by what Triton would key them on."""
     recorded = []
     with (
-        patch.object(launch, "architecture_of", lambda device: target),
-        patch.object(launch.Launch, "run", lambda call: recorded.append(call)),
+        patch.object(op, "architecture_of", lambda device: target),
+        patch.object(op.Launch, "run", lambda call: recorded.append(call)),
     ):
         for function, arguments, trained, used in passes(*variant, **shape):
             leaves = [x if x is None else x.detach().requires_grad_(n in trained) for n, x in enumerate(arguments)]

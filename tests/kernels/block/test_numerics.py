@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from mev_kernels import block
-from mev_kernels.block import reference
-from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, check_fusions, random_arguments, relative_errors
+from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, check_fusions, random_arguments
 from mev_kernels.check import TOLERANCE, compare
+from tests.kernels.block import naive
+from tests.kernels.block.naive import relative_errors
 
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS)
 SMALL = (2, 3, 12), 6
@@ -38,11 +39,10 @@ def test_an_odd_width_with_no_gate_and_no_rotation(device, backend, fusion):
 
 @pytest.mark.parametrize("kinds", ["shared shared shared", "token token token", "token shared sample"])
 def test_each_shape_of_modulation(device, backend, kinds):
-    def drawn(kind):
-        return random_arguments("residual_norm", device, torch.float32, *SMALL, kind)
-
-    chosen = {name: drawn(kind)[name] for name, kind in zip(("gate", "weight", "bias"), kinds.split(), strict=True)}
-    assert_matches("residual_norm", drawn("sample") | chosen, backend)
+    shapes = {"shared": [12], "sample": [2, 1, 12], "token": [2, 3, 12]}
+    pairs = zip(("gate", "weight", "bias"), kinds.split(), strict=True)
+    chosen = {name: torch.randn(*shapes[kind][:-1], 3, 12, device=device)[..., 1, :] for name, kind in pairs}
+    assert_matches("residual_norm", random_arguments("residual_norm", device, torch.float32, *SMALL) | chosen, backend)
 
 
 @pytest.mark.parametrize("gated", [True, False])
@@ -82,7 +82,7 @@ def test_a_loss_on_one_of_two_outputs(device, backend, used, trained):
     arguments = random_arguments("residual_norm", device, torch.float32, *SMALL)
     errors = compare(
         lambda **leaves: block.residual_norm(**arguments | leaves, backend=backend)[used],
-        lambda **leaves: reference.residual_norm(**arguments | leaves)[used],
+        lambda **leaves: naive.residual_norm(**arguments | leaves)[used],
         **{name: arguments[name] for name in trained},
     )
     assert max(errors.values()) <= TOLERANCE[torch.float32], errors
@@ -111,7 +111,7 @@ def test_inference_gives_the_same_result_and_spares_its_arguments(device, backen
     arguments, pristine = (random_arguments(fusion, device, torch.float32, *SMALL) for _ in range(2))
     with torch.inference_mode():
         result = getattr(block, fusion)(**arguments, backend=backend)
-    torch.testing.assert_close(result, getattr(reference, fusion)(**pristine))
+    torch.testing.assert_close(result, getattr(naive, fusion)(**pristine))
     torch.testing.assert_close(arguments, pristine, rtol=0, atol=0)
 
 
@@ -124,10 +124,13 @@ def test_the_check_passes_every_backend_in_every_dtype(device):
 
 def test_the_check_names_a_faulty_gradient(monkeypatch, device):
     pytest.importorskip("triton")
-    from mev_kernels.block import launch
+    from mev_kernels.block.op import _RmsNormRope
 
-    right = launch.rms_norm_rope_grad
-    monkeypatch.setattr(launch, "rms_norm_rope_grad", lambda *x: [right(*x)[0], right(*x)[1] * 1.001])
+    def faulty(ctx, dout, right=_RmsNormRope.backward):
+        dx, dweight, *others = right(ctx, dout)
+        return dx, dweight * 1.001, *others
+
+    monkeypatch.setattr(_RmsNormRope, "backward", staticmethod(faulty))
     fused, portable = check_fusions(device, [torch.float32])
     assert (fused.status, portable.status) == ("wrong", "ok")
     assert "rms_norm_rope's dweight" in fused.reason

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mev_kernels import BackendUnavailableError
-from mev_kernels.check import TOLERANCE
+from mev_kernels.check import TOLERANCE, check_vae
 from mev_kernels.vae import Unsummed, between_convolutions
-from mev_kernels.vae.check import check_vae, relative_error
+from tests.kernels.vae.naive import relative_error
 
 
 @pytest.fixture(scope="module", params=["torch", "triton"])
