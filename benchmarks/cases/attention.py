@@ -20,11 +20,11 @@ from mev_wan.diagnostics.bench.contest import (
     restricted,
     tensor_workload,
 )
-from mev_wan.diagnostics.bench.layer import layer_workload, new_layer
 from mev_wan.diagnostics.bench.op_baselines import xformers_attention
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.sampling import MAX_WINDOW
+from mev_wan.nn import TemporalCrossAttention
 
 CHECKED_QUERIES = 128
 MAX_SCORE_BYTES = 2**30
@@ -33,12 +33,13 @@ EVENT_COUNTS = (2, 5, 21)
 
 def layer_by_events(trial: Trial, rig: Rig) -> Contest:
     """The counts compete in one contest, so that their ratio comes from interleaved rounds."""
-    layer, x, times = new_layer(rig), rig.randn(1, trial.tokens, rig.widths.dim), inputs.frame_times(trial, rig)
-    grad = torch.randn_like(x) if trial.backward else None
+    layer = TemporalCrossAttention(rig.widths.dim, rig.widths.heads, gate_init=0.5).to(rig.device, rig.dtype)
+    x, times = rig.randn(1, trial.tokens, rig.widths.dim), inputs.frame_times(trial, rig)
+    grads = [torch.randn_like(x)] if trial.backward else None
 
     def build(count: int) -> Workload:
         events = inputs.event_condition(trial.but(events=count), rig, rig.widths.dim)
-        return layer_workload(layer, lambda x: layer(x, events, times), x, grad)
+        return tensor_workload(lambda x: layer(x, events, times), [x], grads, weights=list(layer.parameters()))
 
     contenders = [Contender(f"{count} events", partial(build, count)) for count in EVENT_COUNTS]
     return Contest(contenders, note="The whole call: ReRoPE, the four projections, the op and the gate.")

@@ -10,16 +10,7 @@ from torch.nn.functional import layer_norm, rms_norm
 
 from mev_kernels import block
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import (
-    OURS,
-    STOCK,
-    STOCK_COMPILED,
-    Contender,
-    Contest,
-    Outputs,
-    Workload,
-    tensor_workload,
-)
+from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload, tensor_workload
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 
@@ -88,7 +79,7 @@ def _contest(trial: Trial, rig: Rig, ours: Expression, stock: Expression, takes:
     contenders = [
         Contender(STOCK, lambda: workload(stock)),
         Contender(OURS, lambda: workload(ours)),
-        Contender(STOCK_COMPILED, lambda: workload(torch.compile(stock, fullgraph=True)), compiles=True),
+        Contender(f"{STOCK} compiled", lambda: workload(torch.compile(stock, fullgraph=True)), compiles=True),
     ]
     note = (
         f"Ours is the default back end: {'Triton' if rig.on_gpu else 'on the CPU, the portable path'}. Gradients go to "

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mev_kernels import event_attention
 from mev_wan.nn.condition import BoundEvents, EventCondition
 from mev_wan.nn.fast_binding import bind_for_layer
-from mev_wan.nn.norm import FusedLayerNorm, FusedRMSNorm
+from mev_wan.nn.norm import FusedLayerNorm, RotaryRMSNorm
 from mev_wan.nn.rerope import ReRoPE
 
 GATE_INIT = 1e-3  # near zero, so the host is undisturbed; not zero, so every weight has a gradient from the first step
@@ -48,8 +48,8 @@ class TemporalCrossAttention(nn.Module):
         self.query = nn.Linear(dim, dim)
         self.key = nn.Linear(context_dim or dim, dim)
         self.value = nn.Linear(context_dim or dim, dim)
-        self.query_norm = FusedRMSNorm(dim, eps)
-        self.key_norm = FusedRMSNorm(dim, eps)
+        self.query_norm = RotaryRMSNorm(dim, eps)
+        self.key_norm = RotaryRMSNorm(dim, eps)
         self.out = nn.Linear(dim, dim)
         self.gate = nn.Parameter(torch.full((1,), gate_init))
 

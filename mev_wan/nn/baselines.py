@@ -11,8 +11,6 @@ from mev_wan.nn.rerope import ReRoPE
 class HardMask(ReRoPE):
     """A frame sees the events that it lies in and no others. Nothing rotates."""
 
-    settings = ("event_length",)
-
     def __init__(self) -> None:
         super().__init__(event_length=0.0)
 
@@ -22,8 +20,6 @@ class HardMask(ReRoPE):
 
 class PlainRoPE(ReRoPE):
     """The offset is the time from an event's middle, in Wan's latent frames, whatever the event's length."""
-
-    settings = ("positions_a_second", "window")
 
     def __init__(self, positions_a_second: float = 4.0) -> None:
         super().__init__(window=False)

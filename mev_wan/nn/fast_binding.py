@@ -5,6 +5,7 @@ the last result while it still holds.
 """
 
 from collections.abc import Callable
+from numbers import Number
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mev_kernels.backends import load, ops_are_watched, wants_grad
 from mev_kernels.first_use import use_triton
+from mev_wan.nn.baselines import HardMask, PlainRoPE, PromptRelay
 from mev_wan.nn.condition import BoundEvents, EventCondition
 from mev_wan.nn.rerope import FALL_OFF, PLATEAU, REACH, ReRoPE
 
@@ -41,8 +43,9 @@ def bind_for_layer(rerope: ReRoPE, events: EventCondition, frame_times: Tensor) 
 def _depends_on_values_alone(rerope: ReRoPE, events: EventCondition, frame_times: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or rerope._forward_hooks or rerope._forward_pre_hooks:
         return False
-    learns = isinstance(rerope.event_length, Tensor) or next(rerope.parameters(), None) is not None
-    if learns or "settings" not in vars(type(rerope)):  # a user's subclass may depend on anything
+    if type(rerope) not in (ReRoPE, HardMask, PlainRoPE, PromptRelay):  # a user's subclass may depend on anything
+        return False
+    if any(isinstance(x, Tensor) for x in (*vars(rerope).values(), *rerope.parameters(), *rerope.buffers())):
         return False
     return all(type(x) is Tensor and not x.requires_grad for x in (events.token_mask, events.spans, frame_times))
 
@@ -76,7 +79,7 @@ def _probe(randn: Callable[..., Tensor], fused: bool, span_dtype: torch.dtype, t
 def _bind_shared(rerope: ReRoPE, events: EventCondition, frame_times: Tensor) -> BoundEvents:
     """The inputs are compared by their bytes, because a write through NumPy or `.data` leaves no other trace."""
     inputs = events.spans, frame_times, events.token_mask
-    settings = type(rerope), *(getattr(rerope, name) for name in rerope.settings)
+    settings = type(rerope), *(x for x in vars(rerope).values() if isinstance(x, Number))
     # Autograd cannot save a tensor that was made in inference mode.
     key = settings, torch.is_inference_mode_enabled(), *((x.shape, x.dtype) for x in inputs)
     values, results = torch.cat([x.flatten() for x in inputs]).view(torch.uint8), _kept.setdefault(events.spans, {})

@@ -19,18 +19,9 @@ class RotaryRMSNorm(nn.RMSNorm):
     eps: float
 
     def forward(self, x: Tensor, cos: Tensor | None = None, sin: Tensor | None = None) -> Tensor:
-        if x.ndim != 3:
+        if x.ndim != 3 or (cos is None and _is_one_kernel_in_torch(x, self.weight)):
             return super().forward(x)
         return rms_norm_rope(x, self.weight, cos, sin, self.eps)
-
-
-class FusedRMSNorm(nn.RMSNorm):
-    eps: float
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 3 or _is_one_kernel_in_torch(x, self.weight):
-            return super().forward(x)
-        return rms_norm_rope(x, self.weight, None, None, self.eps)
 
 
 def _is_one_kernel_in_torch(x: Tensor, weight: Tensor) -> bool:

@@ -27,8 +27,6 @@ class ReRoPE(nn.Module):
     the offset is MinT's. With `window=False` the bias is zero and the rotation works alone, as in the MEV paper.
     """
 
-    settings: tuple[str, ...] = ("event_length", "window")  # layers share a binding only if its own class lists these
-
     def __init__(self, event_length: float = 8.0, window: bool = True) -> None:
         super().__init__()
         self.event_length = event_length

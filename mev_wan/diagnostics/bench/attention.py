@@ -18,10 +18,11 @@ from mev_wan.diagnostics.bench.contest import (
     Contender,
     Contest,
     Outputs,
-    UnavailableError,
     Workload,
+    precise_outputs,
     tensor_workload,
 )
+from mev_wan.diagnostics.bench.op_baselines import check_flex
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 
@@ -42,9 +43,7 @@ def problems(trial: Trial, rig: Rig) -> dict[str, tuple[Any, ...]]:
 
 def reference(problem: tuple[Any, ...], grads: Outputs | None) -> Outputs:
     """The portable path in a higher precision, since the reference stores every score."""
-    precise = torch.float64 if problem[0].is_cpu else torch.float32
-    inputs, grads = [x.to(precise) for x in problem[:3]], grads and [x.to(precise) for x in grads]
-    return tensor_workload(_ours("sdpa", *problem[3:]), inputs, grads).run()
+    return precise_outputs(_ours("sdpa", *problem[3:]), problem[:3], grads)
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:
@@ -55,8 +54,7 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     workload = partial(tensor_workload, inputs=(q, k, v), grads=grads)
 
     def flex(problem: tuple[Any, ...]) -> Workload:
-        if trial.backward and not rig.on_gpu:
-            raise UnavailableError("it has no backward pass on the CPU")
+        check_flex(q, trial.backward)
         return workload(torch.compile(_flex(*problem[3:]), fullgraph=True, dynamic=False))
 
     contenders = [Contender("dense", partial(workload, dense_attention))]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from mev_kernels.check import SDPA_BACKENDS
 
 Outputs = Sequence[Tensor]
 
-OURS, OURS_COMPILED, STOCK, STOCK_COMPILED = "ours", "ours compiled", "stock", "stock compiled"
+OURS, STOCK = "ours", "stock"
 
 
 class UnavailableError(Exception):
@@ -45,9 +45,12 @@ class Contest(NamedTuple):
 
 
 def tensor_workload(
-    function: Callable[..., Tensor | Outputs], inputs: Outputs, grads: Outputs | None, holds: object = ()
+    function: Callable[..., Any], inputs: Outputs, grads: Outputs | None, holds: object = (), weights: Outputs = ()
 ) -> Workload:
-    """`function(*inputs)`. Given a gradient for each output, the inputs' gradients follow the outputs."""
+    """`function(*inputs)`. Given a gradient for each output, the inputs' gradients follow the outputs.
+
+    Those of `weights` are then computed too, and dropped.
+    """
     leaves = [x.detach().requires_grad_(grads is not None) for x in inputs]
 
     def run() -> Outputs:
@@ -56,9 +59,18 @@ def tensor_workload(
         outputs = [result] if isinstance(result, Tensor) else list(result)
         if grads is None:
             return outputs
-        return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, leaves, grads)]
+        return [
+            *(x.detach() for x in outputs),
+            *torch.autograd.grad(outputs, [*leaves, *weights], grads)[: len(leaves)],
+        ]
 
-    return Workload(run, (leaves, grads, holds))
+    return Workload(run, (leaves, grads, holds, weights))
+
+
+def precise_outputs(function: Callable[..., Tensor], inputs: Outputs, grads: Outputs | None) -> Outputs:
+    """What `tensor_workload` gives in float64 on a CPU, and in float32 on a GPU."""
+    precise = torch.float64 if inputs[0].is_cpu else torch.float32
+    return tensor_workload(function, [x.to(precise) for x in inputs], grads and [x.to(precise) for x in grads]).run()
 
 
 def restricted(workload: Workload, backend: str) -> Workload:

@@ -1,6 +1,5 @@
 """`TemporalCrossAttention`, in each way that it can be called, against the same layer in plain torch."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
 from mev_wan.diagnostics.bench import inputs, op_baselines
-from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Workload, tensor_workload
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.nn import TemporalCrossAttention
@@ -16,34 +15,17 @@ from mev_wan.nn import TemporalCrossAttention
 PLAIN, BOUND, NEW_TIMELINE = "plain torch", f"{OURS}, bound beforehand", f"{OURS}, a new timeline"
 
 
-def new_layer(rig: Rig) -> TemporalCrossAttention:
-    dim = rig.widths.dim
-    return TemporalCrossAttention(dim, rig.widths.heads, dim, gate_init=0.5).to(rig.device, rig.dtype)
-
-
-def layer_workload(
-    layer: TemporalCrossAttention, call: Callable[..., Tensor], x: Tensor, grad: Tensor | None
-) -> Workload:
-    """`call(x)`. Given `grad`, it also finds the gradients of x and of the layer's weights, and returns x's."""
-    x = x.detach().requires_grad_()
-
-    @torch.set_grad_enabled(grad is not None)
-    def run() -> Outputs:
-        out = call(x)
-        return [out] if grad is None else [out.detach(), torch.autograd.grad(out, [x, *layer.parameters()], grad)[0]]
-
-    return Workload(run, (layer, x, grad))
-
-
 def contest(trial: Trial, rig: Rig) -> Contest:
-    layer, dim, heads = new_layer(rig), rig.widths.dim, (rig.widths.heads, rig.widths.head_dim)
+    dim, heads = rig.widths.dim, (rig.widths.heads, rig.widths.head_dim)
+    layer = TemporalCrossAttention(dim, rig.widths.heads, gate_init=0.5).to(rig.device, rig.dtype)
     events, times = inputs.event_condition(trial, rig, dim), inputs.frame_times(trial, rig)
     bound, x = layer.rerope.bind(events, times), rig.randn(1, trial.tokens, dim)
-    workload = partial(layer_workload, layer, x=x, grad=torch.randn_like(x) if trial.backward else None)
+    grads = [torch.randn_like(x)] if trial.backward else None
+    workload = partial(tensor_workload, inputs=[x], grads=grads, weights=list(layer.parameters()))
 
     def plain(compiled: bool) -> Workload:
         table = op_baselines.KeyTable.build(bound.tokens.unflatten(-1, heads), *bound[1:4], skip=True)
-        attend = op_baselines.folded_sdpa(table, x).attend
+        attend = partial(table.attend, op_baselines.folded_sdpa(table, x))
         presence = bound.presence.repeat_interleave(trial.tokens_per_frame, 1)[..., None].to(x.dtype)
 
         def call(x: Tensor) -> Tensor:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from mev_kernels import event_attention
+from mev_kernels.event.reference import Problem
 from mev_wan.diagnostics.bench import inputs, op_baselines
 from mev_wan.diagnostics.bench.contest import (
     OURS,
     Contender,
     Contest,
     Outputs,
-    UnavailableError,
     Workload,
+    precise_outputs,
     restricted,
     tensor_workload,
 )
@@ -25,8 +26,14 @@ from mev_wan.diagnostics.bench.rig import Rig
 DENSE_MASK, FOLDED_SDPA = "dense mask", "folded SDPA"
 
 
+def reference(problem: Problem, grads: Outputs | None) -> Outputs:
+    """The portable path in a higher precision, since the reference stores every score."""
+    timing = dict(zip(problem._fields[3:], problem[3:], strict=True))
+    return precise_outputs(partial(event_attention, backend="sdpa", **timing), problem[:3], grads)
+
+
 def contest(trial: Trial, rig: Rig) -> Contest:
-    q, k, v, lengths, offset, bias, *_ = inputs.op_problem(trial, rig)
+    q, k, v, lengths, offset, bias, *_ = problem = inputs.op_problem(trial, rig)
     assert offset is not None
     timing, grads = (lengths, offset, bias), [torch.randn_like(q)] if trial.backward else None
 
@@ -37,28 +44,15 @@ def contest(trial: Trial, rig: Rig) -> Contest:
         name: str, make: Callable[[KeyTable, Tensor], Baseline], skip: bool, kernel: str = "", compiles: bool = False
     ) -> Contender:
         def build() -> Workload:
-            if make is op_baselines.flex and trial.backward and not rig.on_gpu:
-                raise UnavailableError("it has no backward pass on the CPU")
-            attend, holds = make(KeyTable.build(k, *timing, skip), q)
-            workload = tensor_workload(
-                torch.compile(attend, fullgraph=True) if compiles else attend, (q, k, v), grads, holds
-            )
+            if make is op_baselines.flex:
+                op_baselines.check_flex(q, trial.backward)
+            attention = make(table := KeyTable.build(k, *timing, skip), q)
+            attend = partial(torch.compile(table.attend, fullgraph=True) if compiles else table.attend, attention)
+            workload = tensor_workload(attend, (q, k, v), grads, (table, attention.keywords))
             return restricted(workload, kernel) if kernel else workload
 
         setting = filter(None, ["skipping" * skip, kernel, "compiled" * compiles])
         return Contender(name, build, ", ".join(setting), compiles)
-
-    def reference() -> Outputs:
-        """Frame by frame, because the reference stores every score."""
-        precise, size = torch.float32 if rig.on_gpu else torch.float64, trial.tokens_per_frame
-        frames = []
-        for start in range(0, trial.tokens, size):
-            attend = partial(event_attention, backend="reference", tokens_per_frame=size, token_offset=start)
-            attend = partial(attend, lengths=lengths, offset=offset, bias=bias)
-            frame_q, *frame_grads = (x[:, start : start + size].to(precise) for x in (q, *(grads or ())))
-            frames.append(tensor_workload(attend, (frame_q, k.to(precise), v.to(precise)), frame_grads or None).run())
-        parts = list(zip(*frames, strict=True))  # out and dq are split between frames; dk and dv sum over them
-        return [*(torch.cat(part, 1) for part in parts[:2]), *(torch.stack(part).sum(0) for part in parts[2:])]
 
     kernels = ["efficient", "cuDNN"] if rig.on_gpu else [""]  # the fused back ends that take a mask
     contenders = [
@@ -76,6 +70,6 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     ]
     note = (
         "Every baseline folds the rotation into each frame's keys and drops the captions' padding. "
-        "Errors are against the reference in a higher precision."
+        "Errors are against the portable path in a higher precision."
     )
-    return Contest(contenders, reference, note)
+    return Contest(contenders, partial(reference, problem, grads), note)

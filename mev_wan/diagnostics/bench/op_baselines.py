@@ -5,6 +5,7 @@ also cheaper than turning the queries. Tables and masks are made once, outside t
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mev_wan.diagnostics.bench.contest import UnavailableError
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [1,F·P,H,d] and k, v [1,E,S,H,d], to [1,F·P,H,d]
+Baseline = partial[Tensor]  # plain attention over a batch of frames: q [F,P,H,d] and k, v [F,K,H,d], with its mask
 
 ROPE_BASE = 10000.0
 ALIGNMENT = 16  # fused GPU attention copies a mask whose rows are not aligned
@@ -43,8 +44,8 @@ class KeyTable(NamedTuple):
         phase = torch.stack([angle.cos(), angle.sin()], -1)
         return cls(token, phase, bias.gather(1, token).masked_fill(spare, -torch.inf))
 
-    def fold(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A batch of frames: q [F,P,H,d], and k, v [F,K,H,d]."""
+    def attend(self, baseline: Baseline, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The op on q [1,F·P,H,d] and k, v [1,E,S,H,d]."""
         k, v = (x.flatten(0, 2).index_select(0, self.token.flatten()) for x in (k.float(), v))
         k, v = k.unflatten(0, self.token.shape).unflatten(-1, (-1, 2)), v.unflatten(0, self.token.shape)
         if torch.compiler.is_compiling():  # one kernel either way: Inductor fuses real arithmetic, and not complex
@@ -52,23 +53,18 @@ class KeyTable(NamedTuple):
             k = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
         else:
             k = torch.view_as_real(torch.view_as_complex(k) * torch.view_as_complex(self.phase))
-        return q.reshape(len(self.token), -1, *q.shape[2:]), k.flatten(-2).to(v.dtype), v
-
-
-class Baseline(NamedTuple):
-    attend: Attention
-    holds: object
+        return baseline(q.reshape(len(self.token), -1, *q.shape[2:]), k.flatten(-2).to(v.dtype), v).reshape(q.shape)
 
 
 def dense_mask(table: KeyTable, q: Tensor) -> Baseline:
     """SDPA with one mask entry for every query and key, as Prompt Relay has."""
-    queries = q.shape[1] // len(table.bias)
-    return _sdpa(table, table.bias.to(q.dtype)[:, None, None].repeat(1, 1, queries, 1))
+    mask = table.bias.to(q.dtype)[:, None, None].repeat(1, 1, q.shape[1] // len(table.bias), 1)
+    return partial(_heads_first, scaled_dot_product_attention, attn_mask=mask)
 
 
 def folded_sdpa(table: KeyTable, q: Tensor) -> Baseline:
     """SDPA with one row of mask for each frame."""
-    return _sdpa(table, table.bias.to(q.dtype)[:, None, None])
+    return partial(_heads_first, scaled_dot_product_attention, attn_mask=table.bias.to(q.dtype)[:, None, None])
 
 
 def flex(table: KeyTable, q: Tensor) -> Baseline:
@@ -78,19 +74,17 @@ def flex(table: KeyTable, q: Tensor) -> Baseline:
     live = table.bias.isfinite()
     bias, (frames, slots) = table.bias.masked_fill(~live, 0), live.shape
     blocks = create_block_mask(lambda f, h, i, j: live[f, j], frames, None, q.shape[1] // frames, slots, q.device)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        query, key, value = (x.transpose(1, 2) for x in table.fold(q, k, v))
-        out: Any = flex_attention(query, key, value, lambda score, f, h, i, j: score + bias[f, j], blocks)
-        return out.transpose(1, 2).reshape(q.shape)
-
-    return Baseline(attend, (table, bias, live))
+    return partial(_heads_first, flex_attention, score_mod=lambda x, f, h, i, j: x + bias[f, j], block_mask=blocks)
 
 
 def xformers(table: KeyTable, q: Tensor) -> Baseline:
-    attention = xformers_attention(q)
     mask = table.bias.to(q.dtype)[:, None, None].expand(-1, q.shape[2], q.shape[1] // len(table.bias), -1)
-    return Baseline(lambda q, k, v: attention(*table.fold(q, k, v), attn_bias=mask).reshape(q.shape), (table, mask))
+    return partial(xformers_attention(q), attn_bias=mask)
+
+
+def check_flex(q: Tensor, backward: bool) -> None:
+    if backward and q.is_cpu:
+        raise UnavailableError("it has no backward pass on the CPU")
 
 
 def xformers_attention(q: Tensor) -> Callable[..., Tensor]:
@@ -103,9 +97,5 @@ def xformers_attention(q: Tensor) -> Callable[..., Tensor]:
     return memory_efficient_attention
 
 
-def _sdpa(table: KeyTable, mask: Tensor) -> Baseline:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        frame_q, k, v = (x.transpose(1, 2) for x in table.fold(q, k, v))
-        return scaled_dot_product_attention(frame_q, k, v, mask).transpose(1, 2).reshape(q.shape)
-
-    return Baseline(attend, (table, mask))
+def _heads_first(attention: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)

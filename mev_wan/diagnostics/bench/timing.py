@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
+from mev_kernels.check import worst_error
 from mev_wan.diagnostics.bench.contest import Contest, Outputs, UnavailableError, Workload
 from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
 from mev_wan.diagnostics.bench.rig import Rig
@@ -58,9 +59,9 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
             if contest.reference == contender.name:
                 expected = outputs
             elif contender.reference:
-                timing.error = relative_error(outputs, contender.reference())
+                timing.error = worst_error(outputs, contender.reference())
             elif expected is not None:
-                timing.error = relative_error(outputs, expected)
+                timing.error = worst_error(outputs, expected)
             entrants.append(_Entrant(workload, timing, rig))
 
     for turn in track(range(trial.repeats), "Timing", leave=False):
@@ -72,11 +73,6 @@ def measure(contest: Contest, trial: Trial, rig: Rig, deadline: float = math.inf
         for entrant in entrants:
             entrant.time_kernels()
     return Measurement(trial=trial, timings=timings, note=contest.note)
-
-
-def relative_error(actual: Outputs, expected: Outputs) -> float:
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(actual, expected, strict=True)]
-    return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
 
 
 def explain(error: Exception) -> str:

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from mev_kernels import tiles
-from mev_kernels.check import TOLERANCE, attend, ragged_problem
+from mev_kernels.check import TOLERANCE, ragged_problem, worst_error
 from mev_kernels.event import launch
 from mev_kernels.event.reference import Problem
 from mev_kernels.sparse import launch as sparse
 from mev_kernels.tiles import Tile
 from mev_kernels.triton_base import architecture_of
-from mev_wan.diagnostics.bench import attention, inputs
-from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload, tensor_workload
+from mev_wan.diagnostics.bench import attention, inputs, op
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
 from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
 from mev_wan.diagnostics.bench.rig import Rig
-from mev_wan.diagnostics.bench.timing import measure, relative_error
+from mev_wan.diagnostics.bench.timing import measure
 from mev_wan.errors import InputError
 from mev_wan.files.atomic import write_text
 
@@ -72,7 +72,7 @@ def fastest_tile(
     ]
     measurement = measure(Contest(contenders, expected), trial, rig)
     usual, *_ = timings = measurement.timings
-    allowed = 2 * TOLERANCE[rig.dtype]  # the portable path, which they are compared with, rounds too
+    allowed = 2 * TOLERANCE[rig.dtype]  # in float32 on a GPU, the portable path rounds as much as they do
     right = [(t, c) for t, c in zip(timings, candidates, strict=True) if t.seconds and (t.error or 0) <= allowed]
     right.sort(key=lambda pair: _seconds(pair[0]) / (LEAST_GAIN if pair[0] is usual else 1))
     winner = next((pair for pair in right if handles_hard_cases(pair[1])), None)
@@ -138,12 +138,8 @@ def _workload(problem: Problem, grad: Tensor, kernel: str, tile: Tile, for_backw
     return Workload(partial(launch.backward, problem, grad, out, lse, False, chosen), (problem, grad, out, lse))
 
 
-def _expected(problem: Problem, grad: Tensor, kernel: str, backend: str = "sdpa") -> Outputs:
-    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(problem._replace(q=q, k=k, v=v), backend)
-
-    out, dq, dk, dv = tensor_workload(call, problem[:3], [grad]).run()
-    return [dq, dk, dv] if kernel == "backward" else [out]
+def _expected(problem: Problem, grad: Tensor, kernel: str) -> Outputs:
+    return op.reference(problem, [grad])[1:] if kernel == "backward" else op.reference(problem, None)
 
 
 def _handles_hard_cases(kernel: str, rig: Rig, tile: Tile) -> bool:
@@ -157,6 +153,6 @@ def _handles_hard_cases(kernel: str, rig: Rig, tile: Tile) -> bool:
             results = _workload(problem, grad, kernel, tile, for_backward=True).run()
         except Exception:  # compilers and drivers raise all sorts, and the next tile may do
             return False
-        if relative_error(results, _expected(problem, grad, kernel, "reference")) > 2 * TOLERANCE[rig.dtype]:
+        if worst_error(results, _expected(problem, grad, kernel)) > 2 * TOLERANCE[rig.dtype]:
             return False
     return True
