@@ -25,7 +25,7 @@ def test_the_smoke_suite_runs_every_case(tmp_path, capsys):
 
     assert results.finished and not results.cut
     assert {each.trial.case for each in results.measurements} == set(CASES)
-    expected = ("left out", "xformers ", "SDPA's ")
+    expected = ("left out", "xformers ", "SDPA's ", '`quantise="fp8"` needs')
     for measurement in results.measurements:
         assert sum(bool(timing.seconds) for timing in measurement.timings) >= 2, measurement
         for timing in measurement.timings:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mev_kernels import event_attention
+from mev_kernels.check import attend
 from mev_kernels.event.reference import Problem
 from mev_wan.diagnostics.bench import inputs, op_baselines
 from mev_wan.diagnostics.bench.contest import (
@@ -28,8 +29,7 @@ DENSE_MASK, FOLDED_SDPA = "dense mask", "folded SDPA"
 
 def reference(problem: Problem, grads: Outputs | None) -> Outputs:
     """The portable path in a higher precision, since the reference stores every score."""
-    timing = dict(zip(problem._fields[3:], problem[3:], strict=True))
-    return precise_outputs(partial(event_attention, backend="sdpa", **timing), problem[:3], grads)
+    return precise_outputs(lambda q, k, v: attend(problem._replace(q=q, k=k, v=v), "sdpa"), problem[:3], grads)
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:
@@ -47,8 +47,8 @@ def contest(trial: Trial, rig: Rig) -> Contest:
             if make is op_baselines.flex:
                 op_baselines.check_flex(q, trial.backward)
             attention = make(table := KeyTable.build(k, *timing, skip), q)
-            attend = partial(torch.compile(table.attend, fullgraph=True) if compiles else table.attend, attention)
-            workload = tensor_workload(attend, (q, k, v), grads, (table, attention.keywords))
+            whole = torch.compile(table.attend, fullgraph=True) if compiles else table.attend
+            workload = tensor_workload(partial(whole, attention), (q, k, v), grads, (table, attention.keywords))
             return restricted(workload, kernel) if kernel else workload
 
         setting = filter(None, ["skipping" * skip, kernel, "compiled" * compiles])

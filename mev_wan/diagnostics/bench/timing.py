@@ -19,6 +19,7 @@ from mev_kernels.check import worst_error
 from mev_wan.diagnostics.bench.contest import Contest, Outputs, UnavailableError, Workload
 from mev_wan.diagnostics.bench.results import Measurement, Timing, Trial
 from mev_wan.diagnostics.bench.rig import Rig
+from mev_wan.errors import InputError
 from mev_wan.progress import track
 
 SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are timed several at once, or synchronising would dominate
@@ -80,7 +81,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
     line = next(iter(str(error).strip().splitlines()), "")
-    line = line if isinstance(error, UnavailableError) else f"{type(error).__name__}: {line}"
+    line = line if isinstance(error, UnavailableError | InputError) else f"{type(error).__name__}: {line}"
     return re.sub(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^\s/\\'\"]+){2,}", "<path>", line)[:200]
 
 
