@@ -17,10 +17,9 @@ from mev_wan.diagnostics.bench.contest import (
     Outputs,
     UnavailableError,
     Workload,
-    restricted,
     tensor_workload,
 )
-from mev_wan.diagnostics.bench.op_baselines import xformers_attention
+from mev_wan.diagnostics.bench.op_baselines import restricted, xformers_attention
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.sampling import MAX_WINDOW

@@ -77,12 +77,11 @@ def wants_grad(*tensors: Tensor | None) -> bool:
 
 def kernel_obstacle(x: Tensor) -> str | None:
     """Why no Triton kernel of ours can read `x`, if none can."""
-    return dtype_obstacle(x) or _device_obstacle(x.device)
+    return dtype_obstacle(x) or import_obstacle("triton") or load("mev_kernels.triton_base").device_obstacle(x.device)
 
 
-@functools.cache
-def _device_obstacle(device: torch.device) -> str | None:
-    return import_obstacle("triton") or load("mev_kernels.triton_base").device_obstacle(device)
+def head_obstacle(q: Tensor) -> str | None:
+    return None if q.shape[-1] <= 128 else f"it takes head sizes up to 128, not {q.shape[-1]}"
 
 
 def dtype_obstacle(x: Tensor) -> str | None:

@@ -159,17 +159,16 @@ def relative_errors(problem: Problem, backend: str, timing: bool = False) -> dic
     With `timing`, offset and bias get gradients too, which takes other kernels.
     """
 
-    def using(backend: str) -> Callable[..., Tensor]:
-        return lambda **inputs: attend(problem._replace(**inputs), backend)
+    def run(backend: str, **inputs: Any) -> Tensor:
+        return attend(problem._replace(**inputs), backend)
 
-    inputs = {name: getattr(problem, name) for name in ("q", "k", "v", *("offset", "bias") * timing)}
-    return compare(using(backend), using("reference"), **{name: x for name, x in inputs.items() if x is not None})
+    names = "q", "k", "v", *("offset", "bias") * timing
+    inputs = {name: x for name in names if (x := getattr(problem, name)) is not None}
+    return compare(partial(run, backend), partial(run, "reference"), **inputs)
 
 
-def run_check(
-    measure: Callable[[str, torch.dtype], dict[str, float]], backend: str, dtype: torch.dtype
-) -> BackendCheck:
-    """Call `measure`, and compare the relative errors that it returns with the dtype's tolerance."""
+def run_check(measure: Callable[..., dict[str, float]], backend: str, dtype: torch.dtype) -> BackendCheck:
+    """Call `measure(backend, dtype)`, and compare the relative errors that it returns with the dtype's tolerance."""
     try:
         errors = measure(backend, dtype)
     except BackendUnavailableError as error:

@@ -45,6 +45,7 @@ def registered(name: str, schema: str) -> Callable[[Callable[..., Any]], Callabl
     return decorate
 
 
+@functools.cache
 def device_obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, if they cannot."""
     if device.type == "cpu":
@@ -54,13 +55,7 @@ def device_obstacle(device: torch.device) -> str | None:
     name = architecture_of(device)
     if name.startswith("sm_") and int(name[3:]) < 80:
         return f"it needs an NVIDIA GPU of sm_80 or later, not {name}"
-    return _launch_obstacle(device)
-
-
-@functools.cache
-def _launch_obstacle(device: torch.device) -> str | None:
-    """Triton builds its launcher at the first launch, which takes a C compiler and Python's headers."""
-    try:
+    try:  # Triton builds its launcher at the first launch, which takes a C compiler and Python's headers
         Launch(probe_kernel, 1, (torch.empty(1, device=device),), {}).run()
     except torch.OutOfMemoryError:
         raise

@@ -54,12 +54,6 @@ class EventCondition(NamedTuple):
         """The condition with no events for the samples where bool `samples` [B] is false."""
         return self._replace(token_mask=self.token_mask & samples[:, None, None])
 
-    def weigh(self, bias: Tensor) -> Tensor:
-        """`bias` [B,F,E] plus the log of each event's weight."""
-        if self.spans.shape[-1] == 2:
-            return bias
-        return bias + self.spans[:, None, :, 2].where(self.token_mask.any(-1)[:, None], 1).to(bias.dtype).log()
-
     def at_least_two(self) -> "EventCondition":
         """Pad to two events of two tokens: the compiler makes a graph of its own for any smaller size."""
         if self.tokens.ndim != 4 or self.token_mask.shape != self.tokens.shape[:3]:

@@ -55,10 +55,8 @@ def _suits_kernel(events: EventCondition, frame_times: Tensor) -> bool:
     tokens, mask, spans = events
     if not (tokens.ndim == 4 and mask.shape == tokens.shape[:3] and frame_times.shape[:-1] == mask.shape[:1]):
         return False
-    sizes = *mask.shape[1:], frame_times.shape[1]
-    fits = (
-        spans.shape in ((*mask.shape[:2], 2), (*mask.shape[:2], 3)) and 0 < min(sizes) <= max(sizes) <= MAX_KERNEL_SIZE
-    )
+    sizes, span_shapes = (*mask.shape[1:], frame_times.shape[1]), ((*mask.shape[:2], 2), (*mask.shape[:2], 3))
+    fits = spans.shape in span_shapes and 0 < min(sizes) <= max(sizes) <= MAX_KERNEL_SIZE
     return fits and mask.dtype == torch.bool and tokens.device == mask.device == spans.device == frame_times.device
 
 

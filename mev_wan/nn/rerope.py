@@ -1,8 +1,8 @@
 """ReRoPE: where each frame stands relative to each event, on a clock that gives all events one length."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Self
 
 import torch
@@ -67,7 +67,8 @@ class ReRoPE(nn.Module):
         spans = events.spans[..., :2].where(valid[..., None], torch.arange(2, device=valid.device))
         times, extra = frame_times.split([frame_times.shape[1] - extra_frames, extra_frames], 1)
         earliest = times.nan_to_num(math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)  # a repeat changes nothing
-        with self._learning(frame_times.device):
+        learns = not torch.compiler.is_compiling() and next(self.parameters(), None) is not None
+        with _learning(frame_times.device) if learns else nullcontext():
             offset, bias = self(spans, times.where(times == times, earliest), valid)
             if extra_frames:
                 spans, valid = (x.repeat_interleave(extra_frames, 0) for x in (spans, valid))
@@ -78,17 +79,9 @@ class ReRoPE(nn.Module):
             # A softmax ignores a bias that all its keys share, so a gap's fade is applied to the residual itself.
             at_edge = self._bias(bias.new_full((), 0.5)).nan_to_num()
             presence = (bias.amax(-1) - at_edge).clamp(max=0).exp()
-        return BoundEvents(tokens, lengths, offset, events.weigh(bias), presence)
-
-    def _learning(self, device: torch.device) -> ExitStack | nullcontext[None]:
-        """Autocast would round times in a subclass's layers. And a weight that multiplies −∞ would get the gradient
-        0·∞, so the backward pass sees large numbers instead."""
-        if torch.compiler.is_compiling() or next(self.parameters(), None) is None:
-            return nullcontext()
-        stack = ExitStack()
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_finite, lambda saved: saved))
-        return stack
+        if events.spans.shape[-1] > 2:  # an event's weight multiplies the attention to it, and fades nothing
+            bias = bias + events.spans[..., 2].where(lengths > 0, 1)[:, None].to(bias.dtype).log()
+        return BoundEvents(tokens, lengths, offset, bias, presence)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Like the times, weights stay float32 in a model that is cast to 16 bits."""
@@ -102,6 +95,14 @@ class ReRoPE(nn.Module):
 
     def extra_repr(self) -> str:
         return f"event_length={self.event_length}, window={self.window}"
+
+
+@contextmanager
+def _learning(device: torch.device) -> Iterator[None]:
+    """Autocast would round times in a subclass's layers. And a weight that multiplies −∞ would get the gradient 0·∞, so
+    the backward pass sees large numbers instead."""
+    with torch.autocast(device.type, enabled=False), torch.autograd.graph.saved_tensors_hooks(_finite, lambda x: x):
+        yield
 
 
 def _finite(x: Tensor) -> Tensor:

@@ -56,9 +56,9 @@ def in_child(child):
 
 def first_calls():
     before = set(sys.modules)
-    from mev_kernels.block.check import FUSIONS, check_fusions, random_arguments
+    from mev_kernels.block.check import check_fusions
     from mev_kernels.check import attend, check_backends, ragged_problem
-    from tests.kernels.block.naive import relative_errors
+    from tests.kernels.block.naive import FUSIONS, random_arguments, relative_errors
 
     problem = ragged_problem("cpu", torch.float32)
     attend(problem._replace(q=problem.q.requires_grad_()), "auto").sum().backward()

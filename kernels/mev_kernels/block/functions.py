@@ -4,7 +4,7 @@ x is [B,N,D]. A weight, bias or gate is [D], [B,1,D] or [B,N,D], in any floating
 or "torch". Arithmetic is in float32 (float64 for such an x), and results have x's dtype, under autocast too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -22,24 +22,20 @@ MAX_TRITON_ROWS = 2**22 - 1  # HIP counts a grid's threads in 32 bits, and a row
 
 def modulated_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, backend: str = "auto") -> Tensor:
     """LayerNorm(x)·weight + bias."""
-    _check_operands(x, weight=weight, bias=bias)
-    (out,) = select_backend(backend, x, weight, bias).residual_norm(x, None, None, weight, bias, eps)
-    return out
+    return select_backend(backend, x, weight=weight, bias=bias).residual_norm(x, None, None, weight, bias, eps)[0]
 
 
 def gated_residual(x: Tensor, update: Tensor, gate: Tensor | None, backend: str = "auto") -> Tensor:
     """x + update·gate, where a gate of None stands for 1."""
-    _check_operands(x, update=update, gate=gate)
-    (y,) = select_backend(backend, x, update, gate).residual_norm(x, update, gate, None, None, 0.0)
-    return y
+    return select_backend(backend, x, update=update, gate=gate).residual_norm(x, update, gate, None, None, 0.0)[0]
 
 
 def residual_norm(
     x: Tensor, update: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor, eps: float, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """y = gated_residual(x, update, gate) and modulated_norm(y, weight, bias), in one pass."""
-    _check_operands(x, update=update, gate=gate, weight=weight, bias=bias)
-    y, out = select_backend(backend, x, update, gate, weight, bias).residual_norm(x, update, gate, weight, bias, eps)
+    chosen = select_backend(backend, x, update=update, gate=gate, weight=weight, bias=bias)
+    y, out = chosen.residual_norm(x, update, gate, weight, bias, eps)
     return y, out
 
 
@@ -50,28 +46,32 @@ def rms_norm_rope(
 
     weight is [D]. cos and sin are WanRotaryPosEmbed's, [1,N,1,d] with each value twice, or None for the norm alone.
     """
-    _check_operands(x, weight=weight)
     if weight.ndim != 1:
         raise ValueError(f"weight must be [D], not {list(weight.shape)}.")
+    chosen = select_backend(backend, x, weight=weight, cos=cos, sin=sin)
     if cos is not None or sin is not None:
         _check_rotation(x, cos, sin)
-    return select_backend(backend, x, weight, cos, sin).rms_norm_rope(x, weight, cos, sin, eps)
+    return chosen.rms_norm_rope(x, weight, cos, sin, eps)
 
 
-def _check_operands(x: Tensor, **operands: Tensor | None) -> None:
+def select_backend(backend: str, x: Tensor, **operands: Tensor | None) -> ModuleType:
+    """Check the operands, and give `op` for Triton or `portable`, which have the same two functions."""
+    check_backend(backend, BACKENDS)
     if x.ndim != 3 or not x.is_floating_point():
         raise ValueError(f"x must be floats [B,N,D], not {x.dtype} {list(x.shape)}.")
-    for name, operand in operands.items():
-        if operand is None:
-            continue
+    given = {name: operand for name, operand in operands.items() if operand is not None}
+    for name, operand in given.items():
         if name == "update" and operand.shape != x.shape:
             raise ValueError(f"update must have the shape of x, {list(x.shape)}, not {list(operand.shape)}.")
-        if not (operand.is_floating_point() and _broadcasts_to(operand, x)):
+        if name not in ("cos", "sin") and not (operand.is_floating_point() and _broadcasts_to(operand, x)):
             raise ValueError(
                 f"{name} must be floats [D], [B,1,D] or [B,N,D] for x of {list(x.shape)}, "
                 f"not {operand.dtype} {list(operand.shape)}."
             )
-        _check_device(name, operand, x)
+        if operand.device != x.device:
+            raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}.")
+    fused = use_triton("the block's fusions", backend, x, None, obstacle=_triton_obstacle(x, given.values()))
+    return load("mev_kernels.block.op") if fused else portable
 
 
 def _broadcasts_to(operand: Tensor, x: Tensor) -> bool:
@@ -88,25 +88,11 @@ def _check_rotation(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
     head_dim = cos.shape[-1]
     if head_dim == 0 or head_dim % 2 or x.shape[-1] % head_dim:
         raise ValueError(f"The head size must be even and divide the width, {x.shape[-1]}, but it is {head_dim}.")
-    for name, table in (("cos", cos), ("sin", sin)):
-        _check_device(name, table, x)
-        if table.requires_grad:
-            raise ValueError(f"rms_norm_rope has no gradient for {name}: detach it.")
+    if cos.requires_grad or sin.requires_grad:
+        raise ValueError("rms_norm_rope has no gradient for cos or sin: detach them.")
 
 
-def _check_device(name: str, operand: Tensor, x: Tensor) -> None:
-    if operand.device != x.device:
-        raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}.")
-
-
-def select_backend(name: str, x: Tensor, *operands: Tensor | None) -> ModuleType:
-    """`op` for Triton or `portable`, which have the same two functions. "auto" picks what suits these tensors."""
-    check_backend(name, BACKENDS)
-    fused = use_triton("the block's fusions", name, x, None, obstacle=_triton_obstacle(x, operands))
-    return load("mev_kernels.block.op") if fused else portable
-
-
-def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None:
+def _triton_obstacle(x: Tensor, operands: Iterable[Tensor]) -> str | None:
     if torch.compiler.is_compiling():
         return "under torch.compile the fusions are left to the compiler"
     batch, tokens, width = x.shape
@@ -116,7 +102,7 @@ def _triton_obstacle(x: Tensor, operands: Sequence[Tensor | None]) -> str | None
         return f"above {MAX_ODD_WIDTH} it takes widths that are multiples of 16, not {width}"
     if batch * tokens > MAX_TRITON_ROWS:
         return f"it takes up to {MAX_TRITON_ROWS} tokens in a batch, not {batch * tokens}"
-    for tensor in (operand for operand in operands if operand is not None):
+    for tensor in operands:
         if type(tensor) not in (Tensor, torch.nn.Parameter):  # a sharded or fake tensor has no memory of its own
             return f"it takes plain tensors, not a {type(tensor).__name__}"
         if obstacle := dtype_obstacle(tensor):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,12 +45,12 @@ def built_in_tiles(architecture: str, dtype: torch.dtype, head_dim: int) -> dict
 
 def forward(problem: Problem, for_backward: bool = True, tiles: dict[str, Tile] | None = None) -> tuple[Tensor, Tensor]:
     """The result, and a log-sum-exp that is filled only `for_backward`. `tiles` replaces the architecture's own."""
-    q, (batch, events, max_length, heads, head_dim) = packed(problem.q), problem.k.shape
-    out, lse, runs, architecture = empty_like(q), problem.empty_lse(), _runs(problem), architecture_of(q.device)
-    tiles, slots = tiles or _tiles(architecture, q), events * max_length
+    problem, runs, architecture = _plan(problem)
+    q, (batch, events, max_length, heads, head_dim) = problem.q, problem.k.shape
+    out, lse, tiles, slots = empty_like(q), problem.empty_lse(), tiles or _tiles(architecture, q), events * max_length
     # A descriptor clips a tile at the end of a run only if all runs are equally long.
     resident = tiles.get("resident") if runs.per_sample * runs.share == q.shape[1] else None
-    for count, _, scratch in _packed_runs(_inputs(problem), problem, runs, architecture):
+    for count, _, scratch in _packed_runs(problem, runs, architecture):
         shared = lse if for_backward else None, *scratch, heads, slots
         if resident:
             shape = [batch * runs.per_sample, runs.share, heads * head_dim]
@@ -68,12 +68,12 @@ def forward(problem: Problem, for_backward: bool = True, tiles: dict[str, Tile] 
 def backward(
     problem: Problem, grad: Tensor, out: Tensor, lse: Tensor, timing: bool, tiles: dict[str, Tile] | None = None
 ) -> Gradients:
-    q, (batch, events, max_length, heads, head_dim), frames = packed(problem.q), problem.k.shape, problem.bias.shape[1]
-    inputs, runs, architecture = _inputs(problem), _runs(problem), architecture_of(q.device)
+    problem, runs, architecture = _plan(problem)
+    q, (batch, events, max_length, heads, head_dim), frames = problem.q, problem.k.shape, problem.bias.shape[1]
     tile, slots = (tiles or _tiles(architecture, q))["backward"], events * max_length
     dq, parts = empty_like(q), heads * cdiv(max_length, _UNPACK.keys)
     dtype = q.dtype if runs.at_once == batch * runs.per_sample else torch.float32  # several launches add to them
-    dk, dv = (empty_like(x, dtype=dtype) for x in inputs[:2])
+    dk, dv = (empty_like(x, dtype=dtype) for x in (problem.k, problem.v))
     dkey_bias = dtiming = None
     if timing:
         dkey_bias = lse.new_empty(runs.at_once, heads, slots)
@@ -82,10 +82,10 @@ def backward(
     by_query, sizes = (q, packed(grad), packed(out), lse.contiguous(), dq), (heads, frames, events, max_length)
     attending = _options(head_dim, tile, architecture)
     unpacking = _options(head_dim, _UNPACK, architecture, limit_registers=architecture == "sm_90" and not timing)
-    for count, first, scratch in _packed_runs(inputs, problem, runs, architecture):
+    for count, first, scratch in _packed_runs(problem, runs, architecture):
         Launch(kernels.backward_kernel, count * heads, (*by_query, *scratch, dkey_bias, heads, slots), attending).run()
         place = runs.splits, runs.per_sample, first, first + count, problem.token_offset // problem.tokens_per_frame
-        arguments = inputs[0], *inputs[2:], scratch[0], dkey_bias, dk, dv, dtiming, *sizes, *place
+        arguments = problem.k, *problem[3:6], scratch[0], dkey_bias, dk, dv, dtiming, *sizes, *place
         Launch(kernels.unpack_kernel, batch * events * parts, arguments, unpacking).run()
     grads = [dq, dk, dv] if dtype == q.dtype else [dq, dk.to(q.dtype), dv.to(q.dtype)]
     return grads if dtiming is None else [*grads, dtiming.sum((2, 4))]
@@ -98,8 +98,12 @@ class _Runs(NamedTuple):
     at_once: int
 
 
-def _runs(problem: Problem) -> _Runs:
-    return _split(problem.q.shape[1], problem.k.shape, problem.k.nbytes, *problem[6:])
+def _plan(problem: Problem) -> tuple[Problem, _Runs, str]:
+    """The problem as the kernels read it, its division into runs, and the device's architecture."""
+    q, k, v, lengths, offset, bias, *place = problem
+    timing = lengths.long().contiguous(), None if offset is None else offset.contiguous(), bias.contiguous()
+    laid_out = Problem._make((packed(q), packed(k), packed(v), *timing, *place))
+    return laid_out, _split(q.shape[1], k.shape, k.nbytes, *place), architecture_of(q.device)
 
 
 @functools.lru_cache(256)
@@ -115,15 +119,7 @@ def _split(tokens: int, keys: torch.Size, key_bytes: int, size: int, token_offse
     return _Runs(share, splits, frames * splits, min(max(fit, 1), kernels.MAX_RUNS.value, batch * frames * splits))
 
 
-def _inputs(problem: Problem) -> tuple[Any, ...]:
-    _, k, v, lengths, offset, bias, *_ = problem
-    offset = None if offset is None else offset.contiguous()
-    return packed(k), packed(v), lengths.long().contiguous(), offset, bias.contiguous()
-
-
-def _packed_runs(
-    inputs: tuple[Any, ...], problem: Problem, runs: _Runs, architecture: str
-) -> Iterator[tuple[int, int, tuple[Tensor, ...]]]:
+def _packed_runs(problem: Problem, runs: _Runs, architecture: str) -> Iterator[tuple[int, int, tuple[Tensor, ...]]]:
     """Packs as many runs as fit, and yields their number, the first one's index and the buffers, until none is left."""
     q, k, _, _, _, bias, size, token_offset = problem
     (batch, events, max_length, heads, head_dim), step = k.shape, kernels.BIAS_STEP.value
@@ -136,7 +132,7 @@ def _packed_runs(
     options = _options(head_dim, _PACK, architecture, limit_registers=False)
     for first in range(0, batch * runs.per_sample, runs.at_once):
         count = min(runs.at_once, batch * runs.per_sample - first)
-        arguments = *inputs, *scratch, *sizes, first, q.shape[1], size, token_offset, runs.share
+        arguments = *problem[1:6], *scratch, *sizes, first, q.shape[1], size, token_offset, runs.share
         Launch(kernels.pack_kernel, count * events * heads, arguments, options).run()
         yield count, first, scratch
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from mev_kernels.backends import (
     BackendUnavailableError,
     dtype_obstacle,
+    head_obstacle,
     import_obstacle,
     kernel_obstacle,
     load,
@@ -22,7 +23,6 @@ from mev_kernels.event.reference import Gradients, Problem
 from mev_kernels.first_use import use_triton
 
 BACKENDS = ("auto", "triton", "sdpa", "xformers", "reference")
-MAX_TRITON_HEAD_DIM = 128
 
 _TRITON = "mev_kernels.event.launch"
 _PORTABLE = FoldedBackend()
@@ -47,7 +47,7 @@ def select_backend(name: str, problem: Problem, for_backward: bool, timing: bool
     """
     q = problem.q
     variant = q.shape[-1], problem.offset is not None, for_backward
-    if use_triton("event attention", name, q, _probe, *variant, None, obstacle=_width_obstacle(q)):
+    if use_triton("event attention", name, q, _probe, *variant, None, obstacle=head_obstacle(q)):
         if timing is None or use_triton("event attention's gradients", name, q, _probe, *variant, timing):
             return load(_TRITON)
         return _PORTABLE  # it needs no log-sum-exp of its own
@@ -78,12 +78,7 @@ def _probe(
 
 def triton_obstacle(q: Tensor) -> str | None:
     """Why the Triton kernels cannot take queries like these, if they cannot."""
-    return _width_obstacle(q) or kernel_obstacle(q)
-
-
-def _width_obstacle(q: Tensor) -> str | None:
-    too_wide = q.shape[-1] > MAX_TRITON_HEAD_DIM
-    return f"it takes head sizes up to {MAX_TRITON_HEAD_DIM}, not {q.shape[-1]}" if too_wide else None
+    return head_obstacle(q) or kernel_obstacle(q)
 
 
 def _xformers_obstacle(q: Tensor) -> str | None:

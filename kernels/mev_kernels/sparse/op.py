@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mev_kernels.backends import load, register_op, wants_grad
+from mev_kernels.backends import head_obstacle, load, register_op, wants_grad
 from mev_kernels.first_use import use_triton
 from mev_kernels.sparse import portable
 from mev_kernels.sparse.reference import Shape, block_count, block_of_token, reference_attention
@@ -40,8 +40,7 @@ def _add(out: Tensor, problem: tuple[Any, ...], added: Tensor | None, factor: Te
 
 
 def _use_triton(backend: str, tensors: list[Tensor], grid: Shape, queries: Shape, keys: Shape) -> bool:
-    x, depth = tensors[0], max(queries[0], keys[0])
-    obstacle = f"it takes head sizes up to 128, not {x.shape[-1]}" if x.shape[-1] > 128 else None
+    x, depth, obstacle = tensors[0], max(queries[0], keys[0]), head_obstacle(tensors[0])
     if depth * grid[1] * grid[2] * max(x.shape[2] * x.shape[3], *(each.stride(1) for each in tensors)) >= 2**31:
         obstacle = "a block's frames must span fewer than 2³¹ numbers"
     variant = x.shape[-1], (min(grid[0], depth + 1), *grid[1:]), tuple(queries), tuple(keys)

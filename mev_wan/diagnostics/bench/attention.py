@@ -13,15 +13,7 @@ from mev_kernels.sparse.attention import SLA_BLOCKS, VSA_TILE
 from mev_kernels.sparse.portable import members
 from mev_kernels.sparse.reference import Shape, block_count
 from mev_kernels.window import dense_attention
-from mev_wan.diagnostics.bench.contest import (
-    OURS,
-    Contender,
-    Contest,
-    Outputs,
-    Workload,
-    precise_outputs,
-    tensor_workload,
-)
+from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Outputs, Workload, precise_run, tensor_workload
 from mev_wan.diagnostics.bench.op_baselines import check_flex
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
@@ -43,7 +35,7 @@ def problems(trial: Trial, rig: Rig) -> dict[str, tuple[Any, ...]]:
 
 def reference(problem: tuple[Any, ...], grads: Outputs | None) -> Outputs:
     """The portable path in a higher precision, since the reference stores every score."""
-    return precise_outputs(_ours("sdpa", *problem[3:]), problem[:3], grads)
+    return precise_run(_ours("sdpa", *problem[3:]), problem[:3], grads)
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:

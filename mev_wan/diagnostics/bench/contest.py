@@ -1,15 +1,11 @@
 """What a case passes to the timer: contenders that do the same work, and a reference for their results."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
-
-from mev_kernels.check import SDPA_BACKENDS
 
 Outputs = Sequence[Tensor]
 
@@ -59,31 +55,13 @@ def tensor_workload(
         outputs = [result] if isinstance(result, Tensor) else list(result)
         if grads is None:
             return outputs
-        return [
-            *(x.detach() for x in outputs),
-            *torch.autograd.grad(outputs, [*leaves, *weights], grads)[: len(leaves)],
-        ]
+        found = torch.autograd.grad(outputs, [*leaves, *weights], grads)
+        return [*(x.detach() for x in outputs), *found[: len(leaves)]]
 
     return Workload(run, (leaves, grads, holds, weights))
 
 
-def precise_outputs(function: Callable[..., Tensor], inputs: Outputs, grads: Outputs | None) -> Outputs:
+def precise_run(function: Callable[..., Tensor], inputs: Outputs, grads: Outputs | None) -> Outputs:
     """What `tensor_workload` gives in float64 on a CPU, and in float32 on a GPU."""
     precise = torch.float64 if inputs[0].is_cpu else torch.float32
     return tensor_workload(function, [x.to(precise) for x in inputs], grads and [x.to(precise) for x in grads]).run()
-
-
-def restricted(workload: Workload, backend: str) -> Workload:
-    """The workload, with SDPA restricted to one of its back ends. Its lengthy warnings on refusing are hidden."""
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        try:
-            with sdpa_kernel(SDPA_BACKENDS[backend.lower()]), warnings.catch_warnings(action="ignore"):
-                yield
-        except RuntimeError as error:
-            if str(error).startswith(("No available kernel", "No viable backend")):
-                raise UnavailableError(f"SDPA's {backend} back end does not take this call here") from None
-            raise
-
-    return workload._replace(context=context)

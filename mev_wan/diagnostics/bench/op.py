@@ -10,17 +10,8 @@ from mev_kernels import event_attention
 from mev_kernels.check import attend
 from mev_kernels.event.reference import Problem
 from mev_wan.diagnostics.bench import inputs, op_baselines
-from mev_wan.diagnostics.bench.contest import (
-    OURS,
-    Contender,
-    Contest,
-    Outputs,
-    Workload,
-    precise_outputs,
-    restricted,
-    tensor_workload,
-)
-from mev_wan.diagnostics.bench.op_baselines import Baseline, KeyTable
+from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Outputs, Workload, precise_run, tensor_workload
+from mev_wan.diagnostics.bench.op_baselines import Baseline, KeyTable, restricted
 from mev_wan.diagnostics.bench.results import Trial
 from mev_wan.diagnostics.bench.rig import Rig
 
@@ -29,7 +20,7 @@ DENSE_MASK, FOLDED_SDPA = "dense mask", "folded SDPA"
 
 def reference(problem: Problem, grads: Outputs | None) -> Outputs:
     """The portable path in a higher precision, since the reference stores every score."""
-    return precise_outputs(lambda q, k, v: attend(problem._replace(q=q, k=k, v=v), "sdpa"), problem[:3], grads)
+    return precise_run(lambda q, k, v: attend(problem._replace(q=q, k=k, v=v), "sdpa"), problem[:3], grads)
 
 
 def contest(trial: Trial, rig: Rig) -> Contest:

@@ -1,19 +1,23 @@
-"""Event attention as other libraries can compute it, for a batch of one. Nothing here comes from `mev_kernels`.
+"""Event attention as other libraries can compute it, for a batch of one. They share no arithmetic with ours.
 
 The rotation depends on the frame and the event together, so every baseline folds it into each frame's keys. That is
 also cheaper than turning the queries. Tables and masks are made once, outside the timed call.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from mev_wan.diagnostics.bench.contest import UnavailableError
+from mev_kernels.check import SDPA_BACKENDS
+from mev_wan.diagnostics.bench.contest import UnavailableError, Workload
 
 Baseline = partial[Tensor]  # plain attention over a batch of frames: q [F,P,H,d] and k, v [F,K,H,d], with its mask
 
@@ -80,6 +84,22 @@ def flex(table: KeyTable, q: Tensor) -> Baseline:
 def xformers(table: KeyTable, q: Tensor) -> Baseline:
     mask = table.bias.to(q.dtype)[:, None, None].expand(-1, q.shape[2], q.shape[1] // len(table.bias), -1)
     return partial(xformers_attention(q), attn_bias=mask)
+
+
+def restricted(workload: Workload, backend: str) -> Workload:
+    """The workload, with SDPA restricted to one of its back ends. Its lengthy warnings on refusing are hidden."""
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        try:
+            with sdpa_kernel(SDPA_BACKENDS[backend.lower()]), warnings.catch_warnings(action="ignore"):
+                yield
+        except RuntimeError as error:
+            if str(error).startswith(("No available kernel", "No viable backend")):
+                raise UnavailableError(f"SDPA's {backend} back end does not take this call here") from None
+            raise
+
+    return workload._replace(context=context)
 
 
 def check_flex(q: Tensor, backward: bool) -> None:

@@ -1,12 +1,16 @@
-"""The fusions as their formulas, with no casts and no care for speed. Give them float64."""
+"""The fusions as their formulas, with no casts and no care for speed, and random arguments for them."""
 
+import inspect
 from functools import partial
 
 import torch
 
 from mev_kernels import block
-from mev_kernels.block.check import DIFFERENTIABLE
 from mev_kernels.check import compare
+from mev_kernels.first_use import seeded_randn
+
+FUSIONS = ("modulated_norm", "gated_residual", "residual_norm", "rms_norm_rope")
+DIFFERENTIABLE = ("x", "update", "gate", "weight", "bias")
 
 
 def modulated_norm(x, weight, bias, eps):
@@ -44,3 +48,21 @@ def relative_errors(fusion, arguments, backend, trained=DIFFERENTIABLE):
         partial(globals()[fusion], **exact),
         **{name: x for name, x in arguments.items() if name in trained and x is not None},
     )
+
+
+def random_arguments(fusion, device, dtype, shape, head_dim):
+    """Arguments laid out as in Wan: x is a chunk of a wider tensor, and the modulation float32 rows of one table."""
+    (batch, tokens, width), draw = shape, seeded_randn(device, torch.float32)
+    gate, weight, bias = draw(batch, 1, 3, width).unbind(-2)
+    angle = 3 * draw(1, tokens, 1, head_dim // 2).repeat_interleave(2, -1)
+    arguments = {
+        "x": (2 * draw(batch, tokens, 3, width) + 1).to(dtype)[:, :, 1],
+        "update": draw(*shape).to(dtype),
+        "gate": gate,
+        "weight": draw(width).to(dtype) if fusion == "rms_norm_rope" else weight,
+        "bias": bias,
+        "cos": angle.cos(),
+        "sin": angle.sin(),
+        "eps": 0.01,  # large enough that leaving it out would show
+    }
+    return {name: arguments[name] for name in inspect.signature(globals()[fusion]).parameters}

@@ -5,10 +5,9 @@ import torch
 
 from mev_kernels import BackendUnavailableError, block
 from mev_kernels.block import portable
-from mev_kernels.block.check import random_arguments
 from mev_kernels.block.functions import select_backend
 from mev_kernels.check import TOLERANCE
-from tests.kernels.block.naive import relative_errors
+from tests.kernels.block.naive import random_arguments, relative_errors
 
 
 class Subclass(torch.Tensor):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from mev_kernels import block
-from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, check_fusions, random_arguments
+from mev_kernels.block.check import check_fusions
 from mev_kernels.check import TOLERANCE, compare
 from tests.kernels.block import naive
-from tests.kernels.block.naive import relative_errors
+from tests.kernels.block.naive import DIFFERENTIABLE, FUSIONS, random_arguments, relative_errors
 
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS)
 SMALL = (2, 3, 12), 6

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from mev_kernels import block
-from mev_kernels.block.check import DIFFERENTIABLE, random_arguments
+from tests.kernels.block.naive import DIFFERENTIABLE, random_arguments
 
 
 def trainable(fusion, device, trained=DIFFERENTIABLE, dtype=torch.float32, tokens=3):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed, WanTransformerBlock
 
 from mev_kernels import block
-from mev_kernels.block.check import DIFFERENTIABLE, FUSIONS, random_arguments
 from mev_kernels.check import compare
+from tests.kernels.block.naive import DIFFERENTIABLE, FUSIONS, random_arguments
 
 
 class Stock:
