@@ -70,7 +70,8 @@ class TemporalCrossAttention(nn.Module):
         if isinstance(events, EventCondition):
             if frame_times is None:
                 raise ValueError("an EventCondition needs frame_times [B,F], in seconds")
-            events = bind_for_layer(self.rerope, events, frame_times)
+            # `keys` come from bound events, which are padded in this way.
+            events = bind_for_layer(self.rerope, events.at_least_two() if keys else events, frame_times)
 
         q = self.query_norm(self.query(self.norm(x))).unflatten(-1, (self.num_heads, -1))
         k, v = keys or self.project(events.tokens)

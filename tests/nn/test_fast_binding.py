@@ -132,6 +132,16 @@ def test_the_kernel_sees_each_change_in_place(binds, monkeypatch):
         binds.clear()
 
 
+def test_keys_kept_from_one_bound_event_fit_the_kernels_binding(monkeypatch):
+    pytest.importorskip("triton")
+    (layer, _), x, events, times = setup()
+    events, device = EventCondition(*(part[:1, :1] for part in events)), "cuda" if torch.cuda.is_available() else "cpu"
+    layer, x, events, times = layer.to(device), x[:1, :6].to(device), events.to(device), times[:1].to(device)
+    expected, keys = layer(x, events, times), layer.project(layer.rerope.bind(events, times).tokens)
+    monkeypatch.setenv("MEV_KERNELS_BACKEND", "triton")
+    torch.testing.assert_close(layer(x, events, times, keys=keys), expected)
+
+
 seconds = st.integers(-8, 48).map(lambda eighths: eighths / 8)  # edges and frames often coincide
 
 

@@ -20,3 +20,10 @@ def test_each_value_is_within_half_a_step_of_float8(backend, width, gelu, monkey
     torch.testing.assert_close(448 * scales.double(), expected.abs().amax(1, keepdim=True), rtol=1e-5, atol=1e-11)
     allowed = 1.001 * torch.maximum(expected.abs() / 16, scales * 2**-10)  # three bits of mantissa, or a subnormal
     assert ((values.to(torch.float8_e4m3fn).double() * scales - expected).abs() <= allowed).all()
+
+
+def test_a_batch_of_matrices_and_an_unknown_back_end_are_refused():
+    with pytest.raises(ValueError, match=r"matrix \[N,C\], not \[2, 3, 16\]"):
+        quantise_rows(torch.ones(2, 3, 16))
+    with pytest.raises(ValueError, match="must be one of"):
+        quantise_rows(torch.ones(3, 16), backend="trtion")
