@@ -19,7 +19,11 @@ def results_in(folder):
     return read_stored(path, BenchResults)
 
 
-def test_the_smoke_suite_runs_every_case(tmp_path, capsys):
+def test_the_smoke_suite_runs_every_case(tmp_path, capsys, monkeypatch):
+    # Importing torch in new processes, and rendering every chart, would take most of the time.
+    monkeypatch.setattr("benchmarks.cases.startup.TORCH", "import os")
+    monkeypatch.setattr("benchmarks.cases.startup.LAYERS", "import mev_wan")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, dpi: path.touch())
     assert main(["--smoke", "--out", str(tmp_path)]) == 0
     results, (folder,) = results_in(tmp_path), tmp_path.iterdir()
 
@@ -56,6 +60,7 @@ def test_a_stopped_run_keeps_what_it_measured(tmp_path, monkeypatch):
     report.unlink()
     assert main(["--report", str(report.with_name("results.json"))]) == 0
     assert report.read_text() == text and "stopped before its end" in text
+    assert report.with_name("layer.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_what_the_budget_cuts_is_recorded(tmp_path, capsys):

@@ -22,7 +22,7 @@ def no_backend_override(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _quick_interpreter():
+def quick_interpreter():
     """Skip two costs of Triton's interpreter that change no result, and together take most of its time."""
     try:
         from triton.runtime import interpreter

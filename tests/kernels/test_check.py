@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mev_kernels import window
-from mev_kernels.check import check_backends, check_window, working_sdpa_backends
+from mev_kernels.check import check_backends, check_sparse, check_vae, check_window, working_sdpa_backends
 from mev_kernels.event.portable import FoldedBackend
 
 
@@ -17,6 +17,12 @@ def test_every_backend_that_can_run_is_right(device):
             assert check.status == "ok" and check.error > 0, check
 
 
+@pytest.mark.parametrize("run", [check_sparse, check_vae])
+def test_the_other_ops_pass_in_the_dtypes_that_doctors_test_leaves_out(device, run):
+    pytest.importorskip("triton")
+    assert [check.status for check in run(device, [torch.float32, torch.float16])] == ["ok"] * 4
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [(lambda dk: dk * 1.001, "dk is off"), (lambda dk: dk * torch.nan, "dk is off"), (lambda dk: dk[99], "IndexError")],
@@ -29,6 +35,7 @@ def test_a_faulty_gradient_is_reported(monkeypatch, device, fault, reason):
         return [dq, fault(dk), *others]
 
     monkeypatch.setattr(FoldedBackend, "backward", faulty)
+    monkeypatch.setattr("mev_kernels.first_use.kernel_obstacle", lambda _: "the interpreter is slow")
     (check,) = (check for check in check_backends(device, [torch.float32]) if check.backend == "sdpa")
     assert check.status == "wrong" and reason in check.reason
 

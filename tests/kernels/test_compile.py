@@ -29,7 +29,9 @@ TIMED = {
     "unpack_kernel": (48, 16),
 }
 BLOCK_VARIANTS = [
-    "--switches fullest --dtype bfloat16 --width 1536 3072 5120 77",
+    "--switches fullest --dtype bfloat16 --width 5120 --target gfx90a sm_80 sm_90",
+    "--switches fullest --dtype bfloat16 --width 1536 77 --target gfx942",
+    "--switches fullest --dtype bfloat16 --width 3072 --target sm_90",
     "--switches usual --dtype float32+bfloat16 --width 5120 --target sm_80",
 ]
 if os.environ.get("MEV_KERNELS_COMPILE_ALL"):

@@ -112,11 +112,6 @@ def test_bad_shapes_are_named(layer, inputs):
         layer(x, events, times[0])
 
 
-def test_importing_the_layers_loads_no_host_library():
-    script = "import sys, mev_wan.nn; print(*{'diffusers', 'lightning', 'transformers', 'triton'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
-
-
 def test_the_layer_compiles_whole_with_its_binding():
     layer, (events, times) = TemporalCrossAttention(16, 2, TEXT_DIM, gate_init=1.0), random_events()
     x = torch.randn(2, 12, 16)
@@ -180,15 +175,16 @@ def test_a_cuda_graph_of_the_layer_follows_its_inputs():
     assert not torch.allclose(out, before)
 
 
-def test_an_exported_layer_runs_in_a_new_process_on_another_timeline(layer, inputs, tmp_path):
+def test_a_new_process_with_no_host_library_runs_an_exported_layer_on_another_timeline(layer, inputs, tmp_path):
     x, events, times = inputs
     times = times.contiguous()
     torch.export.save(torch.export.export(layer, (x, events, times)), tmp_path / "layer.pt2")
     events = events._replace(spans=events.spans * 0.7, token_mask=events.token_mask.flip(0))
     torch.save([x, *events, times, layer(x, events, times).detach()], tmp_path / "case.pt")
     script = """
-import torch
+import sys, torch
 from mev_wan.nn import EventCondition
+assert not {"diffusers", "lightning", "transformers", "triton"} & set(sys.modules)
 x, *events, times, expected = torch.load("case.pt")
 torch.testing.assert_close(torch.export.load("layer.pt2").module()(x, EventCondition(*events), times), expected)
 """

@@ -12,7 +12,7 @@ from mev_kernels.check import TOLERANCE, attend, ragged_problem, relative_errors
 
 
 def trainable(device, dtype=torch.float32, **shape):
-    problem = ragged_problem(device, dtype, **{"batch": 1, "tokens_per_frame": 5, "max_length": 4} | shape)
+    problem = ragged_problem(device, dtype, **{"batch": 1, "heads": 1, "tokens_per_frame": 5, "max_length": 4} | shape)
     q, k, v = (x.nan_to_num().requires_grad_() for x in problem[:3])
     return problem._replace(q=q, k=k, v=v)
 
