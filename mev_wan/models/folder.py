@@ -11,14 +11,13 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from tokenizers import Tokenizer
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.files.content import Sources, hash_model_files, hash_value, hash_weights
 from mev_wan.files.stored import open_tensors, read_stored
 from mev_wan.models.few_steps import CAUSAL, PIPELINES, Distilled, recognise
-from mev_wan.models.samplers import stored_shift
-from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, recommended_settings
+from mev_wan.models.samplers import shift_key
+from mev_wan.models.sampling import FILENAME, SamplingFile
 from mev_wan.models.settings import ModelInfo
-from mev_wan.models.vocabulary import within_vocabulary
 from mev_wan.models.wan.checkpoint_keys import sparse_kind, stored_keys
 
 NANO = Path(__file__).parent / "nano"
@@ -68,7 +67,7 @@ class ModelFolder:
         return replace(self, files=found)
 
     def fetch(self, components: Sequence[str] = COMPONENTS) -> Path:
-        """The folder, with these components' files in it and whole. Pickled weights are never fetched."""
+        """The folder, with these components' files fetched and checked. Pickled weights are never fetched."""
         components = [part for part in components if part not in self.files]
         if self.hub_options is not None and (new := {*components} - self.fetched):
             kinds = ("json", "safetensors", "model")  # the last is a SentencePiece vocabulary
@@ -98,23 +97,12 @@ class ModelFolder:
 
     @cached_property
     def info(self) -> ModelInfo:
-        index, transformer, scheduler = map(self.config, ("", "transformer", "scheduler"))
-        shift = stored_shift(scheduler, scheduler.get("_class_name", ""))
-        if (self.path / FILENAME).exists():
-            stored = read_stored(self.path / FILENAME, SamplingFile)
-        elif index.get("expand_timesteps"):  # of Wan's published models, only Wan2.2-5B has it
-            stored = SamplingFile(sampling=Sampling(height=704, width=1280, num_frames=121, fps=24))
-        else:
-            stored = SamplingFile(sampling=Sampling())
-        stated, recommended = stored.sampling.model_fields_set, {}
-        if "guidance_scale" not in stated:  # a file that sets the guidance is a whole recipe
-            recommended = recommended_settings(self.name, index, transformer, shift)
-            recommended = within_vocabulary(
-                {k: v for k, v in recommended.items() if k not in stated}, self._tokenizer()
-            )
-        checkpoints = [self._distilled(part) for part in EXPERTS[: 1 + (index.get("boundary_ratio") is not None)]]
-        grid = VideoGrid.from_configs(self.config("vae"), transformer)
-        return ModelInfo(self.name, index, transformer, grid, stored, recommended, shift, checkpoints)
+        scheduler, file = self.config("scheduler"), self.path / FILENAME
+        shift = scheduler.get(shift_key(scheduler.get("_class_name", "")), 1.0)
+        stored = read_stored(file, SamplingFile) if file.exists() else None
+        info = ModelInfo.of(self.name, [self.config(part) for part in ("", "transformer", "vae")], shift, stored)
+        checkpoints = [self._distilled(part) for part in EXPERTS[: 1 + info.two_experts]]
+        return replace(info.within_vocabulary(self._tokenizer()), checkpoints=checkpoints)
 
     def _distilled(self, part: str) -> Distilled | None:
         if self.name == "nano-turbo":
@@ -130,7 +118,7 @@ class ModelFolder:
         return found
 
     def sparse_attention(self) -> str | None:
-        """The kind that its weights were trained with. Only they can tell, so a distilled repo's are fetched."""
+        """The kind that it was trained with. Only the weights' names tell, so a distilled repo's are fetched."""
         if self.info.is_distilled:
             self.fetch(EXPERTS)
         paths = [self.files.get(part, self.path / part) for part in EXPERTS]
@@ -185,5 +173,6 @@ def download(kind: str, repo: str, patterns: list[str], hub_options: dict[str, A
     except HFValidationError:
         raise InputError(f"{kind} {repo}: no such folder, and not the name of a Hub repo") from None
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{kind} {repo}: no such folder, and the Hub did not supply it ({cause})") from None
+        raise InputError(
+            f"{kind} {repo}: no such folder, and the Hub did not supply it ({first_line(error)})"
+        ) from None

@@ -80,9 +80,6 @@ class Given(BaseModel):
             pictures[frame] = picture
         return dict(sorted(pictures.items()))
 
-    def references(self, timeline: Timeline | None) -> tuple[Any, ...]:
-        return listed_references([*(timeline.references if timeline else ()), *(self.reference or ())])
-
     def check(self, model: ModelInfo, pictures: list[int], frames: int, references: bool = False) -> None:
         """Refuse what the model cannot take. `pictures` are the frames that have one."""
         name, transformer, video = model.name, model.transformer, self.video is not None and self.kept != ()

@@ -1,15 +1,12 @@
-"""Offloaded and layerwise-cast weights are real only inside their own module's forward pass."""
+"""Offload, and how to detect it: offloaded or layerwise-cast weights are usable only in their module's own pass."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import nn
 
-if TYPE_CHECKING:
-    from diffusers import WanPipeline
 
-
-def place_pipeline(pipe: "WanPipeline", offload: str, device: torch.device) -> None:
+def place_pipeline(pipe: Any, offload: str, device: torch.device) -> None:
     """Put the weights on `device`, apart from those that the offload keeps in RAM and fetches when they are needed."""
     from accelerate import cpu_offload
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
@@ -18,20 +15,18 @@ def place_pipeline(pipe: "WanPipeline", offload: str, device: torch.device) -> N
     if offload == "model":
         pipe.enable_model_cpu_offload(device=device)
         return
-    transformers = [model for model in (pipe.transformer, pipe.transformer_2) if model is not None]
     if offload == "sequential":
         # diffusers' own call gives every device an index, and on "cpu:0" accelerate's hooks fail.
-        for model in filter(None, (pipe.text_encoder, getattr(pipe, "image_encoder", None), *transformers)):
+        for model in filter(None, (pipe.text_encoder, pipe.image_encoder, *pipe.experts)):
             cpu_offload(model, device, offload_buffers=True)
         add_hook_to_module(pipe.vae, AlignDevicesHook(device))  # diffusers learns the device from each part's hook
     elif offload != "none":
         apply_group_offloading(pipe.text_encoder, device, offload_type="leaf_level")
     if offload == "group":
-        for model in transformers:
+        for model in pipe.experts:
             model.enable_group_offload(device, num_blocks_per_group=1)
     # The VAE is small, and would be fetched again for every latent frame.
-    image_encoder = getattr(pipe, "image_encoder", None)
-    for model in (pipe.text_encoder, *transformers, pipe.vae, image_encoder):
+    for model in (pipe.text_encoder, *pipe.experts, pipe.vae, pipe.image_encoder):
         if model is not None and not is_offloaded(model):
             model.to(device)
 

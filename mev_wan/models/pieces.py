@@ -44,7 +44,7 @@ def gaps(kept: Sequence[Kept], total: int) -> list[range]:
 
 
 def in_latent_frames(kept: Sequence[Kept], total: int, stride: int) -> list[Kept]:
-    """Widen each gap to entire latent frames. A run too short for a gap to lead into is made again too."""
+    """Widen each gap to entire latent frames. A kept run of under one latent frame is made again too."""
     wider = [range(max(0, g.start - (g.start - 1) % stride), g.stop + (1 - g.stop) % stride) for g in gaps(kept, total)]
     runs = without(kept, (range(gap.start, gap.stop if gap.stop < total else 2 * total) for gap in wider))
     return [run for run in runs if run.start == 0 or run.stop - run.start >= stride]

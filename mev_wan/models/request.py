@@ -11,7 +11,7 @@ from mev_wan.models.pieces import Kept, Piece, plan_pieces
 from mev_wan.models.sampling import MAX_WINDOW, MIN_WINDOW, Sampling, is_image_model, is_vace
 from mev_wan.models.settings import Method, ModelInfo, Settings, settle
 from mev_wan.options import pick
-from mev_wan.timeline import Timeline
+from mev_wan.timeline.events import Timeline, listed_references
 
 
 class Request(NamedTuple):
@@ -51,7 +51,8 @@ def plan_request(
         raise InputError("a batch holds timelines or plain prompts, not both")
     settings, first = settle(model, timelines, asked, defaults), next(iter(timelines), None)
     sampling, method, stride = settings.sampling, settings.method, model.grid.frame_stride
-    pictures, references = given.pictures(first, sampling.num_frames), given.references(first)
+    pictures = given.pictures(first, sampling.num_frames)
+    references = listed_references([*(first.references if first else ()), *(given.reference or ())])
     given.check(model, list(pictures), sampling.num_frames, bool(references))
     if references and (method.self_attention == "windowed" or model.learned.window):
         raise InputError("every frame must see the references, so they cannot go with a window on self-attention")

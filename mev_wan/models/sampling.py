@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from mev_wan.errors import InputError, checked
 from mev_wan.models.few_steps import SCHEDULES
-from mev_wan.models.samplers import SAMPLERS
+from mev_wan.models.samplers import SAMPLERS, TAKE_TIMESTEPS
 from mev_wan.options import option
 from mev_wan.timeline import Timeline, nearest_frame_count
 
@@ -22,7 +22,7 @@ MIN_WINDOW, MAX_WINDOW = 5, 21  # latent frames: the least that `mev_kernels.win
 WindowSize = Annotated[int, Field(ge=MIN_WINDOW, le=MAX_WINDOW)]
 BindingName = Annotated[str, Field(pattern=r"^[^`|\n\r]+$", max_length=1000)]  # a model card shows it in a table
 
-# Wan's authors never sample with an empty negative prompt. This one names the faults that theirs does.
+# Wan's authors never sample with an empty negative prompt. This one lists the same faults as theirs, in our words.
 NEGATIVE_PROMPT = (
     "still image, frozen frame, subtitles, on-screen text, overexposed, washed out, blurry, low quality, "
     "compression artifacts, painting, illustration, deformed hands, extra fingers, distorted face, twisted limbs, "
@@ -79,8 +79,8 @@ class Sampling(BaseModel):
                 raise ValueError("timesteps count down from 1000, and these look like sigmas: multiply them by 1000")
             if len(self.timesteps) != self.num_inference_steps:
                 raise ValueError(f"{len(self.timesteps)} timesteps are not {self.num_inference_steps} steps")
-            if self.sampler not in ("euler", "renoise"):
-                raise ValueError(f"explicit timesteps need the euler or renoise sampler, not {self.sampler}")
+            if self.sampler not in TAKE_TIMESTEPS:
+                raise ValueError(f"timesteps need the {' or '.join(TAKE_TIMESTEPS)} sampler, not {self.sampler}")
         return self
 
     @property
@@ -102,8 +102,8 @@ class Sampling(BaseModel):
         steps = changes.get("num_inference_steps")
         if "timesteps" in changes:
             changes.setdefault("num_inference_steps", len(changes["timesteps"]))
-            changes.setdefault("sampler", "renoise" if self.sampler == "renoise" else "euler")
-        elif name not in (None, "euler", "renoise"):
+            changes.setdefault("sampler", self.sampler if self.sampler in TAKE_TIMESTEPS else "euler")
+        elif name not in (None, *TAKE_TIMESTEPS):
             changes["timesteps"] = None
         elif self.timesteps and isinstance(steps, int) and 0 < steps <= MAX_STEPS:
             count = len(self.timesteps)
@@ -119,9 +119,9 @@ class SamplingFile(BaseModel):
     sampling: Sampling
     flat: bool = False  # the model takes a timeline as one prompt that lists its events
     base_frames: PositiveInt | None = None  # what the base was trained on, if a merged adapter set `sampling`
-    window: WindowSize | None = None  # that a merged adapter was trained with
+    window: WindowSize | None = None  # the window that a merged adapter was trained with
     given_frames: bool = False  # whether that adapter has learned conditioning frames
-    keyframes: bool = Field(default=False, exclude_if=not_)  # and keyframes
+    keyframes: bool = Field(default=False, exclude_if=not_)  # whether it has learned keyframes
 
     @property
     def trained_length(self) -> int:
@@ -144,7 +144,7 @@ def recommended_settings(
 ) -> dict[str, Any]:
     """The settings in Wan's own repositories, for the model with this `model_index.json` and transformer config.
 
-    A shift that someone has changed in the model's scheduler is theirs, and is left alone.
+    If the model's scheduler no longer has the published shift, someone chose it, so no shift is recommended.
     """
     settings: dict[str, Any] = {"guidance_scale": 6.0, "shift": 8.0}  # Wan2.1's 1.3B
     at_720p = {"height": 720, "width": 1280}
@@ -179,13 +179,8 @@ class VideoGrid(NamedTuple):
     def from_configs(cls, vae: dict[str, Any], transformer: dict[str, Any]) -> "VideoGrid":
         """Wan2.1's published VAE config predates the stride keys, so diffusers' defaults stand in."""
         _, rows, columns = transformer.get("patch_size", (1, 2, 2))
-        stride = vae.get("scale_factor_spatial", 8)
-        return cls(
-            vae.get("scale_factor_temporal", 4),
-            stride * rows,
-            stride * columns,
-            transformer.get("rope_max_seq_len", 1024),
-        )
+        frame_stride, stride = vae.get("scale_factor_temporal", 4), vae.get("scale_factor_spatial", 8)
+        return cls(frame_stride, stride * rows, stride * columns, transformer.get("rope_max_seq_len", 1024))
 
     def latent_frames(self, num_frames: int) -> int:
         return (num_frames - 1) // self.frame_stride + 1

@@ -14,7 +14,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from mev_wan.errors import InputError
 from mev_wan.files.layers import expanded
 from mev_wan.models.few_steps import SCHEDULES, Distilled
-from mev_wan.models.sampling import BindingName, Sampling, SamplingFile, VideoGrid, frames_for
+from mev_wan.models.sampling import BindingName, Sampling, SamplingFile, VideoGrid, frames_for, recommended_settings
+from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.options import option, pick
 from mev_wan.timeline import Timeline
 
@@ -71,6 +72,26 @@ class ModelInfo:
     chosen: Mapping[str, Any] = field(default_factory=dict)  # set on a pipeline's `sampling`, or on its scheduler
     sparse_attention: str | None = None  # "vsa" or "sla", if the weights were trained with one
 
+    @classmethod
+    def of(cls, name: str, configs: Sequence[Any], shift: float, stored: SamplingFile | None = None) -> "ModelInfo":
+        """For the configs of a pipeline, its transformer and its VAE, with its scheduler's shift."""
+        index, transformer, vae = configs
+        if stored is None:  # of Wan's published models, only Wan2.2-5B has `expand_timesteps`
+            of_5b = Sampling(height=704, width=1280, num_frames=121, fps=24)
+            stored = SamplingFile(sampling=of_5b if index.get("expand_timesteps") else Sampling())
+        stated = stored.sampling.model_fields_set  # a file that sets the guidance is a complete recipe
+        usual = {} if "guidance_scale" in stated else recommended_settings(name, index, transformer, shift)
+        recommended = {key: value for key, value in usual.items() if key not in stated}
+        return cls(name, index, transformer, VideoGrid.from_configs(vae, transformer), stored, recommended, shift)
+
+    def within_vocabulary(self, tokenizer: Any) -> "ModelInfo":
+        """Without the recommended negative prompt, if the model does not know its words."""
+        try:
+            check_vocabulary(tokenizer, [self.recommended.get("negative_prompt", "")])
+        except InputError:
+            return replace(self, recommended={k: v for k, v in self.recommended.items() if k != "negative_prompt"})
+        return self
+
     @property
     def two_experts(self) -> bool:
         return self.index.get("boundary_ratio") is not None
@@ -95,8 +116,8 @@ class ModelInfo:
 
     @property
     def shift(self) -> float:
-        """The shift to use where neither the defaults nor the call give one."""
-        return (self.adapter and self.adapter.flow_shift) or self.scheduler_shift
+        """The scheduler's shift, for settings that give none."""
+        return self.chosen.get("shift") or (self.adapter and self.adapter.flow_shift) or self.scheduler_shift
 
     @property
     def learned(self) -> SamplingFile:

@@ -25,9 +25,8 @@ class StandIn:
     """An object as one call sees it: the same, but for some attributes. The object itself does not change."""
 
     def __init__(self, original: Any, replaced: dict[str, Any]) -> None:
-        self.stands_for = original
-        for name, value in replaced.items():
-            setattr(self, name, value)
+        for name, value in {"stands_for": original, **replaced}.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stands_for, name)

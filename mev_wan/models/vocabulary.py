@@ -1,7 +1,6 @@
 """Checks on text that need only the tokenizer's own file."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from tokenizers import Tokenizer
 
@@ -29,12 +28,3 @@ def check_vocabulary(tokenizer: Tokenizer | None, texts: Iterable[str]) -> None:
             if token == unknown:
                 known = " ".join(words)
                 raise InputError(f"this model does not know {text[start:end]!r} (in {text!r}). Its words are: {known}")
-
-
-def within_vocabulary(settings: Mapping[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """Sampling settings, without their negative prompt if the model does not know its words."""
-    try:
-        check_vocabulary(tokenizer, [settings.get("negative_prompt", "")])
-    except InputError:
-        return {key: value for key, value in settings.items() if key != "negative_prompt"}
-    return dict(settings)

@@ -1,5 +1,5 @@
-"""A host's bindings. `rerope` is its branch's, or with no branch its text attention's. `text_rerope` is the text
-attention's where the two differ."""
+"""A host's bindings. `model.rerope` binds the branch, or the text attention if there is no branch. `model.text_rerope`
+binds the text attention where that differs from the branch."""
 
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def bind_events(
 
 
 def check_bindings(*models: Any) -> None:
-    """Refuse a binding that its name and its weights would not bring back."""
+    """Refuse to save a binding that could not be rebuilt from its name and its weights."""
     for model in models:
         for part, name in zip(BINDING_PARTS, _distinct(*getattr(model, "binding_names", ())), strict=False):
             if not _loads_as(binding := getattr(model, part), make_binding(name)):

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 from huggingface_hub import CommitOperationAdd, HfApi
-from jinja2 import Environment, PackageLoader
+from jinja2 import Template
 from torch import Tensor
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.files.atomic import atomic_path, write_text
 from mev_wan.files.stored import open_tensors, save_tensors
 from mev_wan.models.adapters.settings import WEIGHTS, AdapterConfig, split_experts, write_adapter
@@ -39,9 +39,7 @@ def export(
     local = PurePath(base).is_absolute() or Path(base).is_dir()
     public = config.model_copy(update={"base": PurePath(base).name if local else base})  # no private paths
     with atomic_path(out, durable=True) as draft:
-        card = Environment(
-            loader=PackageLoader("mev_wan.models.adapters", ""), keep_trailing_newline=True
-        ).get_template("card.md")
+        card = Template(Path(__file__).with_name("card.md").read_text("utf-8"), keep_trailing_newline=True)
         text = card.render(config=public, form=form, on_hub="/" in public.base, name=repo or out.name)
         write_text(draft / "README.md", text)
         if form == "adapter":
@@ -65,9 +63,7 @@ def push(folder: Path, repo: str, public: bool = False, overwrite: bool = False)
         api.create_commit(repo, additions, commit_message="Add a mev-wan export")
     except (OSError, ValueError) as error:
         exists = getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.CONFLICT
-        cause = (
-            "it exists; pass `overwrite=True` to replace its files" if exists else str(error).strip().splitlines()[0]
-        )
+        cause = "it exists; pass `overwrite=True` to replace its files" if exists else first_line(error)
         raise InputError(f"{repo}: not pushed, and the export stays in {folder}: {cause}") from None
 
 

@@ -44,10 +44,6 @@ class LoraLinear(nn.Linear):
         self.event_down = nn.Parameter(down.to(base.weight.device, dtype))
         self.event_up = nn.Parameter(self.event_down.new_zeros(self.out_features, rank))
 
-    @property
-    def update(self) -> Update:
-        return Update(self.event_down, self.event_up, self.scale)
-
     def forward(self, x: Tensor) -> Tensor:
         rows, device = x.reshape(-1, x.shape[-1]), x.device.type
         dtype = torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
@@ -59,7 +55,9 @@ class LoraLinear(nn.Linear):
             # The large product comes after everything is saved, so a checkpoint that ends here never recomputes it.
             y.detach().addmm_(rows.detach(), self.weight.T)
         else:
-            y = add_update((self.quantised or super().forward)(rows), rows, self.update)
+            y = (self.quantised or super().forward)(rows)
+            low = linear(rows.to(y.dtype), self.event_down.to(y.dtype))
+            y = torch.addmm(y, low, self.event_up.to(y.dtype).T, alpha=self.scale)
         return y.view(*x.shape[:-1], self.out_features)
 
     def plain(self, merged: bool) -> nn.Linear:
@@ -69,7 +67,8 @@ class LoraLinear(nn.Linear):
         if self.quantised is not None:
             return self.quantised
         layer = nn.Linear(self.in_features, self.out_features, device="meta")
-        layer.weight = nn.Parameter(merge(self.weight, [self.update])) if merged else self.weight
+        update = Update(self.event_down, self.event_up, self.scale)
+        layer.weight = nn.Parameter(merge(self.weight, [update])) if merged else self.weight
         layer.bias = self.bias
         return layer
 
@@ -92,12 +91,6 @@ class _FrozenLinearWithLora(torch.autograd.Function):
         low_grad = grad @ up
         rows_grad = (low_grad @ down).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
         return rows_grad, low_grad.T @ rows, grad.T @ low, None, None
-
-
-def add_update(y: Tensor, rows: Tensor, update: Update) -> Tensor:
-    """y [N, out] plus what the update makes of rows [N, in]."""
-    low = linear(rows.to(y.dtype), update.down.to(y.dtype))
-    return torch.addmm(y, low, update.up.to(y.dtype).T, alpha=update.scale)
 
 
 def merge(weight: Tensor, updates: Sequence[Update]) -> Tensor:
@@ -140,16 +133,12 @@ class MergedLinear:
     keeps no second copy of the weights. The CPU merges once."""
 
     def __init__(self, base: Any, updates: list[Update], keep: bool) -> None:
-        self.base, self.updates = base, updates
+        self.base, self.bias, self.updates = base, base.bias, updates
         self.kept = merge(self.base.weight, updates) if keep else None
 
     @property
     def weight(self) -> Tensor:
         return merge(self.base.weight, self.updates) if self.kept is None else self.kept
-
-    @property
-    def bias(self) -> Tensor:
-        return self.base.bias
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -175,26 +164,23 @@ def is_plain_linear(layer: Any) -> bool:
 def updates_of(layer: Any) -> list[Update] | None:
     """All that a linear layer adds to its weight, or None if that cannot be merged: DoRA, or a quantised weight."""
     base = getattr(layer, "base_layer", layer)
-    if type(base) not in (nn.Linear, LoraLinear) or (layer is not base and type(layer) is not _peft_linear()):
+    if type(base) not in (nn.Linear, LoraLinear) or type(base.weight) is not nn.Parameter:
         return None
-    if type(base.weight) is not nn.Parameter or is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None):
+    if is_hooked(layer) or is_hooked(base) or getattr(base, "quantised", None):
         return None
-    own = [base.update] if isinstance(base, LoraLinear) else []
+    own = [Update(base.event_down, base.event_up, base.scale)] if isinstance(base, LoraLinear) else []
     if base is layer:
         return own
-    off = layer.merged or layer.disable_adapters
-    if layer.merged and layer.disable_adapters:  # peft's next pass unmerges the weight
+    from peft.tuners import lora  # half a second, which only a model with a style LoRA need spend
+
+    if type(layer) is not lora.Linear or (layer.merged and layer.disable_adapters):  # peft's next pass would unmerge it
         return None
-    names = [] if off else [name for name in layer.active_adapters if name in layer.lora_A]
+    if layer.merged or layer.disable_adapters:
+        return own
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
     if any(name in layer.lora_variant or layer.lora_bias[name] for name in names):
         return None
     return own + [Update(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
-
-
-def _peft_linear() -> type:
-    from peft.tuners.lora import Linear  # half a second, which only a model with a style LoRA need spend
-
-    return Linear
 
 
 _verdicts: WeakKeyDictionary[nn.Module, tuple[object, bool]] = WeakKeyDictionary()

@@ -1,6 +1,5 @@
 """The files of an adapter and of a style LoRA, which can be read, checked and written without loading a model."""
 
-import math
 import re
 from functools import cached_property
 from operator import not_
@@ -29,7 +28,7 @@ WAN = "WanTransformer3DModel"
 SHAPE_KEYS = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "text_dim", "in_channels")
 PAPER_DESIGN = {"branch_rank": None, "captions_in_text": False, "given_frames": False}
 PAPER_PRESETS = ("paper", "hard-mask", "plain-rope", "flat")
-# What each earlier version of adapters and runs leaves unsaid.
+# The design's values in each earlier format of adapters and runs, which did not store them.
 _IN_VERSION_2 = {"keyframes": False, "text_binding": "default", "lora_alpha": 32}
 DESIGN_IN_VERSION: dict[Any, dict[str, Any]] = {1: PAPER_DESIGN | _IN_VERSION_2, 2: _IN_VERSION_2}
 
@@ -44,7 +43,7 @@ class AdapterDesign(BaseModel):
     lora_targets: tuple[str, ...] | None = None  # endings of linear layers' names; None for attention and feed-forward
     event_preset: BindingName = "default"  # the binding, or "flat" for the LoRA alone
     text_binding: BindingName = "default"  # left out, it is the preset's, except beside the branch of a paper's preset
-    branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: a whole layer; 0: no branch
+    branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: full-rank; 0: no branch
     captions_in_text: bool = True  # the captions also join the host's text attention, as with no adapter
     given_frames: bool = True  # it is trained to go on from clean frames, and to lead into them
     keyframes: bool = True  # and to pass through pictures at any time, each one more frame of tokens
@@ -62,19 +61,19 @@ class AdapterDesign(BaseModel):
         follows = name not in PAPER_PRESETS or (self.branch_rank == 0 and name != "flat")
         in_text = self.event_preset if follows else "default"
         implied = {"lora_alpha": float(self.lora_rank or 1), "text_binding": in_text}
-        # These do not count as set, and the fields' own defaults stay, as an adapter's hash leaves those out.
+        # Not assigned, which would mark them as set. The declared defaults must stay: an adapter's hash omits them.
         vars(self).update({key: value for key, value in implied.items() if key not in self.model_fields_set})
         if not self.lora_rank and (name == "flat" or (self.branch_rank == 0 and self.text_binding == "default")):
             raise ValueError("with no branch the adapter is a LoRA alone, so lora_rank cannot be 0")
         if self.branch_rank is not None and not self.captions_in_text and self.event_preset != "flat":
-            raise ValueError("only a whole branch (branch_rank null) works without captions_in_text")
+            raise ValueError("only a full-rank branch (branch_rank null) works without captions_in_text")
         if not self.given_frames:
             self.keyframes = False
         return self
 
     @property
     def other_bindings(self) -> list[str]:
-        """Those that are neither the default nor a branch's under one of the paper's presets."""
+        """The bindings that it names, apart from "default" and a paper's preset on its branch."""
         branch = [] if self.event_preset in PAPER_PRESETS else [self.event_preset]
         return sorted({*branch, self.text_binding} - {"default"})
 
@@ -134,11 +133,9 @@ class StyleLora(BaseModel):
         if not colon or not path.endswith(".safetensors") or scale.endswith(".safetensors"):
             return cls(path=text, low_noise=low_noise)
         try:
-            if math.isfinite(float(scale)):
-                return cls(path=path, scale=float(scale), low_noise=low_noise)
-        except ValueError:
-            pass
-        raise InputError(f"{path}: its scale must be a number such as 0.8, not {scale!r}")
+            return cls(path=path, scale=float(scale), low_noise=low_noise)
+        except ValueError:  # pydantic's too, for a scale that is not finite
+            raise InputError(f"{path}: its scale must be a number such as 0.8, not {scale!r}") from None
 
     def found(self) -> "StyleLora":
         """With its absolute path, once the file has been checked and its hash and name have been noted."""
@@ -169,7 +166,7 @@ def video_mark(name: str) -> str:
 
 
 def find_adapter(name: str | Path, host: str = WAN, **hub_options: Any) -> tuple[Path, AdapterConfig]:
-    """The folder and settings of a path, a Hub repo or a shipped adapter, once its weights are seen to be whole."""
+    """The folder and settings of a path, a Hub repo or a shipped adapter, after a check of its weights' header."""
     folder = NANO / "adapter" if name == "nano" else Path(name).expanduser()
     full_name = "nano" if folder == NANO / "adapter" else str(folder.resolve())
     if isinstance(name, str) and not folder.exists() and is_repo_id(name):

@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import hf_hub_download, list_repo_files
 from torch import Tensor, nn
 
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, first_line
 from mev_wan.files.stored import open_tensors
 from mev_wan.models.adapters.branch import is_quantised
 from mev_wan.models.adapters.settings import AdapterConfig
@@ -88,15 +88,14 @@ def find_style(source: str | Path, weight_name: str | None = None, subfolder: st
     if path.is_dir() or not (path.exists() or path.suffix == ".safetensors"):
         if weight_name is None:
             access = {key: hub.get(key) for key in ("revision", "token")}
-            names = list(map(str, (path / (subfolder or "")).glob("*"))) if path.is_dir() else None
             try:
-                found = [
-                    Path(name).name for name in (list_repo_files(str(source), **access) if names is None else names)
-                ]
+                files = (
+                    Path(path, subfolder or "").glob("*") if path.is_dir() else list_repo_files(str(source), **access)
+                )
             except (OSError, ValueError) as error:
-                cause = str(error).strip().splitlines()[0]
+                cause = first_line(error)
                 raise InputError(f"{source}: no such LoRA file, and the Hub did not supply it ({cause})") from None
-            found = [name for name in found if name.endswith(".safetensors")]
+            found = [Path(file).name for file in files if Path(file).suffix == ".safetensors"]
             usual = [name for name in found if name == "pytorch_lora_weights.safetensors"]
             if len(usual or found) != 1:
                 raise InputError(f"{source}: it holds {len(found)} .safetensors files, so name one with weight_name")
@@ -196,11 +195,9 @@ def _factors(layer: str, parts: dict[str, Tensor], shape: tuple[int, ...] | None
     if odd := parts.keys() - {"lora_magnitude_vector"} ^ {"lora_A", "lora_B"}:
         raise InputError(f"{layer}.{min(odd)} is {'not supported' if min(odd) in parts else 'missing'}")
     down, up = parts["lora_A"], parts["lora_B"]
-    for part, size, expected in (("A", down[:1].numel(), math.prod(shape[1:])), ("B", len(up), shape[0])):
-        if size != expected:
-            raise InputError(
-                f"made for a model of another size: {layer}.lora_{part} has {size} channels, not {expected}"
-            )
+    for part, size, fits in (("A", down[:1].numel(), math.prod(shape[1:])), ("B", len(up), shape[0])):
+        if size != fits:
+            raise InputError(f"made for a model of another size: {layer}.lora_{part} has {size} channels, not {fits}")
     if up[:1].numel() != len(down):
         raise InputError(f"{layer}: lora_A has rank {len(down)}, and lora_B {up[:1].numel()}")
     down, up = down.view(-1, *shape[1:]), up.view(len(up), -1, *[1] * (len(shape) - 2))

@@ -107,9 +107,7 @@ def adapter_tensors(*experts: nn.Module) -> dict[str, Tensor]:
         if is_offloaded(model):
             raise InputError("save the event adapter before enabling offload or layerwise casting")
         if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
-            raise InputError(
-                "a style LoRA is fused, so this adapter would not load on its base: call unfuse_lora() first"
-            )
+            raise InputError("a style LoRA is fused, so the adapter would not load on its base: call unfuse_lora()")
         check_bindings(model)
         own = {name: weight.detach().cpu() for name, weight in adapter_parameters(model).items()}
         tensors |= {prefix + name: tensor for name, tensor in (own | {PROBE: base_probe(model)}).items()}

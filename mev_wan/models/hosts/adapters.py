@@ -4,7 +4,6 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from diffusers.models.attention import AttentionMixin
-from diffusers.utils.torch_utils import unwrap_module
 
 from mev_wan.errors import InputError, checked
 from mev_wan.models.adapters.bindings import set_bindings
@@ -29,7 +28,7 @@ def add_event_branch(
     The transformer then also takes `events` and `frame_times`. Without them it gives the result that it gave before.
     `design` holds other fields of `AdapterDesign`, such as `branch_rank` or `captions_in_text`.
     """
-    models = _unwrapped(transformer)
+    models = transformers_of(transformer)
     if any(map(is_offloaded, models)):
         raise InputError("add the event branch before enabling offload or layerwise casting")
     usual: dict[str, Any] = {"event_preset": preset, "lora_rank": lora_rank, "given_frames": False}
@@ -44,7 +43,7 @@ def add_event_branch(
 
 def save_event_adapter(transformer: Any, folder: str | Path, base: str | None = None) -> None:
     """Write a new folder. `base` names the model in messages; by default it is where the model was loaded from."""
-    model, *_ = models = _unwrapped(transformer)
+    model, *_ = models = transformers_of(transformer)
     if (host := host_of(model)).takes_timelines(transformer) and base is None:
         return transformer.save_event_adapter(folder)
     header = config_of(model, base or _base_name(model), host.shape_keys, host=host.name)
@@ -55,17 +54,13 @@ def load_event_adapter(
     transformer: Model, adapter: str | Path, allow_other_base: bool = False, **hub_options: Any
 ) -> Model:
     """Load an adapter's folder or Hub repo in place, instead of any other. One that is refused changes nothing."""
-    models = _unwrapped(transformer)
+    models = transformers_of(transformer)
     if (host := tried_host(models[0])).takes_timelines(transformer):
         transformer.load_event_adapter(adapter, allow_other_base, **hub_options)  # type: ignore[attr-defined]
     else:
         folder, header = find_adapter(adapter, host.name, **hub_options)
         load_adapter(models, folder, header, f"this {type(models[0]).__name__}", allow_other_base, _add_adapter)
     return transformer
-
-
-def _unwrapped(holder: Any) -> list[Any]:
-    return [unwrap_module(model) for model in transformers_of(holder)]
 
 
 def _add_adapter(model: Any, design: AdapterDesign) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,25 +11,44 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from mev_wan.errors import InputError
+from mev_wan.models.adapters.bindings import PassEvents
 from mev_wan.models.sharing import StandIn
-from mev_wan.nn import BoundEvents, LowRankEventAttention, TimedText
+from mev_wan.nn import TimedText
 from mev_wan.nn.attention import Keys
 
 
-def attend_with_captions(
-    attention: Any,
-    arguments: dict[str, Any],
-    captions: Tensor,
-    events: BoundEvents,
-    branch: tuple[LowRankEventAttention, BoundEvents] | None,
-) -> Tensor:
-    """`attention(**arguments)`, where the embedded `captions` [B,E,S,C] join the text under their events' bias."""
+def attend_with_captions(attention: Any, arguments: Any, captions: Tensor, events: PassEvents, branch: Any) -> Tensor:
+    """`attention(**arguments)`, where the embedded `captions` [B,E,S,C] join the text under their events' bias.
+
+    `branch` is the block's low-rank event branch, or None.
+    """
+    if (in_text := events.in_text) is None:
+        return attention(**arguments)
+    keys = _project(attention, captions)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **options: Any) -> Tensor:
+        """In the place of torch's attention: [B,H,N,d], with a mask that hides entire text tokens."""
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        if (scale := options.get("scale")) is not None:
+            q = q * (scale * q.shape[-1] ** 0.5)
+        kept = None
+        if attn_mask is not None:
+            mask = attn_mask.expand(len(k), q.shape[2], -1, k.shape[1])[:, 0, 0].float()
+            kept = mask == mask.amax(-1, keepdim=True)
+        # The host has projected the text already, so here a token is its key and its value, side by side.
+        projected = in_text._replace(tokens=torch.cat(keys, -1).flatten(3).to(k.dtype))
+        text = TimedText.of(torch.cat([k, v], -1).flatten(2), projected, kept, trim=False)
+        attended = text.attend(q, text.keys(*torch.unflatten(text.tokens, 2, (k.shape[2], -1)).chunk(2, -1)))
+        if branch is not None:
+            attended = branch(q, attended, branch.project(*keys), events.in_branch)
+        return attended.transpose(1, 2)
+
     processor = attention.processor
     if getattr(processor, "_attention_backend", None) is not None:  # the others never call torch's attention
         processor = copy.copy(processor)
         processor._attention_backend = AttentionBackendName.NATIVE
     # One for each of its calls. Wan's image models read their image first, and it is left to torch.
-    pending: list[Callable[..., Tensor]] = [partial(_attend, _project(attention, captions), events, branch)]
+    pending: list[Callable[..., Tensor]] = [attend]
     if getattr(attention, "add_k_proj", None) is not None:
         pending.insert(0, scaled_dot_product_attention)
     with _ReplacedAttention(pending):
@@ -66,34 +84,3 @@ def _project(attention: Any, captions: Tensor) -> Keys:
         (size,) = getattr(norm, "normalized_shape", None) or norm.dim  # one head's, or all the heads' together
         k = norm(k.unflatten(-1, (-1, size)))
     return Keys(k.reshape(shape), attention.to_v(rows).reshape(shape))
-
-
-def _attend(
-    captions: Keys,
-    events: BoundEvents,
-    branch: tuple[LowRankEventAttention, BoundEvents] | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """From `query` on, the arguments of torch's attention: [B,H,N,d], with a mask that hides whole text tokens."""
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if scale is not None:
-        q = q * (scale * q.shape[-1] ** 0.5)
-    kept = None
-    if attn_mask is not None:
-        mask = attn_mask.expand(len(k), q.shape[2], -1, k.shape[1])[:, 0, 0].float()
-        kept = mask == mask.amax(-1, keepdim=True)
-    # The host has projected the text already, so here a token is its key and its value, side by side.
-    projected = events._replace(tokens=torch.cat(captions, -1).flatten(3).to(k.dtype))
-    text = TimedText.of(torch.cat([k, v], -1).flatten(2), projected, kept, trim=False)
-    attended = text.attend(q, text.keys(*torch.unflatten(text.tokens, 2, (k.shape[2], -1)).chunk(2, -1)))
-    if branch is not None:
-        layer, bound = branch
-        attended = layer(q, attended, layer.project(*captions), bound)
-    return attended.transpose(1, 2)

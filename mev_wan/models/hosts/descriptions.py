@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.settings import SHAPE_KEYS, WAN
 from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
+from mev_wan.models.folder import EXPERTS
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
 
@@ -223,14 +224,12 @@ def host_of(transformer: nn.Module) -> Host:
     return host
 
 
-def transformers_of(holder: Any) -> list[Any]:
-    """A transformer itself, or those of a pipeline: Wan2.2's have two."""
-    if isinstance(holder, nn.Module):
-        return [holder]
-    found = [model for name in ("transformer", "transformer_2") if (model := getattr(holder, name, None)) is not None]
-    if not found:
+def transformers_of(holder: Any, unwrap: bool = True) -> list[Any]:
+    """A transformer itself, or those of a pipeline: Wan2.2's have two. `unwrap` takes off torch.compile's wrapper."""
+    found = [holder] if isinstance(holder, nn.Module) else [getattr(holder, name, None) for name in EXPERTS]
+    if all(model is None for model in found):
         raise InputError(f"a {type(holder).__name__} is neither a transformer nor a pipeline that has one")
-    return found
+    return [unwrap_module(model) if unwrap else model for model in found if model is not None]
 
 
 def frames_a_patch(transformer: Any) -> int:

@@ -17,7 +17,7 @@ from mev_wan.models.adapters.bindings import PassEvents, bind_events
 from mev_wan.models.hosts.attention import attend_with_captions
 from mev_wan.models.hosts.descriptions import Host, frames_a_patch
 from mev_wan.models.sharing import StandIn
-from mev_wan.nn import EventCondition, LowRankEventAttention, TemporalCrossAttention
+from mev_wan.nn import EventCondition, TemporalCrossAttention
 
 Forward = Callable[..., Any]
 TEXT = "encoder_hidden_states"
@@ -25,12 +25,12 @@ NO_BRANCH = "{} has no text cross-attention and no event branch: call add_event_
 
 
 def accept_events(model: Any, host: Host) -> bool:
-    """Let the model take `events` and `frame_times`. False if it already does."""
+    """Let the model take `events` and `frame_times`. Returns False if it already did."""
     if host.add_adapter is not None or _is_ours(getattr(*_own_forward(model))):
         return False
     names = tuple(signature(type(model).forward).parameters)[1:]
     for block in host.all_blocks(model):
-        _wrap_forward(block, _run_block, host.text_attention, host.norm_before_text)
+        _wrap_forward(block, _run_block, host)
     _wrap_forward(model, _run_model, host, names)
     return True
 
@@ -109,21 +109,12 @@ def _call_block(block: nn.Module, events: PassEvents, /, *args: Any, **kwargs: A
     return block(*args, events=events, **kwargs)
 
 
-def _run_block(
-    forward: Forward,
-    block: Any,
-    attention_name: str,
-    norm_name: str | None,
-    /,
-    *args: Any,
-    events: PassEvents | None = None,
-    **kwargs: Any,
-) -> Any:
+def _run_block(forward: Forward, block: Any, host: Host, /, *args: Any, events: Any = None, **kwargs: Any) -> Any:
+    """The block's own `forward`, on a stand-in whose text attention also reads the captions in `events`."""
     if events is None:
         return forward(block, *args, **kwargs)
-    attention, branch = getattr(block, attention_name, None), getattr(block, "event_attn", None)
-    whole = branch if isinstance(branch, TemporalCrossAttention) else None
-    in_text, in_branch = events
+    attention, branch = getattr(block, host.text_attention, None), getattr(block, "event_attn", None)
+    full_rank, norm_name = isinstance(branch, TemporalCrossAttention), host.norm_before_text
     seen: dict[str, Tensor] = {}
 
     def norm(x: Tensor) -> Tensor:
@@ -131,32 +122,23 @@ def _run_block(
         return getattr(block, str(norm_name))(x)
 
     def attend(*args: Any, **kwargs: Any) -> Tensor:
-        bound = in_text or in_branch
-        assert attention is not None and bound is not None
         arguments = dict(zip(("hidden_states", TEXT, "attention_mask", "rotary_emb"), args, strict=False)) | kwargs
         text, rest = _split_text(arguments[TEXT])
-        count, length = bound.tokens.shape[1:3]
+        count, length = (events.in_text or events.in_branch).tokens.shape[1:3]
         text, captions = text.split([text.shape[1] - count * length, count * length], 1)
-        arguments[TEXT] = (text.contiguous(), *rest) if rest else text.contiguous()  # or products round otherwise
+        arguments[TEXT] = (text.contiguous(), *rest) if rest else text.contiguous()  # or products round differently
         seen["captions"] = captions.unflatten(1, (count, length))
-        if in_text is None:
-            output = attention(**arguments)
-        else:
-            low_rank = (branch, in_branch) if isinstance(branch, LowRankEventAttention) and in_branch else None
-            output = attend_with_captions(attention, arguments, seen["captions"], in_text, low_rank)
-        if whole is not None and norm_name is not None:
-            output = output + residual(seen["residual"].to(output.dtype) + output)
-        return output
+        output = attend_with_captions(attention, arguments, seen["captions"], events, None if full_rank else branch)
+        return output + residual(seen["residual"].to(output.dtype) + output) if "residual" in seen else output
 
     def residual(x: Tensor) -> Tensor:
-        assert whole is not None and in_branch is not None
-        return whole(x, in_branch._replace(tokens=seen.get("captions", in_branch.tokens)))
+        return block.event_attn(x, events.in_branch._replace(tokens=seen.get("captions", events.in_branch.tokens)))
 
-    replaced: dict[str, Forward] = {} if attention is None else {attention_name: attend}
-    if whole is not None and norm_name is not None:
+    replaced: dict[str, Forward] = {} if attention is None else {host.text_attention: attend}
+    if full_rank and norm_name is not None:  # the branch comes right after the text attention
         return forward(StandIn(block, replaced | {norm_name: norm}), *args, **kwargs)
     output = forward(StandIn(block, replaced), *args, **kwargs)
-    if whole is None:
+    if not full_rank:
         return output
     return (output[0] + residual(output[0]), *output[1:]) if isinstance(output, tuple) else output + residual(output)
 

@@ -2,45 +2,32 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from inspect import signature
 from pathlib import Path
 from threading import get_ident
 from typing import Any
 
 import torch
-from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mev_wan.errors import InputError
 from mev_wan.files.stored import read_stored
 from mev_wan.models.adapters.weights import adapter_of
-from mev_wan.models.hosts.captions import (
-    RATES,
-    check_events_alone,
-    check_length,
-    defaults,
-    encode_timelines,
-    frame_stride,
-    length_step,
-    usual_rate,
-)
+from mev_wan.models.hosts.captions import check_events_alone, defaults, encode_timelines, frame_stride, set_length
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.descriptions import Host, transformers_of
 from mev_wan.models.hosts.passes import NO_BRANCH, TEXT, accepting_events
 from mev_wan.models.samplers import scheduler_shift, shift_key, with_shift
-from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid, frames_for
+from mev_wan.models.sampling import FILENAME, Sampling, SamplingFile, VideoGrid
 from mev_wan.models.sharing import taking_turns
 from mev_wan.nn import EventCondition
 from mev_wan.nn.bindings import make_binding
 from mev_wan.timeline import Timeline
-from mev_wan.timeline.frames import check_positive
 
 CALLBACK = "callback_on_step_end"
-_LENGTHS = ("num_frames", "frames")  # pipelines' names for it
 
 logger = logging.getLogger(__name__)
 
@@ -67,12 +54,13 @@ def run_timeline(
     for name in ("prompt", "prompt_embeds"):
         if options.pop(name, None) is not None:
             raise InputError(f"the timeline holds the prompt, so leave out {name}")
-    transformers = transformers_of(pipe)
-    if tried_host(transformers[0]).takes_timelines(pipe):
+    models = transformers_of(pipe)
+    if (host := tried_host(models[0])).takes_timelines(pipe):
         return pipe(timelines, num_frames=num_frames, num_videos_per_prompt=num_videos_per_prompt, **options)
     check_events_alone(timelines)
-    host, adapter = _host_for(pipe), adapter_of(unwrap_module(transformers[0]))
-    num_frames, fps = _set_length(pipe, timelines, num_frames, options)
+    _check_pipeline(pipe, host)
+    adapter = adapter_of(models[0])
+    num_frames, fps = set_length(pipe, timelines, num_frames, options)
     _check_dense(pipe, host, num_frames, options.pop("self_attention", "auto"))
     binding = make_binding(name) if (name := options.pop("binding", None)) else None
     sampling = adapter and adapter.sampling
@@ -96,69 +84,60 @@ def run_timeline(
             _check_safety(pipe, timelines)
             others = {name: value for name, value in options.items() if name not in ("num_frames", "fps")}
             events, frame_times = encode_timelines(pipe, timelines, num_frames, fps, **others)
-            leading = any(options.get(name) is not None for name in host.leading_frames_with)
-            passes = _Passes(host, EventCondition(*(part[rows] for part in events)), frame_times[rows], leading)
-            add_events = partial(passes.add_events, binding=binding)
-            passes.follow_steps(options)
-            for transformer in transformers:
-                stack.enter_context(accepting_events(unwrap_module(transformer), host))
-                stack.enter_context(transformer.register_forward_pre_hook(add_events, with_kwargs=True))
+            events, frame_times = EventCondition(*(part[rows] for part in events)), frame_times[rows]
+            hook = _events_hook(host, events, frame_times, binding, options)
+            for model, called in zip(models, transformers_of(pipe, unwrap=False), strict=True):
+                stack.enter_context(accepting_events(model, host))
+                stack.enter_context(called.register_forward_pre_hook(hook, with_kwargs=True))
         return pipe(**options)
 
 
-class _Passes:
-    """Gives the events to each conditional pass of a pipeline's loop.
+def _events_hook(host: Host, events: EventCondition, times: Tensor, binding: Any, options: dict[str, Any]) -> Any:
+    """A hook that gives the events to each conditional pass. It learns of each step by a callback, put in `options`.
 
     Batched guidance doubles the batch, with the unconditional half first. Otherwise a step's first pass is
     conditional, and one that follows with another text is not. The texts' values cannot tell: both may be empty.
     """
+    names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
+    (videos, frames), users_callback = times.shape, options.get(CALLBACK)
+    doubled = EventCondition(*(torch.cat([part, part]) for part in events))
+    doubled = doubled.keep(torch.arange(2 * videos, device=times.device) >= videos)
+    may_lead = any(options.get(name) is not None for name in host.leading_frames_with)
+    thread = get_ident()  # another thread may call the pipeline with a plain prompt
+    first_pass: dict[str, Any] = {}  # this step's
 
-    def __init__(self, host: Host, events: EventCondition, frame_times: Tensor, leading_frames: bool) -> None:
-        self.host, self.events, self.frame_times, self.leading_frames = host, events, frame_times, leading_frames
-        self.names = tuple(signature(host.model.forward).parameters)[1:]  # type: ignore[attr-defined]
-        self.thread = get_ident()  # another thread may call the pipeline with a plain prompt
-        self.first_pass: tuple[Any, int] | None = None  # this step's text and batch size
-        doubled = EventCondition(*(torch.cat([part, part]) for part in events))
-        self.doubled = doubled.keep(torch.arange(2 * len(frame_times), device=frame_times.device) >= len(frame_times))
+    def step_ended(pipe: Any, step: int, timestep: Tensor, tensors: dict[str, Any]) -> dict[str, Any]:
+        first_pass.clear()
+        return {} if users_callback is None else users_callback(pipe, step, timestep, tensors)
 
-    def follow_steps(self, options: dict[str, Any]) -> None:
-        """Put a callback before the user's own in the pipeline's options."""
-        callback: Callable[..., dict[str, Any]] | None = options.get(CALLBACK)
-
-        def step_ended(pipe: Any, step: int, timestep: Tensor, tensors: dict[str, Any]) -> dict[str, Any]:
-            self.first_pass = None
-            return {} if callback is None else callback(pipe, step, timestep, tensors)
-
-        options[CALLBACK] = step_ended
-        if hasattr(callback, "tensor_inputs"):  # one of diffusers' classes, which the pipeline would have asked
-            options[f"{CALLBACK}_tensor_inputs"] = callback.tensor_inputs  # type: ignore[union-attr]
-
-    def add_events(self, _: nn.Module, args: Any, kwargs: dict[str, Any], binding: Any) -> tuple[Any, dict[str, Any]]:
-        if get_ident() != self.thread:
+    def add_events(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if get_ident() != thread:
             return args, kwargs
-        arguments = dict(zip(self.names, args, strict=False)) | kwargs
-        text, batch, (videos, frames) = arguments[TEXT], len(arguments["hidden_states"]), self.frame_times.shape
-        first_text, first_batch = self.first_pass = self.first_pass or (text, batch)
-        if batch not in (videos, 2 * videos):
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if (batch := len(arguments["hidden_states"])) not in (videos, 2 * videos):
             raise InputError(f"the pipeline denoises {batch} videos at once, and there are timelines for {videos}")
-        if first_batch == videos and text is not first_text:
+        first_text, first_batch = first_pass.setdefault("text", arguments[TEXT]), first_pass.setdefault("batch", batch)
+        if first_batch == videos and arguments[TEXT] is not first_text:
             return args, kwargs
-        extra = (found := self.host.frames_in(arguments) or 0) - frames
-        if extra < 0 or (extra and not self.leading_frames):
+        extra = (found := host.frames_in(arguments) or 0) - frames
+        if extra < 0 or (extra and not may_lead):
             raise InputError(
                 f"the pipeline denoises {found} latent frames at once, and the timeline covers {frames}: "
                 "it must make the whole video in one piece, at the length that num_frames gives"
             )
-        times = pad(self.frame_times, (extra, 0), value=torch.nan).repeat(batch // videos, 1)
-        events = self.events if batch == videos else self.doubled
-        return args, kwargs | {"events": events, "frame_times": times, "binding": binding}
+        padded = pad(times, (extra, 0), value=torch.nan).repeat(batch // videos, 1)
+        return args, dict(kwargs, events=events if batch == videos else doubled, frame_times=padded, binding=binding)
+
+    options[CALLBACK] = step_ended
+    if wanted := getattr(users_callback, "tensor_inputs", None):  # the pipeline asks diffusers' own classes for these
+        options[f"{CALLBACK}_tensor_inputs"] = wanted
+    return add_events
 
 
-def _host_for(pipe: Any) -> Host:
+def _check_pipeline(pipe: Any, host: Host) -> None:
     if isinstance(pipe, nn.Module):
         raise InputError("run_timeline takes a pipeline, not its transformer")
-    models, kind = [unwrap_module(model) for model in transformers_of(pipe)], type(pipe).__name__
-    host = tried_host(models[0])
+    models, kind = transformers_of(pipe), type(pipe).__name__
     if host.pipelines and {parent.__name__ for parent in type(pipe).__mro__}.isdisjoint(host.pipelines):
         raise InputError(
             f"{kind} is not known to denoise the whole video at once, so events could reach the wrong frames; "
@@ -168,37 +147,11 @@ def _host_for(pipe: Any) -> Host:
         raise InputError(f"{kind} takes no {CALLBACK}, which tells its conditional passes from the others")
     if not all(host.has_text_attention(model) or adapter_of(model) for model in models):
         raise InputError(NO_BRANCH.format(type(models[0]).__name__))
-    return host
-
-
-def _set_length(pipe: Any, timelines: list[Timeline], asked: int | None, options: dict[str, Any]) -> tuple[int, float]:
-    """The video's frames and their rate. `options` get them under the pipeline's own names, where it has any."""
-    own = defaults(pipe)
-    fps = next((options[name] for name in RATES if options.get(name) is not None), usual_rate(pipe))
-    check_positive(fps=fps)
-    rate = next((name for name in RATES if name in own), None)
-    length = next((name for name in _LENGTHS if name in own), None)
-    asked = options.pop("frames", asked)
-    video = options.get("video", options.get("control_video"))
-    if video is not None and (length is None or "mask" in own):  # edited, not continued
-        is_batch = isinstance(video[0], list) or getattr(video[0], "ndim", 3) == 4
-        count = len(video[0] if is_batch else video)
-        if length is None:  # the VAE drops the spare frames
-            count -= (count - 1) % frame_stride(pipe)
-        if asked not in (None, count):
-            raise InputError(f"the video sets the length, {count} frames, so num_frames cannot be {asked}")
-        asked = count
-    num_frames = frames_for(timelines, fps, length_step(pipe), asked)
-    check_length(pipe, num_frames)
-    for name in RATES:
-        options.pop(name, None)
-    options |= {name: value for name, value in ((rate, fps), (length, num_frames)) if name is not None}
-    return num_frames, fps
 
 
 def _check_dense(pipe: Any, host: Host, num_frames: int, self_attention: str) -> None:
     """diffusers' pipelines have no window, so refuse a video that would get one in `MEVWanPipeline`."""
-    model = unwrap_module(transformers_of(pipe)[0])
+    model = transformers_of(pipe)[0]
     if positions := model.config.get("rope_max_seq_len"):
         VideoGrid(frame_stride(pipe), 1, 1, positions).check(Sampling(height=1, width=1, num_frames=num_frames))
     if self_attention == "dense":

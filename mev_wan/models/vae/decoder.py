@@ -55,10 +55,6 @@ class Decoder(ABC):
             gc.collect()
             torch.cuda.empty_cache()
 
-    def describe(self) -> dict[str, Any]:
-        """What a video's record keeps. Ask after the last piece."""
-        return {"vae_tiling": self.tiled}
-
     @abstractmethod
     def _decode(self, latents: Tensor) -> Iterator[Tensor]:
         """The pieces from the video's start, unclamped, as `tiled`, `on_cpu` and `dtype` ask."""

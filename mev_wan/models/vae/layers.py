@@ -85,7 +85,7 @@ class Coder:
         raise TypeError(f"Wan's VAE has no {type(block).__name__}")
 
     def _causal(self, conv: Any, x: Unsummed, norm: Any = None, keep: bool = False) -> Unsummed:
-        """conv(silu(norm(x))), or conv(x), over these frames and the two before them. `keep` leaves x its sum."""
+        """conv(silu(norm(x))), or conv(x), over these frames and the two before them. `keep` keeps x's sum in x."""
         if conv not in self.history:
             self.history[conv] = x.parts[0].new_zeros(x.shape[0], HISTORY, *x.shape[2:])
         if norm is not None and norm not in self.copies:

@@ -1,6 +1,7 @@
 """Encoding and decoding with Wan's VAE. Its own `encode` and `decode` keep state on the module, so they go unused."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from mev_wan.models.vae.decoder import PIECE, Decoder, latent_statistics, to_pixels, wants_float16
 from mev_wan.models.vae.layers import Coder, is_plain
-from mev_wan.models.vae.tiles import in_tiles
 
 TILED_PIECE = 8  # latent frames: more, since after each piece every tile's history travels to RAM and back
 LEAST_PSNR = 45.0  # dB against float32, for decoding in float16
@@ -29,7 +29,7 @@ def encode_frames(vae: AutoencoderKLWan, frames: np.ndarray) -> Tensor:
     _onload(vae)
     pixels = patchify(to_pixels(frames, get_module_execution_device(vae)).to(vae.dtype), vae.config.patch_size or 1)
     coder, starts = Coder(vae.encoder, vae.dtype), list(range(1, frames.shape[1], stride))
-    hidden = in_tiles(lambda tile, _: coder(tile.tensor_split(starts, 2), {}), pixels, vae, vae.use_tiling)
+    hidden = _in_tiles(lambda tile, _: coder(tile.tensor_split(starts, 2), {}), pixels, vae, vae.use_tiling)
     mean, std = latent_statistics(vae, hidden.device)
     return ((vae.quant_conv(hidden).chunk(2, 1)[0].float() - mean) / std).contiguous()
 
@@ -60,7 +60,7 @@ class WanDecoder(Decoder):
         for piece in latents.split(TILED_PIECE if self.tiled else PIECE, 2):
             _onload(vae)  # another call may have sent it back since the last piece
             hidden = vae.post_quant_conv((piece * std + mean).to(vae.dtype))
-            pixels = in_tiles(decode, hidden, self.vae, self.tiled, vae.config.scale_factor_spatial)
+            pixels = _in_tiles(decode, hidden, self.vae, self.tiled, vae.config.scale_factor_spatial)
             yield unpatchify(pixels, vae.config.patch_size or 1)
 
 
@@ -80,6 +80,31 @@ def decoding_dtype(vae: AutoencoderKLWan, latents: Tensor) -> torch.dtype:
     exact, rounded = Coder(vae.decoder, vae.dtype, "torch")(chunks, {}), Coder(vae.decoder, torch.float16)(chunks, {})
     worst_psnr = 10 * torch.log10(2**2 / (rounded - exact).square().flatten(1).mean(1).max())  # NaN after an overflow
     return torch.float16 if worst_psnr >= LEAST_PSNR + 2 else vae.dtype  # a margin, as the probe is small
+
+
+def _in_tiles(run: Callable[[Tensor, Any], Tensor], x: Tensor, vae: Any, tiled: bool, unit: int = 1) -> Tensor:
+    """`run(tile, its place)` over x [B,C,T,H,W], in diffusers' overlapping tiles. A pixel of x spans `unit` pixels."""
+    height, width = vae.tile_sample_min_height // unit, vae.tile_sample_min_width // unit
+    down, across = vae.tile_sample_stride_height // unit, vae.tile_sample_stride_width // unit
+    if not tiled or (x.shape[-2] <= height and x.shape[-1] <= width):
+        height, width = down, across = x.shape[-2:]
+    tops, lefts, tiles = range(0, x.shape[-2], down), range(0, x.shape[-1], across), {}
+    for top, left in product(tops, lefts):
+        videos = x[..., top : top + height, left : left + width].split(1 if vae.use_slicing else len(x))
+        tiles[top, left] = tile = torch.cat([run(video, (top, left, index)) for index, video in enumerate(videos)])
+        scale = tile.shape[-1] / videos[0].shape[-1]
+        if top:
+            _fade_in(tile.mT, tiles[top - down, left].mT, int((height - down) * scale))
+        if left:
+            _fade_in(tile, tiles[top, left - across], int((width - across) * scale))
+    rows = [[tiles[top, left][..., : int(down * scale), : int(across * scale)] for left in lefts] for top in tops]
+    return torch.cat([torch.cat(row, -1) for row in rows], -2) if len(tiles) > 1 else tile
+
+
+def _fade_in(tile: Tensor, before: Tensor, overlap: int) -> None:
+    overlap = min(overlap, tile.shape[-1], before.shape[-1])
+    share = 1 - torch.arange(overlap, dtype=tile.dtype, device=tile.device) / overlap
+    tile[..., :overlap].lerp_(before[..., before.shape[-1] - overlap :], share)
 
 
 @apply_forward_hook

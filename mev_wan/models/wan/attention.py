@@ -1,6 +1,5 @@
 """Wan's two attentions on the fused ops."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor, nn
 
 from mev_wan.models.wan.context import BlockContext
-from mev_wan.nn import TimedText
 from mev_wan.nn.attention import Keys
 
 
@@ -43,27 +41,16 @@ class FusedSelfAttnProcessor(WanAttnProcessor):
 
 
 class TextAttention(WanAttention):
-    """Wan's cross-attention. Given a `context`, it attends to that context's `TimedText`."""
+    """Wan's cross-attention. Given a `BlockContext`, it attends to that context's `TimedText`."""
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        rotary_emb: tuple[Tensor, Tensor] | None = None,
-        context: BlockContext | None = None,
-        add_branch: Callable[[Tensor, Tensor], Tensor] | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """`add_branch` takes the queries and the attention's result, and adds the low-rank event branch's to that."""
+    def forward(self, hidden_states: Tensor, *args: Any, context: Any = None, branch: Any = None, **more: Any) -> Any:
+        """`branch` takes the queries and the attention's result, and adds the low-rank event branch's to that."""
         if context is None:
-            return super().forward(hidden_states, encoder_hidden_states, attention_mask, rotary_emb, **kwargs)
-        text, keys = context.text, context.text_keys
-        assert isinstance(text, TimedText) and keys is not None
+            return super().forward(hidden_states, *args, **more)
         q = self._heads(self.norm_q(context.linears.get("attn2.to_q", self.to_q)(hidden_states)))
-        attended = text.attend(q, keys, **context.place)
-        if add_branch is not None:
-            attended = add_branch(q, attended)
+        attended = context.text.attend(q, context.text_keys, **context.place)
+        if branch is not None:
+            attended = branch(q, attended)
         if context.image is not None:
             k, v = self.norm_added_k(self.add_k_proj(context.image)), self.add_v_proj(context.image)
             attended = attended + dispatch_attention_fn(q, self._heads(k), self._heads(v))

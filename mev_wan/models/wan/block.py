@@ -125,7 +125,7 @@ class MEVWanBlock(WanTransformerBlock):
         add_branch = None
         if context.events is not None and isinstance(self.event_attn, LowRankEventAttention):
             add_branch = partial(self.event_attn, keys=context.event_keys, events=context.events, **context.place)
-        return self.attn2(x, context.text.tokens, context=context, add_branch=add_branch)
+        return self.attn2(x, context.text.tokens, context=context, branch=add_branch)
 
 
 class ControlBlock(MEVWanBlock):
@@ -165,11 +165,6 @@ class FusedFeedForward(FeedForward):
         return down(self.net[0].gelu(up(x)))
 
 
-def checkpoint_keeping_attention(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Gradient checkpointing that keeps self-attention's output: recomputing it is two thirds of a forward pass."""
-    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keep_attention)
-
-
 _aten = torch.ops.aten
 _ATTENTIONS = [
     _aten._scaled_dot_product_cudnn_attention.default,
@@ -178,6 +173,8 @@ _ATTENTIONS = [
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
 _keep_attention = partial(create_selective_checkpoint_contexts, _ATTENTIONS)
+# Gradient checkpointing that keeps self-attention's output: recomputing it is two thirds of a forward pass.
+checkpoint_keeping_attention = partial(checkpoint, use_reentrant=False, context_fn=_keep_attention)
 
 # diffusers' step caches look up how to read a block's result by its class.
 TransformerBlockRegistry.register(MEVWanBlock, TransformerBlockMetadata(return_hidden_states_index=0))

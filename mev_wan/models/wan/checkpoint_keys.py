@@ -11,7 +11,7 @@ from mev_wan.models.few_steps import name_of
 
 # The layer that each kind of sparse attention adds to a block.
 SPARSE_LAYERS = {"vsa": "to_gate_compress", "sla": "proj_l"}
-_RUN_DENSE = re.compile(r"full.?attn|fastwan2.2.ti2v.5b", re.IGNORECASE)  # by FastVideo, whatever their files hold
+_RUN_DENSE = re.compile(r"full.?attn|fastwan2.2.ti2v.5b", re.IGNORECASE)  # FastVideo runs these dense
 _RENAMED = {
     r"img_emb\.emb_pos": "condition_embedder.image_embedder.pos_embed",
     r"(self_attn|attn1)\.(attn_op\.local_attn|attn_impl)\.proj_l": "proj_l",

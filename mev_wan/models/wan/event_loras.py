@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -15,28 +17,28 @@ from mev_wan.errors import InputError, located
 from mev_wan.models.adapters.lora import ON_TEXT
 from mev_wan.models.adapters.styles import fit_style, read_style
 from mev_wan.models.request import Request
+from mev_wan.models.wan.attention import FusedSelfAttnProcessor
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.timeline import Timeline
-
-Factors = tuple[Tensor, Tensor, Tensor | None]  # down [rank, in], up [out, rank], and any difference to the bias
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)  # not a tuple, in which offload's hooks would find the layer and move it
 class ScaledByFrame:
-    """A linear layer, plus each LoRA's update times that LoRA's strength [B,N,1] for each token."""
+    """A linear layer, plus a LoRA's update times its strength for each token. Several LoRAs nest."""
 
-    def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
-        self.layer = layer
-        self.updates: list[tuple[Tensor, Tensor, Tensor | None, Tensor]] = []
+    layer: Callable[[Tensor], Tensor]
+    down: Tensor  # [rank, in]
+    up: Tensor  # [out, rank]
+    bias: Tensor | None  # a difference to the layer's
+    strength: Tensor  # [B,N,1]
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.layer(x)
-        for down, up, bias, strength in self.updates:
-            low = linear(x.to(y.dtype), down.to(y.dtype)) * strength.to(y.dtype)
-            y = y.flatten(0, 1).addmm_(low.flatten(0, 1), up.to(y.dtype).T).view(y.shape)
-            y = y if bias is None else y.addcmul_(strength, bias)
-        return y
+        low = linear(x.to(y.dtype), self.down.to(y.dtype)) * self.strength.to(y.dtype)
+        y = y.flatten(0, 1).addmm_(low.flatten(0, 1), self.up.to(y.dtype).T).view(y.shape)
+        return y if self.bias is None else y.addcmul_(self.strength, self.bias)
 
 
 class EventLoras:
@@ -52,7 +54,8 @@ class EventLoras:
 
         `times` are the seconds of the pixel frames that each latent frame holds.
         """
-        if self.loras and not model.has_own_processors:
+        processors = {(type(block.attn1.processor), type(block.attn2.processor)) for block in model.all_blocks}
+        if self.loras and processors != {(FusedSelfAttnProcessor, WanAttnProcessor)}:
             raise InputError("a LoRA on an event needs the transformer's own attention processors")
         tokens_per_frame = latents[0, 0, 0].numel() // math.prod(model.config.patch_size)
         device, tokens = latents.device, len(times) * tokens_per_frame
@@ -66,10 +69,8 @@ class EventLoras:
             for name, factors in self.factors[lora.path].items():
                 kind, block, layer = name.split(".", 2) if "blocks." in name else ("", -1, name)
                 own = linears[int(block) + len(model.blocks) * (kind == "vace_blocks")]
-                if not isinstance(own.get(layer), ScaledByFrame):
-                    own[layer] = ScaledByFrame(own.get(layer) or model.get_submodule(name))
-                moved = (None if x is None else x.to(device, model.dtype) for x in (*factors, strength))
-                own[layer].updates.append(tuple(moved))
+                moved: Any = (None if x is None else x.to(device, model.dtype) for x in (*factors, strength))
+                own[layer] = ScaledByFrame(own.get(layer) or model.get_submodule(name), *moved)
 
 
 def _share(timeline: Timeline, lora: str, times: np.ndarray) -> float:
@@ -77,8 +78,8 @@ def _share(timeline: Timeline, lora: str, times: np.ndarray) -> float:
     return float(((spans[:, 0] <= times) & (times < spans[:, 1])).any(0).mean())
 
 
-def _on_tokens(model: Any, path: str) -> dict[str, Factors]:
-    """A file's factors for the linear layers that act on the video's tokens. Other layers have no frames."""
+def _on_tokens(model: Any, path: str) -> dict[str, tuple[Any, ...]]:
+    """A file's down, up and bias for the linear layers that act on the video's tokens. Other layers have no frames."""
     with located(path):
         style = fit_style(model, *read_style(Path(path)))
         parts = {name.removeprefix("transformer."): tensor for name, tensor in style.factors.items()} | style.offsets

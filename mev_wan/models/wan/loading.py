@@ -20,9 +20,8 @@ from mev_wan.models.adapters.styles import find_style, fit_style, read_style
 from mev_wan.models.adapters.weights import adapter_of, adapter_tensors, config_of, load_adapter, save_adapter
 from mev_wan.models.folder import COMPONENTS, EXPERTS, HUB_OPTIONS, ModelFolder
 from mev_wan.models.samplers import scheduler_shift, with_shift
-from mev_wan.models.sampling import FILENAME, PUBLISHED_SHIFT, Sampling, SamplingFile, VideoGrid, recommended_settings
+from mev_wan.models.sampling import FILENAME, PUBLISHED_SHIFT, Sampling, SamplingFile
 from mev_wan.models.settings import LEARNED, ModelInfo
-from mev_wan.models.vocabulary import within_vocabulary
 from mev_wan.models.wan.checkpoint_keys import is_diffusers_layout
 from mev_wan.models.wan.text import TimelineEncoding
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
@@ -34,7 +33,7 @@ class WanLoading(TimelineEncoding):
     scheduler: SchedulerMixin
     folder: ModelFolder | None = None  # where it was loaded from, unless the user has supplied some of its parts
     _model: ModelInfo  # without the adapter and the LoRAs, which the transformers know of
-    _unchosen_shift: float  # a scheduler with any other shift has had it set by the user
+    _unchosen_shift: float  # if the scheduler has any other shift, the user chose it, and it overrides the defaults
 
     def __init__(
         self,
@@ -58,15 +57,13 @@ class WanLoading(TimelineEncoding):
         )
         super().__init__(tokenizer, text_encoder, vae, scheduler, first, second, boundary_ratio, expand_timesteps)
         self.register_modules(image_processor=image_processor, image_encoder=image_encoder)
-        config, shift = self.experts[0].config if self.experts else {}, scheduler_shift(scheduler)
-        recommended = recommended_settings("", self.config, config, shift)
-        recommended = within_vocabulary(recommended, getattr(tokenizer, "backend_tokenizer", None))
-        grid, stored = VideoGrid.from_configs(vae.config if vae else {}, config), SamplingFile(sampling=Sampling())
-        self._model = ModelInfo("this model", self.config, config, grid, stored, recommended, shift)
+        configs = self.config, self.experts[0].config if self.experts else {}, vae.config if vae else {}
+        info = ModelInfo.of("this model", configs, scheduler_shift(scheduler))
+        self._model = info.within_vocabulary(getattr(tokenizer, "backend_tokenizer", None))
         self._unchosen_shift = PUBLISHED_SHIFT
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Setting a scheduler chooses its shift, unless one of another class has only taken over the last one's."""
+        """A new scheduler's shift is the user's choice, unless it is of another class and only inherited the shift."""
         replaced = name == "scheduler" and "_model" in vars(self)
         if replaced and (type(value) is type(self.scheduler) or scheduler_shift(value) != self._unchosen_shift):
             self._unchosen_shift, self.folder = 1.0, None  # 1 is what a scheduler has when it is given none
@@ -123,8 +120,7 @@ class WanLoading(TimelineEncoding):
             if model := _load_part(folder, part, dtype=dtype or torch.float32, device_map=devices.get(part)):
                 kwargs[part] = model
         pipe = super().from_pretrained(str(path), **kwargs)
-        tokenizer = getattr(pipe.tokenizer, "backend_tokenizer", None)
-        pipe._model = replace(info, recommended=within_vocabulary(info.recommended, tokenizer))
+        pipe._model = info.within_vocabulary(getattr(pipe.tokenizer, "backend_tokenizer", None))
         pipe._unchosen_shift = 1.0 if "scheduler" in supplied else info.scheduler_shift
         pipe.folder = None if supplied else folder
         if folder.merged_lora is not None and pipe.transformer is not None:
@@ -158,7 +154,7 @@ class WanLoading(TimelineEncoding):
             if getattr(self, part) is not None:  # the index may name only diffusers' own classes
                 self.register_to_config(**{part: ("diffusers", "WanTransformer3DModel")})
         super().save_pretrained(folder, **kwargs)
-        with_shift(self.scheduler, info.chosen.get("shift") or info.shift).save_pretrained(folder / "scheduler")
+        with_shift(self.scheduler, info.shift).save_pretrained(folder / "scheduler")
 
     def load_lora_weights(
         self,
@@ -193,9 +189,7 @@ class WanLoading(TimelineEncoding):
     def save_event_adapter(self, folder: str | Path) -> None:
         """Write the adapter alone to a new folder, with the pipeline's sampling settings as they are now."""
         info = self.info
-        config = config_of(
-            self.experts[0], info.name, flow_shift=info.chosen.get("shift") or info.shift, sampling=info.sampling
-        )
+        config = config_of(self.experts[0], info.name, flow_shift=info.shift, sampling=info.sampling)
         save_adapter(Path(folder).expanduser(), config, adapter_tensors(*self.experts))
 
     def unload_event_adapter(self) -> None:

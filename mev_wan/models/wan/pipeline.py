@@ -76,7 +76,7 @@ class MEVWanPipeline(WanLoading):
 
     @contextmanager
     def _videos(self, prompt: Any, options: dict[str, Any]) -> Iterator[list[Videos]]:
-        """One batch, or one for each timeline where they have pictures or events to redo of their own."""
+        """One batch for all the prompts, or one for each if timelines have their own pictures or events to redo."""
         prompts = [] if prompt is None else [prompt] if isinstance(prompt, str | Timeline) else list(prompt)
         options = {name: value for name, value in options.items() if value is not None}
         if bool(prompts) == ("prompt_embeds" in options):

@@ -62,8 +62,8 @@ class SparseAttention:
         return vsa_attention(q, k, v, self.learned, self.grid, self.sparsity)
 
 
-def choose_self_attention(request: Request, events: EventCondition | None, times: Tensor | None) -> SelfAttention:
-    """For the frames at these `times` [B,F]. Whether they need a window was decided with the rest of the request."""
+def choose_self_attention(request: Request, events: EventCondition | None, times: Any, frames: int) -> SelfAttention:
+    """For `frames` latent frames, whose `times` [B,F] come before any keyframes'. `plan_request` chose the window."""
     if request.window is not None:
-        return TimeWindow.anchored(request.window, events, times)
+        return TimeWindow.anchored(request.window, events, None if times is None else times[:, :frames])
     return Dense() if request.settings.method.self_attention == "dense" else SparseAttention()

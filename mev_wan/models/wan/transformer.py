@@ -125,7 +125,7 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
             if hasattr(stock, name):
                 setattr(model, name, getattr(stock, name))
         model.add_event_branch(event_preset)
-        if device_map := getattr(stock, "hf_device_map", None):  # a needless hook would pin the model to its device
+        if device_map := getattr(stock, "hf_device_map", None):  # a hook that `stock` lacks would pin it to a device
             dispatch_model(model, device_map, force_hooks=is_hooked(stock))
         return model.train(stock.training)
 
@@ -252,7 +252,7 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
         if prompt.events is not None and (prompt.frame_times is None or prompt.frame_times.shape != (batch, frames)):
             raise InputError(f"events need frame_times of shape {[batch, frames]}: each latent frame's time in seconds")
 
-        # The text is embedded with its context, so none goes in here.
+        # `_context` embeds the text, so an empty one goes in here.
         temb, modulation, _, image = self.condition_embedder(
             timestep.flatten(), prompt.text[:, :0], encoder_hidden_states_image, timestep[0].numel()
         )
@@ -266,16 +266,13 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
         self_attention = (attention_kwargs or {}).get("window") or self_attention or SparseAttention()
         plan = self_attention.plan(self, patches, positions)
         if (plan or shard) and not all(isinstance(b.attn1.processor, FusedSelfAttnProcessor) for b in self.all_blocks):
-            raise InputError(
-                'this processor takes no window, sparsity or context parallelism: pass `self_attention="dense"`'
-            )
+            fault = "an attention processor has been replaced, and takes no window, sparsity or context parallelism"
+            raise InputError(f'{fault}: pass `self_attention="dense"`')
         contexts = [c._replace(shard=shard, self_attention=plan) for c in self._contexts(prompt, image, len(positions))]
-        hinted = {}
-        if self.vace_blocks:
-            hints = self._hints(control_hidden_states, x, contexts[len(self.blocks) :], modulation, rotary_emb)
-            hinted = {index: {"hint": hints.__next__} for index in self.config.vace_layers}
+        hints = self._hints(control_hidden_states, x, contexts[len(self.blocks) :], modulation, rotary_emb)
         for index, block in enumerate(self.blocks):
-            x = block(x, contexts[index], modulation, rotary_emb, **hinted.get(index, {}))
+            hint = {"hint": hints.__next__} if index in self.config.vace_layers else {}
+            x = block(x, contexts[index], modulation, rotary_emb, **hint)
 
         shape = x.shape
         x, temb = by_timestep(x, temb)
@@ -302,11 +299,6 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
     def all_blocks(self) -> list[Any]:
         """Wan's, and then VACE's. A prompt's `linears` are in this order."""
         return [*self.blocks, *self.vace_blocks]
-
-    @property
-    def has_own_processors(self) -> bool:
-        own = (FusedSelfAttnProcessor, WanAttnProcessor)
-        return all((type(block.attn1.processor), type(block.attn2.processor)) == own for block in self.all_blocks)
 
     def _with_keyframes(self, tables: Sequence[Tensor], length: int, positions: Sequence[float]) -> tuple[Tensor, ...]:
         """RoPE's cosines and sines [1,N,1,d], and after them the first frame's, moved in time to each position."""
@@ -340,7 +332,7 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
         return contexts
 
     def _context(self, prompt: Prompt, image: Tensor | None, plain: bool, keyframes: int) -> BlockContext:
-        """This is where a timeline becomes attention. `plain` says that no one has replaced the text's processor."""
+        """This is where a timeline becomes attention. `plain` says that the text attention has Wan's own processor."""
         text, embed, config = prompt.text, self.condition_embedder.text_embedder, self.config
         events = captions = None
         if prompt.events is not None and prompt.frame_times is not None:

@@ -5,8 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +17,14 @@ from mev_wan.models.request import Request
 from mev_wan.models.sampling import timing_remarks
 from mev_wan.models.sharing import taking_turns
 from mev_wan.models.vae import choose_decoder, to_frames, to_pixels
-from mev_wan.models.wan.conditioning import FrameConditioning, Shown
+from mev_wan.models.wan.conditioning import Shown, conditioning_for
 from mev_wan.models.wan.context import Prompt
-from mev_wan.models.wan.denoising import CallOptions, StepInputs, denoise
-from mev_wan.models.wan.event_loras import EventLoras
+from mev_wan.models.wan.denoising import CallOptions, Denoiser
 from mev_wan.models.wan.float8 import check_float8
-from mev_wan.models.wan.self_attention import choose_self_attention
 from mev_wan.nn import EventCondition
 from mev_wan.nn.bindings import make_binding
 
 MANY_EVENTS = 32  # past this, a piece gets only the events that can reach it
-
-Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +40,12 @@ class Videos:
         labels: Sequence[str] | None = None,
         step_done: Callable[[], object] = lambda: None,
     ) -> None:
-        self.pipe, self.request, self.options, self.step_done = pipe, request, options, step_done
-        self.sampling, method, self.interrupted = request.settings.sampling, request.settings.method, False
+        self.pipe, self.request = pipe, request
+        self.sampling, method = request.settings.sampling, request.settings.method
         if method.quantise:
             check_float8(pipe._execution_device, pipe.experts[0].dtype)
         with taking_turns(pipe):
-            self.loras = EventLoras(pipe.experts[0], request, options.num_videos_per_prompt)
+            self.denoiser = Denoiser(pipe, request, options, step_done)
             self.prompts, self.cut_short = pipe.encode_request(request, options)
         if method.binding:
             self.prompts[0] = self.prompts[0]._replace(binding=make_binding(method.binding))
@@ -73,14 +68,14 @@ class Videos:
         for key, name in zip(("event_preset", "text_binding"), names, strict=True):
             if self.timed and name not in (None, "default"):
                 described[key] = name
-        return described | (self.decoder.describe() if self.decoder else {})
+        return described | ({"vae_tiling": self.decoder.tiled} if self.decoder else {})
 
     def latents(self) -> Tensor:
-        """The first piece's, and after them the new ones of each later piece."""
+        """The first piece's latents, followed by each later piece's without its leading context."""
         if len(self.request.pieces) == 1 and not self.request.kept:
             return self._denoise(self.request.pieces[0], ())
         found: list[Tensor] = []
-        deque(self._frames(found), 0)
+        deque(self._frames(found), 0)  # each piece goes on from decoded frames, so all are decoded
         return torch.cat(found, 2)
 
     def pixels(self) -> Tensor:
@@ -102,9 +97,8 @@ class Videos:
         parts = {run.start: run for run in request.kept} | {piece.new.start: piece for piece in request.pieces}
         for _, part in sorted(parts.items()):
             if isinstance(part, Kept):
-                for frame in request.given.frames(
-                    range(part.start - part.shift, part.stop - part.shift), self.sampling
-                ):
+                start, stop, shift = part
+                for frame in request.given.frames(range(start - shift, stop - shift), self.sampling):
                     recent.append([frame] * self.count)
                     yield [frame[None]] * self.count
                 continue
@@ -121,25 +115,18 @@ class Videos:
 
     def _denoise(self, piece: Piece, leading: Sequence[Any]) -> Tensor:
         """`leading` holds the frames before the new ones, each for every video."""
-        pipe, request, sampling = self.pipe, self.request, self.sampling.replace(num_frames=len(piece.excerpt))
-        with taking_turns(pipe):
+        with taking_turns(self.pipe):
             try:
-                pipe._interrupt = self.interrupted  # once it is set, no later piece takes a step either
-                conditioning = FrameConditioning.of(pipe, self._shown(piece, leading))
-                held = conditioning.frames_held(sampling.num_frames, pipe.vae_scale_factor_temporal)
-                times = [(piece.excerpt.start + frames + 0.5) / sampling.fps for frames in held]
+                conditioning = conditioning_for(self.pipe, self._shown(piece, leading))
+                held = conditioning.frames_held(len(piece.excerpt), self.pipe.vae_scale_factor_temporal)
+                times = [(piece.excerpt.start + frames + 0.5) / self.sampling.fps for frames in held]
                 prompt = self._during(self.prompts[0], [float(seconds.mean()) for seconds in times])
-                own = slice(len(times) - len(conditioning.keyframe_frames))
-                own_times = None if prompt.frame_times is None else prompt.frame_times[:, own]
-                attention = choose_self_attention(request, prompt.events, own_times)
-                restyle = partial(self.loras.add, times=times)
-                inputs = StepInputs([prompt, *self.prompts[1:]], conditioning, attention, restyle)
-                return denoise(pipe, inputs, sampling, request.settings.method, self.options, self.step_done)
+                return self.denoiser([prompt, *self.prompts[1:]], conditioning, times)
             finally:
-                self.interrupted = pipe.interrupt
-                pipe.maybe_free_model_hooks()  # it also resets step caches
+                self.pipe.maybe_free_model_hooks()  # it also resets step caches
 
     def _shown(self, piece: Piece, leading: Sequence[Any]) -> Shown:
+        """The frames and pictures that the piece must agree with."""
         request, first, frames = self.request, piece.excerpt.start, list(leading)
         for start, _, shift in request.kept:
             if start == piece.new.stop:
@@ -178,7 +165,7 @@ class Videos:
             yield part
 
 
-def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def one_ahead(items: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """Make the next item in another thread, so that the GPU decodes while the reader encodes a file."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)

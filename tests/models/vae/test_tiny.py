@@ -75,7 +75,7 @@ def test_pieces_join_to_the_naive_result(name, weights, tmp_path):
         read = latents * std + mean
     decoder = choose_decoder(vae, tiled=True, file=saved(tmp_path / f"{name}.safetensors", weights))
     pieces = list(decoder.pieces(latents))
-    assert [piece.shape[2] for piece in pieces] == [9, 4] and decoder.describe() == {"vae_tiling": False}
+    assert [piece.shape[2] for piece in pieces] == [9, 4] and not decoder.tiled
     assert relative_error(torch.cat(pieces, 2), naive(weights, read, patch)) < 1e-5
 
 
@@ -84,7 +84,7 @@ def test_out_of_memory_it_goes_straight_to_the_cpu(weights, tmp_path, monkeypatc
     decoder = choose_decoder(vae, file=saved(tmp_path / "taew2_1.safetensors", weights))
     monkeypatch.setattr(tiny, "get_module_execution_device", lambda _: torch.empty(2**60, dtype=torch.uint8))
     assert relative_error(next(decoder.pieces(latents)), naive(weights, latents, 1)) < 1e-5
-    assert decoder.describe() == {"vae_tiling": False}
+    assert not decoder.tiled
 
 
 def test_a_file_that_does_not_fit_is_refused_with_its_cause(weights, tmp_path):

@@ -102,9 +102,9 @@ def test_a_decoder_that_runs_out_of_memory_goes_on_and_yields_each_frame_once(fa
 
     monkeypatch.setattr(Coder, "__call__", short_of_memory)
     decoder = choose_decoder(vae)
-    assert decoder.describe() == {"vae_tiling": False} and not torch.allclose(whole, tiled)
+    assert not decoder.tiled and not torch.allclose(whole, tiled)
     assert torch.equal(torch.cat(list(decoder.pieces(latents)), 2), torch.cat([whole[:, :, :1], tiled[:, :, 1:]], 2))
-    assert decoder.describe() == {"vae_tiling": True} and not vae.use_tiling
+    assert decoder.tiled and not vae.use_tiling
     assert (networks[-1] is vae.decoder) == (len(failing) == 1)
 
     failing = range(1000)

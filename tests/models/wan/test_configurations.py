@@ -128,6 +128,7 @@ def test_prepare_train_and_generate(folder, toy_release, cli, tmp_path):
 
 
 def test_the_default_size_and_rate_are_the_models_own(size, folder):
-    settings = ModelFolder.find(folder).info.sampling
     expected = {"14B": (480, 832, 81, 16), "5B": (704, 1280, 121, 24)}[size]
-    assert (settings.height, settings.width, settings.num_frames, settings.fps) == expected
+    for model in (ModelFolder.find(folder), MEVWanPipeline.from_pipe(WanPipeline.from_pretrained(folder))):
+        settings = model.info.sampling
+        assert (*settings.size, settings.num_frames, settings.fps) == expected
