@@ -2,13 +2,13 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tarfile
 import threading
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -18,42 +18,38 @@ import torch
 from safetensors.torch import load_file
 
 from mev_wan import InputError
+from mev_wan.cli import main
 from mev_wan.data import Footage
 from mev_wan.runtime import Ranks
 from mev_wan.training.cache import encoders, encoding
 from mev_wan.training.cache.manifest import MANIFEST, TENSOR, read_manifest, tensor_path
 from tests.fixtures import locked_by_another_process
+from tests.training.processes import exit_status, started
 
-KILLED = """
-import itertools, os, signal, sys
-from mev_wan.cli import main
 
-writes = itertools.count()
-os.fsync = lambda _: next(writes) == 7 and os.kill(os.getpid(), signal.SIGKILL)
-main(sys.argv[1:])
-"""
-RANK = """
-import os, sys
-from mev_wan.cli import main
-from mev_wan.training.cache import encoding
+def run_until_the_eighth_write(words):
+    writes = count()
+    os.fsync = lambda _: next(writes) == 7 and os.kill(os.getpid(), signal.SIGKILL)
+    main(words)
 
-rank, port, other_port, *words = sys.argv[1:]
-write = encoding.write_tensor
 
-def fail(*_):
-    raise OSError("rank 1 cannot write")
+def run_as_rank(rank, ports, words, log):
+    """First under SLURM, where rank 1 cannot write, and then under torchrun."""
+    write = encoding.write_tensor
 
-def announce(cache, key, tensor):
-    print("made", key)
-    write(cache, key, tensor)
+    def announce(cache, key, tensor):
+        print("made", key)
+        write(cache, key, tensor)
 
-os.environ.update(SLURM_PROCID=rank, SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NODELIST="localhost", MASTER_PORT=port)
-encoding.write_tensor = fail if rank == "1" else announce
-assert main(words) == 1
-os.environ.update(RANK=rank, WORLD_SIZE="2", SLURM_STEP_NUM_TASKS="1", MASTER_PORT=other_port)
-encoding.write_tensor = announce
-sys.exit(main(words))
-"""
+    with log.open("w") as file, redirect_stdout(file), redirect_stderr(file):
+        os.environ.update(
+            SLURM_PROCID=rank, SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NODELIST="localhost", MASTER_PORT=ports[0]
+        )
+        encoding.write_tensor = Mock(side_effect=OSError("rank 1 cannot write")) if rank == "1" else announce
+        assert main(words) == 1
+        os.environ.update(RANK=rank, WORLD_SIZE="2", SLURM_STEP_NUM_TASKS="1", MASTER_PORT=ports[1])
+        encoding.write_tensor = announce
+        return main(words)
 
 
 def files(cache):
@@ -80,7 +76,8 @@ def run(toy_release, stock_folder, make_cache, tmp_path):
 
 
 def test_a_killed_run_is_finished_without_redoing_anything(words, run, cache, tmp_path, monkeypatch):
-    assert subprocess.run([sys.executable, "-c", KILLED, *words], timeout=300).returncode == -signal.SIGKILL
+    with started(run_until_the_eighth_write, words) as process:
+        assert exit_status(process) == -signal.SIGKILL
     finished = files(tmp_path)
     assert 0 < len(finished) < len(files(cache))
     assert list(tmp_path.rglob(".partial-*/*"))
@@ -98,19 +95,17 @@ def test_a_killed_run_is_finished_without_redoing_anything(words, run, cache, tm
     assert run().samples == samples
 
 
-def test_two_ranks_share_the_work_and_each_others_errors(words, cache, tmp_path):
+def test_two_ranks_share_the_work_and_each_others_errors(words, cache, tmp_path, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = [str(server.getsockname()[1]) for server in (a, b)]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, rank, *ports, *words], **options) for rank in "01"]
-    try:
-        outputs, errors = zip(*(rank.communicate(timeout=300) for rank in ranks), strict=True)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], errors
-    assert all("mev-wan: rank 1 cannot write" in text for text in errors)
-    made = [[line.split()[1] for line in text.splitlines() if line.startswith("made")] for text in outputs]
+    logs = {rank: tmp_path_factory.mktemp("rank") / "log" for rank in "01"}
+    first, second = (started(run_as_rank, rank, ports, words, log) for rank, log in logs.items())
+    with first as rank_0, second as rank_1:
+        statuses = [exit_status(rank_0), exit_status(rank_1)]
+    outputs = [log.read_text() for log in logs.values()]
+    assert statuses == [0, 0], outputs
+    assert all("mev-wan: rank 1 cannot write" in text for text in outputs)
+    made = [re.findall(r"made ([0-9a-f]{32})", text) for text in outputs]
     assert sorted(made[0] + made[1]) == sorted(files(cache))
     assert all({sample.latents for sample in read_manifest(cache).samples}.intersection(keys) for keys in made)
     assert ["groups from" in text for text in outputs] == [True, False]

@@ -1,13 +1,10 @@
-"""Run `mev-wan train ARGS` again and again, killing ten runs with SIGKILL. Forks spare each run the imports."""
+"""`mev-wan train`, killed by SIGKILL in a write, in a deletion, or after a delay."""
 
 import os
-import random
 import signal
-import sys
 import threading
 
 from mev_wan.cli import main
-from mev_wan.training import train  # noqa: F401
 from mev_wan.training.engine import checkpoints, signals
 
 
@@ -20,7 +17,7 @@ def die_in_mid_write(path, tensors):
     die()
 
 
-def arrange_death(attempt, delay):
+def train_until_killed(words, attempt, delay):
     if attempt % 5 == 1:
         checkpoints.save_tensors = die_in_mid_write
     elif attempt == 8:
@@ -28,13 +25,4 @@ def arrange_death(attempt, delay):
     else:
         start = signals.StopAndSave.on_train_start
         signals.StopAndSave.on_train_start = lambda *args: (start(*args), threading.Timer(delay, die).start())
-
-
-rng = random.Random(0)
-for attempt in range(11):
-    delay = rng.uniform(0, 0.25)
-    if (child := os.fork()) == 0:
-        if attempt < 10:
-            arrange_death(attempt, delay)
-        os._exit(main(["train", *sys.argv[1:]]))
-    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    return main(["train", *words])

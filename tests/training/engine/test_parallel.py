@@ -3,19 +3,21 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.run import main as torchrun
 
 import tests.bindings  # noqa: F401 (it registers one)
 from mev_wan.cli import main
 from tests.fixtures import relative_error
+from tests.training.processes import exit_status, free_port, started
 from tests.training.runs import logged
 
 COMMON = [
@@ -46,11 +48,6 @@ CASES = {  # two processes' settings, and those of one process that should match
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
 def flat(path, prefix=""):
     return torch.cat([x.flatten() for name, x in sorted(load_file(path).items()) if name.startswith(prefix)])
 
@@ -77,17 +74,10 @@ def two_process_runs(words, tmp_path_factory):
     commands = [
         json.dumps([*words(two), f"out={root / name}", "trainer.devices=2"]) for name, (two, _) in CASES.items()
     ]
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--master-port",
-        free_port(),
-    )
-    subprocess.run(
-        [sys.executable, *launch, Path(__file__).with_name("two_ranks.py"), *commands], check=True, timeout=300
-    )
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = ["--start-method=fork", "--run-path", str(Path(__file__).with_name("two_ranks.py"))]
+    with started(torchrun, [*launch, *script, *commands]) as launcher:
+        assert exit_status(launcher) == 0
     return root
 
 
@@ -112,34 +102,27 @@ def test_under_slurm_one_ranks_signal_saves_and_requeues_a_sharded_run_that_then
     scontrol.chmod(0o755)
     words = ["train", "nano", f"cache={baseline_cache}", *COMMON, "trainer.max_steps=14", "validation.every=null"]
 
+    @contextmanager
     def launch():
         job = {"JOB_ID": "71", "JOB_NAME": "mev", "NTASKS": "2", "NTASKS_PER_NODE": "2", "NODEID": "0"}
-        environment = os.environ | {f"SLURM_{key}": value for key, value in job.items()}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": "1"}
-        environment["PATH"] = f"{tmp_path}{os.pathsep}{environment['PATH']}"
-        sharded = f"out={tmp_path / 'two'}", "trainer.devices=2", "parallel.fsdp=true"
-        return [
-            subprocess.Popen(
-                [sys.executable, "-m", "mev_wan", *words, *sharded],
-                env=environment | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            )
-            for rank in "01"
-        ]
+        environment = {f"SLURM_{key}": value for key, value in job.items()}
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        environment["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+        sharded = [*words, f"out={tmp_path / 'two'}", "trainer.devices=2", "parallel.fsdp=true"]
+        first, second = (started(main, sharded, **environment, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01")
+        with first as rank_0, second as rank_1:
+            yield rank_0, rank_1
 
-    ranks = launch()
-    try:
+    with launch() as ranks:
         deadline = time.monotonic() + 200
         while not list(tmp_path.glob("two/checkpoints/step-*")):
-            assert time.monotonic() < deadline and ranks[0].poll() is None
+            assert time.monotonic() < deadline and ranks[0].is_alive()
             time.sleep(0.01)
-        ranks[1].send_signal(signal.SIGUSR1)
-        assert [rank.wait(200) for rank in ranks] == [75, 75]
-        assert (tmp_path / "requeued").read_text() == "requeue 71\n"
-        ranks = launch()
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+        os.kill(ranks[1].pid, signal.SIGUSR1)
+        assert list(map(exit_status, ranks)) == [75, 75]
+    assert (tmp_path / "requeued").read_text() == "requeue 71\n"
+    with launch() as ranks:
+        assert list(map(exit_status, ranks)) == [0, 0]
     assert main([*words, f"out={tmp_path / 'one'}", TWO_BATCHES]) == 0
     two, one = (flat(tmp_path / run / "adapter" / "adapter.safetensors") for run in ("two", "one"))
     assert relative_error(two, one) < 1e-4

@@ -1,12 +1,10 @@
 import errno
 import json
 import os
+import random
 import shutil
 import signal
-import subprocess
-import sys
 from functools import wraps
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +23,8 @@ from mev_wan.training.recipe import read_recipe
 from mev_wan.training.train import train
 from tests import bindings
 from tests.fixtures import edit_json
+from tests.training.engine.killed_runs import train_until_killed
+from tests.training.processes import exit_status, started
 from tests.training.runs import weights
 
 
@@ -55,10 +55,11 @@ def signal_in_step(monkeypatch, step, number):
 
 
 def test_a_run_killed_ten_times_ends_with_the_same_weights_bit_for_bit(cli, words, tmp_path):
-    script = [sys.executable, Path(__file__).with_name("killed_runs.py"), *words("killed", 100)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    printed = subprocess.run(script, capture_output=True, text=True, check=True, timeout=400, env=environment)
-    assert [line for line in printed.stdout.split() if "/" not in line] == ["-9"] * 10 + ["0"]
+    rng = random.Random(0)
+    for attempt in range(10):
+        with started(train_until_killed, words("killed", 100), attempt, rng.uniform(0, 0.25)) as run:
+            assert exit_status(run) == -signal.SIGKILL
+    assert cli("train", *words("killed", 100))[0] == 0
     assert cli("train", *words("unbroken", 100))[0] == 0
     assert_same_adapter(tmp_path / "killed", tmp_path / "unbroken")
     assert not list((tmp_path / "killed").rglob(".partial-*"))

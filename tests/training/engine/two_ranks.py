@@ -1,4 +1,4 @@
-"""Under torchrun: each argument is a `mev-wan train` command line, as JSON. One launch spares each the imports."""
+"""Under torchrun: each argument is a `mev-wan train` command line, as JSON."""
 
 import json
 import sys
@@ -7,4 +7,5 @@ from pathlib import Path
 from mev_wan.cli import main
 
 PLUGIN = str(Path(__file__).parents[2] / "bindings.py")
-sys.exit(any(main(["--plugin", PLUGIN, "train", *json.loads(words)]) for words in sys.argv[1:]))
+for words in sys.argv[1:]:
+    assert main(["--plugin", PLUGIN, "train", *json.loads(words)]) == 0
