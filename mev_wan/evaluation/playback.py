@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mev_wan.data.video.decoding import open_video, video_seconds
+from mev_wan.data.video.decoding import open_video
 from mev_wan.data.video.media import Media
-from mev_wan.data.video.read import frames_at
+from mev_wan.data.video.read import describe_video, frames_at
 from mev_wan.data.video.write import write_video
 from mev_wan.files.atomic import atomic_path
 
@@ -20,7 +20,7 @@ MAX_FPS = 240
 
 
 def is_h264_mp4(path: Path) -> bool:
-    """H.264 in yuv420p, which every browser plays. Reads only the header. Raises InputError if it is no video."""
+    """H.264 in yuv420p, which every browser plays. Reads only the header, which must be a video's."""
     with open_video(Media(path)) as (container, stream):
         codec = stream.codec_context
         return "mp4" in container.format.name and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
@@ -43,11 +43,10 @@ class Playback:
 
     @classmethod
     def open(cls, path: Path, fps: float | None = None) -> "Playback":
-        """Decodes nothing. Raises InputError if the file is no video."""
-        media = Media(path)
-        with open_video(media) as (_, stream):
-            fps = fps or min(float(stream.average_rate or stream.guessed_rate or 25), MAX_FPS)
-        return cls(path, fps, max(1, round(video_seconds(media) * fps)))
+        """Raises InputError if the file is not a video."""
+        video = describe_video(Media(path))
+        fps = fps or min(video.fps, MAX_FPS)
+        return cls(path, fps, max(1, round(video.seconds * fps)))
 
     @property
     def seconds(self) -> float:

@@ -25,7 +25,7 @@ class Keyframes(NamedTuple):
 class EventBatch:
     """What `EventFlowMatching` trains on. A dict of these arguments does as well, or a tuple of the first few.
 
-    It is no tuple or dataclass, since Lightning's half precisions would cast the times in one to 16 bits.
+    It is not a tuple or a dataclass, because Lightning's half precisions would cast the times in those to 16 bits.
     """
 
     def __init__(

@@ -26,8 +26,15 @@ from mev_wan.timeline import latent_frame_times
 from mev_wan.timeline.frames import latent_position
 from mev_wan.training.batch import EventBatch, Keyframes
 from mev_wan.training.cache.held_out import CacheSplit
-from mev_wan.training.cache.manifest import TENSOR, Manifest, Sample, picture_frames, read_manifest, tensor_path
-from mev_wan.training.cache.store import is_finished
+from mev_wan.training.cache.manifest import (
+    TENSOR,
+    Manifest,
+    Sample,
+    is_finished,
+    picture_frames,
+    read_manifest,
+    tensor_path,
+)
 from mev_wan.training.engine.signals import outlive_stop_signals
 
 PromptChoice = Literal["short", "middle", "long", "random", "flat"]
@@ -92,7 +99,7 @@ class EventDataModule(LightningDataModule):
         return pool[:: max(1, len(pool) // count)][:count]
 
     def replica(self) -> tuple[int, int]:
-        """Which of the groups of ranks that draw their own batches this one is in, and how many there are."""
+        """This rank's data-parallel index, and the number of them. Context-parallel ranks share one."""
         rank, ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
         return rank // self.context, max(1, ranks // self.context)
 
@@ -134,7 +141,7 @@ class EventDataModule(LightningDataModule):
 
 
 class _FixedDraws(DistributedSampler[Draw]):
-    """Already one rank's share. Of this class, so that Lightning does not share it out again."""
+    """One rank's share. It is a DistributedSampler so that Lightning does not split it again."""
 
     shuffle = False
 
@@ -235,7 +242,7 @@ class CachedBatches(Dataset[EventBatch]):
         return Keyframes(latents, [latent_position(frames[n], stride) for n in chosen], times)
 
     def _prompt(self, sample: Sample, random: Random) -> str:
-        """A take that lacks the chosen length gives the first that it has."""
+        """If the video has no global caption of the chosen length, its shortest is used."""
         if self.prompt == "flat" and sample.flat_prompt is not None:
             return sample.flat_prompt
         available = list(sample.prompts.values())

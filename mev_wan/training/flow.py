@@ -12,8 +12,8 @@ from torch.special import ndtr, ndtri
 from mev_wan.errors import InputError
 
 TIMESTEPS = 1000
-LEADING, TRAILING = 0.7, 0.3  # shares of samples that are given their first frames, and their last
-FIRST_FRAME_ALONE = 0.3  # of those given first frames, the least share that has just one, as from a picture
+LEADING, TRAILING = 0.7, 0.3  # shares of samples with conditioning frames at their start, and at their end
+FIRST_FRAME_ALONE = 0.3  # of the former, at least this share has just one, as in image-to-video
 LONGEST_LEADING, LONGEST_TRAILING = 6 / 13, 5 / 13  # shares of a clip's latent frames
 
 

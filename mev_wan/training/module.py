@@ -53,9 +53,9 @@ logger = logging.getLogger(__name__)
 class EventFlowMatching(PartlyFrozenModule):
     """Trains the adapter of any flow-matching host that has one, or of Wan2.2's two experts. It logs "loss".
 
-    `optimizer` is one, or makes one from the trained weights. It is used as it comes, with no schedule. `loss_fn` is
-    as in `flow_loss`. `predict` has `predict_flow`'s arguments. Given one, the model may be any module, and if it has
-    no adapter, all weights that require a gradient train. Other keywords are a recipe's `flow` keys, such as `shift`.
+    `optimizer` is a torch optimizer, or a function from the trained weights to one; it gets no schedule. `loss_fn` is
+    as in `flow_loss`. With `predict`, which has `predict_flow`'s arguments, the model may be any module: if it has no
+    adapter, all weights that require a gradient train. Other keywords are a recipe's `flow` keys, such as `shift`.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class EventFlowMatching(PartlyFrozenModule):
         self.sigmas = [(boundary_ratio, 1.0), (0.0, boundary_ratio)]
         self._probes: dict[str, Tensor] = {}
         for prefix, expert in zip(EXPERT_PREFIXES, self.experts if self.has_adapter else (), strict=False):
-            self._probes[prefix + PROBE] = base_probe(expert)  # now, while the base is whole and in its own precision
+            self._probes[prefix + PROBE] = base_probe(expert)  # before the base is sharded or cast
             expert.train().requires_grad_(False)
             for weight in adapter_parameters(expert).values():
                 weight.requires_grad_().data = weight.data.float()  # small updates vanish in bfloat16
@@ -105,7 +105,7 @@ class EventFlowMatching(PartlyFrozenModule):
             self.adapters = nn.ParameterList(self.trained().values())
         self._on_card: tuple[int, torch.device] | None = None
         self._validated_expert = 0
-        # Lightning's own mean is off where the ranks' counts differ. This one is told to keep a NaN.
+        # The mean in `self.log` is wrong where the ranks' counts differ. A NaN must show, and not be dropped.
         self.validation_mean = MeanMetric(nan_strategy=torch.nan)
         self.base: ModelFolder | None = None
         self.adapter_config: AdapterConfig | None = None
@@ -133,7 +133,9 @@ class EventFlowMatching(PartlyFrozenModule):
         folder, start = (None, None) if adapter is None else find_adapter(adapter)
         design = starting_design(checked(AdapterDesign, design or {}), start)
         if quantise and design.branch_rank is None and design.event_preset != "flat":
-            raise InputError("a whole event branch is a copy of the base's weights, so the base cannot be quantised")
+            raise InputError(
+                "a full-rank event branch is a copy of the base's weights, so the base cannot be quantised"
+            )
         if folder and start:
             start.check_shape(folder, base.name, base.config("transformer"))
 
@@ -160,7 +162,7 @@ class EventFlowMatching(PartlyFrozenModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = "cpu", **options: Any) -> Self:  # type: ignore[override]
-        """Keywords go to `from_pretrained`, over the saved ones. A module that it did not make needs its `transformer`.
+        """Keywords go to `from_pretrained`, over the saved ones. A module made otherwise needs its `transformer`.
 
         Functions are not saved, so give `loss_fn`, `predict` and `optimizer` again.
         """
@@ -250,7 +252,7 @@ class EventFlowMatching(PartlyFrozenModule):
         return config, weights | self._probes
 
     def loss(self, batch: Any) -> Tensor:
-        """Out of training, nothing is dropped and no frame is given."""
+        """In validation, no prompt is dropped and there are no conditioning frames."""
         batch = EventBatch.of(batch)
         latents, flow, given, expert = batch.latents, self.flow, None, self._expert_at_work()
         generator = None if batch.seed is None else torch.Generator(latents.device).manual_seed(batch.seed)
@@ -347,7 +349,7 @@ class EventFlowMatching(PartlyFrozenModule):
     def configure_model(self) -> None:
         if self.device_mesh is not None and len(self.experts) > 1:
             raise InputError("two experts cannot be sharded: train them with DDP")
-        if self.context_parallel > 1:  # neighbouring ranks share a take
+        if self.context_parallel > 1:  # neighbouring ranks share each sample's tokens
             group = dist.new_subgroups(self.context_parallel)[0]
             for expert in self.experts:
                 expert.enable_context_parallel(group)
@@ -356,7 +358,7 @@ class EventFlowMatching(PartlyFrozenModule):
 
 
 def starting_design(asked: AdapterDesign, start: AdapterConfig | None) -> AdapterDesign:
-    """An adapter to start from keeps its own design, but for the choices that add no weights."""
+    """An adapter to start from keeps its design. Only the choices that add no weights can change."""
     if start is None:
         return asked
     if new := set(asked.other_bindings) - {start.design.event_preset, start.design.text_binding}:

@@ -1,13 +1,17 @@
-"""Callbacks that look at an adapter while it trains. They do not change its result."""
+"""Callbacks that watch over an adapter's run. They do not change its result."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 
+from mev_kernels.block.check import check_fusions
+from mev_kernels.check import check_backends, check_window, working_sdpa_backends
 from mev_wan.data import write_video
+from mev_wan.errors import InputError
 from mev_wan.models.vae import decode_latents
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.training.cache.manifest import Sample
@@ -17,7 +21,30 @@ from mev_wan.training.engine.sharding import unsharded
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import Recipe
 
+CHECKED_DEVICES = ("cuda",)  # ROCm too
+
 logger = logging.getLogger(__name__)
+
+
+class Preflight(Callback):
+    """`doctor`'s quick check, before a run relies on the kernels: they may never have been tested on this GPU."""
+
+    def __init__(self, dtype: torch.dtype, windowed: bool) -> None:
+        self.dtype, self.windowed = dtype, windowed
+
+    def on_fit_start(self, trainer: Trainer, _: object) -> None:
+        if (device := trainer.strategy.root_device).type not in CHECKED_DEVICES:
+            return
+        portable = os.environ.get("MEV_KERNELS_BACKEND", "auto") not in ("", "auto", "triton")
+        unused = {"xformers", "triton"} if portable else {"xformers"}
+        advice = "See `mev-wan doctor`; MEV_KERNELS_BACKEND=sdpa trains without the Triton kernels"
+        for check in (*check_backends(device, [self.dtype]), *check_fusions(device, [self.dtype])):
+            if check.status == "wrong" and check.backend not in unused:
+                raise InputError(f"{check.backend} is wrong on {device}: {check.reason} {advice}")
+        if self.windowed and (check := check_window(device, [self.dtype])[0]).status == "wrong":
+            raise InputError(f"windowed self-attention is wrong on {device}: {check.reason} See `mev-wan doctor`")
+        if set(working_sdpa_backends(device, self.dtype)) <= {"math"}:
+            logger.warning("torch has no fused attention on %s, and its math path takes 26 GB a layer at 480p", device)
 
 
 class Gates(StepCallback):

@@ -29,8 +29,7 @@ from mev_wan.training.data import EventDataModule
 from mev_wan.training.engine.checkpoints import SafetensorsIO, Tensors, checkpoints_in
 from mev_wan.training.engine.run import Run, earlier_run, open_run
 from mev_wan.training.module import EventFlowMatching, starting_design
-from mev_wan.training.monitors import Gates, SampleVideos
-from mev_wan.training.preflight import Preflight
+from mev_wan.training.monitors import Gates, Preflight, SampleVideos
 from mev_wan.training.recipe import FlowSettings, Recipe
 
 INIT_HASH = "init's hash"
@@ -51,8 +50,8 @@ def train(recipe: Recipe) -> Path:
     unused_weights = learns or len(experts_of(model)) > 1  # the text attention has no use for an offset
     with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, unused_weights) as run:
         run.check_early_stopping(data.validation_metric)
-        unsaid = _flattened(adapter=DESIGN_IN_VERSION[1], flow=FlowSettings().model_dump())
-        if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, unsaid):
+        unrecorded = _flattened(adapter=DESIGN_IN_VERSION[1], flow=FlowSettings().model_dump())
+        if run.has_steps_left(_identity(recipe, model, data) | {INIT_HASH: init_hash}, unrecorded):
             _fit(run, recipe, model, init, data)
         return run.result
 
@@ -133,14 +132,14 @@ def _find_init(recipe: Recipe) -> tuple[Path | None, str | None]:
 
 
 def _design(recipe: Recipe, init: Path | None) -> AdapterDesign:
-    """The initial adapter's if there is one, or else the recipe's. A run keeps the defaults that it began with."""
+    """The design of the `init` adapter, or else the recipe's. A resumed run keeps its first release's defaults."""
     asked, design = recipe.adapter.model_dump(exclude_unset=True), recipe.adapter
     if init is not None:
         design = starting_design(recipe.adapter, find_adapter(init)[1])
         for key, value in asked.items():
             if value is not None and value != (its := getattr(design, key)):
                 logger.warning("adapter.%s is %s, as in %s, and not the recipe's %s", key, its, recipe.init, value)
-    kept: dict[str, Any] = {"lora_alpha": design.lora_alpha}  # as if it were set: run.json vouches for it
+    kept: dict[str, Any] = {"lora_alpha": design.lora_alpha}  # counts as set, since run.json has checked it
     if (earlier := earlier_run(recipe.out)) and (then := DESIGN_IN_VERSION.get(earlier.began_in_version)):
         began = {key: earlier.identity.get(f"adapter.{key}", getattr(design, key)) for key in ("event_preset", *kept)}
         kept = then | kept if init else then | began | asked

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["mev_wan.training.train", "mev_wan.training.cache.prepare", "tensorboard", "pytest"])
+_FORKS.set_forkserver_preload(["mev_wan.training.train", "mev_wan.training.cache.prepare", "pytest"])
 
 
 def free_port():

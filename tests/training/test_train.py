@@ -14,7 +14,7 @@ from mev_wan.data import read_video
 from mev_wan.errors import DivergenceError, StoppedError
 from mev_wan.models.adapters.settings import find_adapter
 from mev_wan.models.adapters.weights import adapter_parameters
-from mev_wan.training import preflight
+from mev_wan.training import monitors
 from mev_wan.training.cache.manifest import TENSOR, read_manifest, tensor_path
 from mev_wan.training.engine.trainer import make_trainer
 from mev_wan.training.recipe import RECIPES, read_recipe
@@ -128,15 +128,15 @@ def test_any_lightning_logger_can_be_named(run, tmp_path):
 
 
 def test_a_wrong_kernel_stops_a_run_before_its_first_step(run, calls, monkeypatch):
-    monkeypatch.setattr(preflight, "CHECKED_DEVICES", ("cpu",))
-    monkeypatch.setattr(preflight, "check_fusions", lambda *_: [])
+    monkeypatch.setattr(monitors, "CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr(monitors, "check_fusions", lambda *_: [])
     wrong = BackendCheck("triton", torch.float32, "wrong", 0.5, "dq is off.")
-    monkeypatch.setattr(preflight, "check_backends", lambda *_: [wrong])
+    monkeypatch.setattr(monitors, "check_backends", lambda *_: [wrong])
     with pytest.raises(InputError, match=r"triton is wrong on cpu: dq is off.*MEV_KERNELS_BACKEND=sdpa"):
         run()
     assert not calls
     monkeypatch.setenv("MEV_KERNELS_BACKEND", "sdpa")
-    monkeypatch.setattr(preflight, "check_window", lambda *_: [wrong])
+    monkeypatch.setattr(monitors, "check_window", lambda *_: [wrong])
     with pytest.raises(InputError, match="windowed self-attention is wrong on cpu"):
         run("adapter.window=5")
     assert run(steps=1).is_dir()

@@ -77,12 +77,6 @@ def open_video(media: Media) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise InputError(f"corrupt, truncated or not a video ({error.strerror})") from None
 
 
-def sound_stream(container: InputContainer) -> av.AudioStream | None:
-    """The track that a player would choose, of those that can be decoded."""
-    tracks = [stream for stream in container.streams.audio if stream.codec_context and stream.codec_context.channels]
-    return max(tracks, key=lambda stream: Disposition.default in stream.disposition, default=None)
-
-
 class Shown(NamedTuple):
     frame: av.VideoFrame
     until: float  # the second at which it leaves the screen, on a player's clock

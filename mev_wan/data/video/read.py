@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mev_wan.data.video.decoding import Seeker, Shown, open_video, sound_stream, timed_frames, video_seconds
+from mev_wan.data.video.decoding import Seeker, Shown, open_video, timed_frames, video_seconds
 from mev_wan.data.video.media import Media, find_media
 from mev_wan.data.video.picture import Picture
 from mev_wan.errors import InputError, located
@@ -23,15 +23,14 @@ class VideoInfo(NamedTuple):
     width: int
     fps: float  # where the rate varies, an average or the nominal rate
     seconds: float
-    has_sound: bool
 
 
 def describe_video(media: Media) -> VideoInfo:
     """Decodes only the first frame."""
     (first,) = frames_at(media, [0.0])
-    with open_video(media) as (container, stream):
-        fps, has_sound = float(stream.average_rate or stream.guessed_rate or 25), sound_stream(container) is not None
-    return VideoInfo(first.shape[0], first.shape[1], fps, video_seconds(media), has_sound)
+    with open_video(media) as (_, stream):
+        fps = float(stream.average_rate or stream.guessed_rate or 25)
+    return VideoInfo(first.shape[0], first.shape[1], fps, video_seconds(media))
 
 
 def read_video(source: str | Path, fps: float = 16) -> NDArray[np.uint8]:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
+from av.stream import Disposition
 
-from mev_wan.data.video.decoding import has_index, open_video, sound_stream, timed_frames
+from mev_wan.data.video.decoding import has_index, open_video, timed_frames
 from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 
@@ -71,12 +72,18 @@ def _open_sound(media: Media) -> Iterator[tuple[Any, Any, float]]:
     """The container, its track, and the timestamp of the picture's time 0."""
     origin = next(timed_frames(media)).origin
     with open_video(media) as (container, _):
-        yield container, sound_stream(container), origin
+        yield container, _sound_stream(container), origin
+
+
+def _sound_stream(container: InputContainer) -> av.AudioStream | None:
+    """The track that a player would choose, of those that can be decoded."""
+    tracks = [stream for stream in container.streams.audio if stream.codec_context and stream.codec_context.channels]
+    return max(tracks, key=lambda stream: Disposition.default in stream.disposition, default=None)
 
 
 def _channels(media: Media) -> int:
     with open_video(media) as (container, _):
-        return stream.codec_context.channels if (stream := sound_stream(container)) else 0
+        return stream.codec_context.channels if (stream := _sound_stream(container)) else 0
 
 
 def _copy_of_track(media: Media, output: OutputContainer, seconds: float) -> av.AudioStream | None:

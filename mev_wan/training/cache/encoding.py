@@ -6,7 +6,6 @@ import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +19,8 @@ from mev_wan.errors import InputError
 from mev_wan.models.wan.text import TEXTS_AT_ONCE
 from mev_wan.progress import track
 from mev_wan.training.cache.encoders import Encoders
-from mev_wan.training.cache.manifest import Sample, content_key, picture_frames
+from mev_wan.training.cache.manifest import Sample, content_key, is_finished, picture_frames, write_tensor
 from mev_wan.training.cache.samples import Chosen
-from mev_wan.training.cache.store import is_finished, write_tensor
 
 ENCODE_PIXELS = 2**21  # in one call of the VAE: many toy clips, or one real one
 BATCHES_AHEAD = 2
@@ -78,15 +76,10 @@ def _batches(
     takes: Sequence[list[Chosen]], footage: Footage, faults: dict[str, str]
 ) -> Iterator[tuple[list[str], NDArray[np.uint8]]]:
     waiting: dict[tuple[int, ...], dict[str, list[NDArray[np.uint8]]]] = defaultdict(dict)  # by shape, then by key
-    largest = max((math.prod(one.sample.shape) for clips in takes for one in clips), default=0)
-    # One buffer for the VAE and one for each batch ahead, reused: allocating takes as long as resizing the frames.
-    buffers = cycle([np.empty(3 * max(largest, ENCODE_PIXELS), np.uint8) for _ in range(1 + BATCHES_AHEAD)])
 
     def batch(shape: tuple[int, ...]) -> tuple[list[str], NDArray[np.uint8]]:
         clips = waiting.pop(shape)
-        frames = [frame for clip in clips.values() for frame in clip]
-        pixels = next(buffers)[: len(frames) * frames[0].size].reshape(len(frames), *frames[0].shape)
-        return list(clips), np.stack(frames, out=pixels).reshape(len(clips), *shape, 3)
+        return list(clips), np.array(list(clips.values()))
 
     for clips in track(takes, "Encoding videos"):
         keys, size = [one.sample.latents for one in clips], clips[0].sample.shape[1:]

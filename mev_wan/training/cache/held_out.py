@@ -16,9 +16,8 @@ from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text
 from mev_wan.files.stored import read_stored
 from mev_wan.training.cache import ledger
-from mev_wan.training.cache.manifest import MANIFEST, Sample, read_manifest
+from mev_wan.training.cache.manifest import MANIFEST, Sample, read_manifest, write_record
 from mev_wan.training.cache.plan import Plan
-from mev_wan.training.cache.store import write_record
 
 ALL_TRAIN = (1.0, 0.0, 0.0)  # the fractions of a cache with no split
 IN_TEST = "it is in the test split"

@@ -8,8 +8,7 @@ from pydantic import BaseModel
 
 from mev_wan.data import Splits
 from mev_wan.files.stored import read_stored
-from mev_wan.training.cache.manifest import MANIFEST, Sample, read_manifest, tensor_path
-from mev_wan.training.cache.store import write_record
+from mev_wan.training.cache.manifest import MANIFEST, Sample, read_manifest, tensor_path, write_record
 
 LEDGER = "ledger.json"
 

@@ -15,10 +15,9 @@ from mev_wan.training.cache import ledger
 from mev_wan.training.cache.encoders import Encoders
 from mev_wan.training.cache.encoding import clips_to_encode, encode_clips, encode_texts, missing_keys
 from mev_wan.training.cache.held_out import CacheSplit
-from mev_wan.training.cache.manifest import MANIFEST, Manifest
+from mev_wan.training.cache.manifest import MANIFEST, Manifest, write_record
 from mev_wan.training.cache.plan import Plan
 from mev_wan.training.cache.samples import Selection
-from mev_wan.training.cache.store import write_record
 from mev_wan.training.cache.survey import survey_takes
 
 

@@ -14,8 +14,7 @@ from mev_wan.errors import InputError
 from mev_wan.files.stored import read_stored
 from mev_wan.progress import track
 from mev_wan.runtime import Ranks
-from mev_wan.training.cache.manifest import content_key
-from mev_wan.training.cache.store import write_record
+from mev_wan.training.cache.manifest import content_key, write_record
 
 SURVEYS = "footage.json"
 _TAKES_A_ROUND = 128  # for each rank, between saves

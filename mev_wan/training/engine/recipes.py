@@ -5,17 +5,15 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from mev_wan.errors import InputError, describe
+from mev_wan.errors import InputError, Schema, describe
 from mev_wan.files.layers import expanded, find_file, merged, read_layers
 
 _PACKAGE = Path(__file__).parents[2]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, or clone
-
-Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def _typed(value: Any) -> Any:
@@ -72,8 +70,9 @@ def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, over
     """A YAML file or the name of one in `shipped`, then overrides: `--trainer.max_steps 5` or `trainer.max_steps=5`."""
     path = find_file(Path(name), shipped)
     changes: dict[str, Any] = {}
-    # A class goes first, or it would replace the arguments given before it.
-    for key, value in sorted(_pairs(overrides), key=lambda pair: not pair[0].endswith(".class_path")):
+    # A `class_path` is applied first, or it would replace the arguments that came before it.
+    pairs = sorted(_pairs(overrides), key=lambda pair: not pair[0].endswith(".class_path"))
+    for key, value in pairs:
         changes = merged(changes, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value))
     base = changes.pop("base", None)
     sections = {"trainer", *(key for key, field in schema.model_fields.items() if isinstance(field.default, BaseModel))}
@@ -84,19 +83,16 @@ def read_recipe_file(schema: type[Schema], shipped: Path, name: str | Path, over
         return schema.model_validate(tree)
     except ValidationError as error:
         fault = error.errors()[0]
-        where = " with its overrides" if _holds(changes, fault["loc"]) else ""
+        place = list(map(str, fault["loc"]))
+        where = " with its overrides" if any(key.split(".")[: len(place)] == place for key, _ in pairs) else ""
         if fault["type"] == "extra_forbidden":
-            key = ".".join(map(str, fault["loc"]))
+            key = ".".join(place)
             nested = [f"{name}.{sub}" for name in sections if isinstance(tree.get(name), dict) for sub in tree[name]]
             close = get_close_matches(key, {*schema.model_fields, *nested} - {key}, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise InputError(f"{path}{where}: {key}: no such key{hint}") from None
         given = f" (given {fault['input'][:60]!r})" if isinstance(fault["input"], str) else ""
         raise InputError(f"{path}{where}: {describe(error)}{given}") from None
-
-
-def _holds(tree: Any, keys: Sequence[str | int]) -> bool:
-    return not keys or (isinstance(tree, dict) and keys[0] in tree and _holds(tree[keys[0]], keys[1:]))
 
 
 def _pairs(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:

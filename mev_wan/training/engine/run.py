@@ -93,10 +93,10 @@ class Run:
                 if callback.monitor not in (validation_metric, "loss"):
                     raise InputError(f"EarlyStopping monitors {callback.monitor}; this run logs {validation_metric}")
 
-    def has_steps_left(self, identity: dict[str, Any], unsaid: Mapping[str, Any] | None = None) -> bool:
+    def has_steps_left(self, identity: dict[str, Any], unrecorded: Mapping[str, Any] | None = None) -> bool:
         """Whether there is work to do. Refuses a folder that holds a different run.
 
-        `identity` holds the caller's settings that decide the result. `unsaid` has the values of those that
+        `identity` holds the caller's settings that decide the result. `unrecorded` has the values of those that
         earlier versions of `run.json` did not record.
         """
         trainer, settings = self.trainer, self.recipe.model_dump(mode="json")
@@ -113,7 +113,7 @@ class Run:
         if (earlier := earlier_run(self.folder)) is None:
             return True
         self.record.began_in_version = earlier.began_in_version
-        was = {**(unsaid or {}), **earlier.identity}
+        was = {**(unrecorded or {}), **earlier.identity}
         longer = isinstance(was.get(STEPS), int) and trainer.max_steps > was[STEPS]
         finished = self.result.exists() and not longer
         changeable = set() if finished else {key for key in identity if not key.startswith(FIXED)}

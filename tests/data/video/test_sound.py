@@ -144,5 +144,5 @@ def test_memory_does_not_grow_with_the_track(tmp_path, source):
 
 def test_a_video_is_described_as_a_player_shows_it(tmp_path, encode):
     path = encode(tmp_path / "a.mp4", [90] * 20, setup=lambda stream: stream.set_display_rotation(90))
-    assert describe_video(Media(path)) == pytest.approx((48, 32, 10, 2, False))
-    assert describe_video(Media(delay_picture(path, tmp_path / "b.mp4", 1)))[3:] == pytest.approx((3, True))
+    assert describe_video(Media(path)) == pytest.approx((48, 32, 10, 2))
+    assert describe_video(Media(delay_picture(path, tmp_path / "b.mp4", 1))).seconds == pytest.approx(3)

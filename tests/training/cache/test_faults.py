@@ -216,4 +216,4 @@ def test_decoding_runs_during_encoding_but_only_so_far_ahead(run, cache, tmp_pat
     monkeypatch.setattr(encoders, "encode_frames", encode_frames)
     assert len(run().samples) == len(leads) > 5
     assert max(leads) == encoding.BATCHES_AHEAD
-    assert_same(tmp_path, cache)  # no clip was overwritten while it waited
+    assert_same(tmp_path, cache)

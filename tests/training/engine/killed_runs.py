@@ -1,8 +1,10 @@
-"""`mev-wan train`, killed by SIGKILL in a write, in a deletion, or after a delay."""
+"""`mev-wan train`, killed by SIGKILL in a write, in a deletion, or at any moment of a step."""
 
 import os
 import signal
 import threading
+import time
+from functools import partial
 
 from mev_wan.cli import main
 from mev_wan.training.engine import checkpoints, signals
@@ -17,12 +19,18 @@ def die_in_mid_write(path, tensors):
     die()
 
 
-def train_until_killed(words, attempt, delay):
+def die_within_a_step(share, times, *_):
+    """From the end of the second step, wait for a share of the time that it took."""
+    times.append(time.monotonic())
+    if len(times) == 2:
+        threading.Timer(share * (times[1] - times[0]), die).start()
+
+
+def train_until_killed(words, attempt, share):
     if attempt % 5 == 1:
         checkpoints.save_tensors = die_in_mid_write
     elif attempt == 8:
         checkpoints.SafetensorsIO.remove_checkpoint = die
     else:
-        start = signals.StopAndSave.on_train_start
-        signals.StopAndSave.on_train_start = lambda *args: (start(*args), threading.Timer(delay, die).start())
+        signals.StopAndSave.after_step = staticmethod(partial(die_within_a_step, share, []))
     return main(["train", *words])

@@ -57,10 +57,10 @@ def signal_in_step(monkeypatch, step, number):
 def test_a_run_killed_ten_times_ends_with_the_same_weights_bit_for_bit(cli, words, tmp_path):
     rng = random.Random(0)
     for attempt in range(10):
-        with started(train_until_killed, words("killed", 100), attempt, rng.uniform(0, 0.25)) as run:
+        with started(train_until_killed, words("killed", 40), attempt, rng.random()) as run:
             assert exit_status(run) == -signal.SIGKILL
-    assert cli("train", *words("killed", 100))[0] == 0
-    assert cli("train", *words("unbroken", 100))[0] == 0
+    assert cli("train", *words("killed", 40))[0] == 0
+    assert cli("train", *words("unbroken", 40))[0] == 0
     assert_same_adapter(tmp_path / "killed", tmp_path / "unbroken")
     assert not list((tmp_path / "killed").rglob(".partial-*"))
 
