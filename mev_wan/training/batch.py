@@ -62,10 +62,10 @@ class EventBatch:
         first, pinned = clips[0], [clip.keyframes for clip in clips if clip.keyframes]
         if len(shapes := {tuple(clip.latents.shape) for clip in clips}) > 1 or first.latents.ndim != 4:
             raise InputError(f"a batch's samples need latents of one shape [C,F,H,W], not {sorted(shapes)}")
+        if len({clip.text is None for clip in clips}) > 1:
+            raise InputError("only some of a batch's samples have a `text`; give the others the empty prompt's")
         if len({clip.keyframes and tuple(clip.keyframes.positions) for clip in clips}) > 1:
-            raise InputError(
-                "keyframes are more frames of tokens, so a batch's samples need them at the same positions"
-            )
+            raise InputError("keyframes lengthen the sequence, so a batch's samples need them at the same positions")
         fields: dict[str, Any] = default_collate(
             [{"latents": c.latents, "frame_times": c.frame_times} | c.more for c in clips]
         )

@@ -51,3 +51,5 @@ def test_samples_that_cannot_share_a_batch_are_told_why():
     for other, message in ((sample([2], channels=5), "one shape"), (pinned, "the same positions")):
         with pytest.raises(InputError, match=message):
             EventBatch.collate([sample([2]), other])
+    with pytest.raises(InputError, match="only some of a batch's samples have a `text`"):
+        EventBatch.collate([sample([2], text=None), sample([2])])
