@@ -1,4 +1,4 @@
-"""A take's pixels, whether it is stored as one video or as one file for each event."""
+"""An annotated video's frames, whether it is stored as one video or as one file for each event."""
 
 import hashlib
 from collections import defaultdict

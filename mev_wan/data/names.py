@@ -21,7 +21,7 @@ def name_keys(id: str) -> set[str]:
 
 
 def search_keys(name: str) -> set[str]:
-    """These meet the `name_keys` of an id whose folders and suffix do not contradict `name`."""
+    """Keys that match the `name_keys` of any id whose folders and suffix do not contradict `name`."""
     keys = {name}
     for spelling in (name, fold_name(name)):  # older records hold an id only as it was written
         tails, suffix = _tails(spelling)

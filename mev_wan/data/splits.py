@@ -173,7 +173,7 @@ class Splits(BaseModel):
             write_stored(path, splits)
 
     def _all_content(self, *more: Content, names: Iterable[str] = ()) -> tuple[dict[str, set[str]], dict[str, str]]:
-        """Every video's keys, and the hash of each withdrawn id. If `names` lacks that id, its hash stands for it."""
+        """Every video's keys, and the hash of each withdrawn id. An id that is not known goes by its hash."""
         content: dict[str, set[str]] = {id: set(self.content.get(id, ())) for id in self.videos}
         for id, keys in chain.from_iterable(known.items() for known in more):
             content.setdefault(id, set()).update(keys)
@@ -222,7 +222,7 @@ def update_splits(
 def join_copies(
     path: str | Path, confirmed: Iterable[tuple[str, str]], rejected: Iterable[tuple[str, str]] = ()
 ) -> tuple[Splits, dict[str, Split]]:
-    """Make each confirmed pair of videos copies, for good, and save the manifest. Also gives who moved, and from where.
+    """Record each confirmed pair as copies, and save the manifest. Also returns the moved videos' old splits.
 
     The pair and all its other copies take the earliest split among them: a model may have trained on one already.
     A rejected pair loses the link that an earlier call made, and stays where it is.

@@ -34,7 +34,7 @@ class MethodPlan(NamedTuple):
     jobs: list[Job]  # every video to judge
     unmatched: Unmatched
     options: Mapping[str, Any] = {}
-    videos: Sequence[VideoJob] = ()  # none for another system's
+    videos: Sequence[VideoJob] = ()  # empty if another system made them
     unmade: Set[Path] = frozenset()
 
 

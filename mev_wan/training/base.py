@@ -62,7 +62,7 @@ def load_experts(
     return experts
 
 
-@torch.inference_mode(False)  # or weights moved by `Trainer.validate` could never be trained over
+@torch.inference_mode(False)  # or weights moved during `Trainer.validate` would fail in a later `fit`
 def move_frozen(model: nn.Module, device: torch.device | str) -> None:
     """Move all but the trained weights, which stay with their gradients and the optimizer's state."""
     for layer in model.modules():

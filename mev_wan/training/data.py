@@ -160,7 +160,7 @@ class _TrainingDraws(_FixedDraws):
         self.data, self.end = data, 0
 
     def __iter__(self) -> Iterator[Draw]:
-        # A Trainer may stop short of an epoch's end, so it says how far it came. A plain loop takes whole epochs.
+        # A Trainer may stop in mid-epoch, so its batches are counted. Without one, each pass is a full epoch.
         first = self.end if self.data.trainer is None else self.data.drawn
         replica, replicas = self.data.replica()
         self.end = first + len(self) * replicas

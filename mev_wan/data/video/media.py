@@ -70,9 +70,9 @@ class Media:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """A binary file of its own, so threads share nothing. Errors raised while it is open name this media.
+        """A new file object, so threads share nothing. Errors raised while it is open name this media.
 
-        But for a large member, the file is implemented in C: in a Python `read`, PyAV swallows Ctrl-C and then reports
+        Except for a large member, its `read` is in C: in a Python one, PyAV swallows Ctrl-C and then reports
         damage. It has no name, so FFmpeg goes by content and not by suffix.
         """
         with located(self):

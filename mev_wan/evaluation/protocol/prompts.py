@@ -114,7 +114,7 @@ def place_events(records: Iterable[Record], takes: Iterable[Take] | None) -> lis
 
 
 def _sources(record: Record, take: Take | None, owners: Counter[str]) -> tuple[str, ...]:
-    """Other spellings of the video's name count, unless another video goes by them or its footage's hash is known."""
+    """The video's names and hashes. Other spellings count only if no other video has them, and it is not hashed."""
     stated = content_of([take], {})[take.id] if take else set()
     own, hashed = name_keys(record.uuid), not stated.issuperset(record.source_hashes)
     names = [] if hashed else [key for key in search_keys(record.uuid) if owners[key] <= (key in own)]

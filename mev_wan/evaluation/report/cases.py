@@ -18,7 +18,7 @@ class Case:
 
     @cached_property
     def asked(self) -> VideoResult:
-        """The result that says most about the prompt."""
+        """The result with the most complete record of the prompt."""
         return max(filter(None, self.results), key=lambda result: (len(result.events), result.has_captions))
 
     @property

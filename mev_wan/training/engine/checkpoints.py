@@ -75,7 +75,7 @@ class SafetensorsIO(CheckpointIO):
                     tensors[f"{key}/{names[index]}"] = value
                 else:
                     numbers.setdefault(names[index], {})[key] = value
-        # The recipe gives an optimizer its arguments anew, but some keep running totals beside them.
+        # A resumed optimizer takes its arguments from the recipe. Some also keep running totals in their groups.
         fresh = {*arguments, "params", "lr", "initial_lr"}
         groups = [{key: value for key, value in group.items() if key not in fresh} for group in saved["param_groups"]]
         position = Position(
@@ -118,7 +118,7 @@ class SafetensorsIO(CheckpointIO):
         with open_tensors(folder / STATE) as file:
             for stored in file.keys():  # noqa: SIM118 (not a dict); one at a time, as all may not fit a rank
                 key, _, name = stored.partition("/")
-                tensor = file.get_tensor(stored).clone()  # away from the file, which a later step deletes
+                tensor = file.get_tensor(stored).clone()  # not mapped from the file, which a later step deletes
                 if name in trained:
                     by_weight[name][key] = sharded_like(trained[name], tensor)
                 else:

@@ -141,7 +141,7 @@ class Run:
         checkpoints = Checkpoints(self.folder, recipe.save_every, recipe.keep_checkpoints, self.batches_a_step)
         stop = StopAndSave(checkpoints)
         progress = Progress(self.start.step, trainer.max_steps, trainer.is_global_zero)
-        # Only once every rank has read the folder may it change.
+        # The folder must not change until every rank has read it.
         opening = LambdaCallback(on_fit_start=lambda *_: self._open() if trainer.is_global_zero else None)
         trainer.callbacks += [opening, progress, checkpoints, stop, *callbacks]  # type: ignore[attr-defined]
         trainer.strategy.checkpoint_io = io

@@ -45,7 +45,7 @@ class Chat:
 
 
 def _image_processor(folder: Path) -> Any:
-    """The model's stock processor without its video half, which would need torchvision."""
+    """The model's processor from transformers, without its video half, which would need torchvision."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if type(config) not in PROCESSOR_MAPPING:
         raise InputError(f"a {config.model_type} model does not take images with text")

@@ -104,8 +104,8 @@ def read_header(names: Sequence[str]) -> list[Column | None]:
 def lacking(columns: Sequence[Column | None], uncaptioned: bool = False, file_name: str = "") -> list[str]:
     """Which of an event's start, end and caption have no column.
 
-    A list of whole clips needs no times. It is named `metadata`, or has two columns only, so that times under
-    unknown names are never passed over.
+    A list of whole clips needs no times. It must be named `metadata` or have only two columns, so that a table
+    whose times have unknown names is not mistaken for one.
     """
     keys = {column.key for column in columns if column and column.owner == "event"}
     if any(column and column[:3] == SPANS[:3] for column in columns):
