@@ -185,8 +185,9 @@ def test_the_whole_model_on_triton_has_the_portable_paths_gradients(monkeypatch)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = adapted(MEVWanTransformer3DModel.from_wan(stock_transformer(num_layers=1))).to(device)
     model.enable_gradient_checkpointing()
-    call, timing = inputs()
-    call, results = [x.to(device) for x in call], []
+    (video, time, text), timing = inputs(events=2)  # Triton's interpreter is slow, so one video of two frames
+    call, results = [x[:1].to(device) for x in (video[:, :, :2], time, text)], []
+    timing = {"events": EventCondition(*(x[:1] for x in timing["events"])), "frame_times": torch.tensor([[0.3, 0.7]])}
     for backend in ("sdpa", "triton"):
         monkeypatch.setenv("MEV_KERNELS_BACKEND", backend)
         results.append(gradients(model, call, timing))
