@@ -73,7 +73,7 @@ def keyframes(size: Namespace) -> None:
     """Three keyframes, against a video that is three latent frames longer."""
     (_, step), timeline = step_timer(size), three_events(size.frames)
     picture = np.zeros((size.height, size.width, 3), np.uint8)
-    pinned = replace(timeline, keyframes=[Keyframe(timeline.duration * n / 4, picture) for n in (1, 2, 3)])
+    pinned = replace(timeline, keyframes=tuple(Keyframe(timeline.duration * n / 4, picture) for n in (1, 2, 3)))
     print_ratio(partial(step, pinned, size.frames), partial(step, timeline, size.frames + 12), size.repeats)
 
 
