@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,3 +17,11 @@ pytest_plugins = ["tests.fixtures"]
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """The tests build many models, and each full collection would walk all of torch and diffusers again."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -19,7 +19,7 @@ from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.pieces import Kept, in_latent_frames, without
 from mev_wan.models.sampling import Sampling, is_image_model, is_vace
-from mev_wan.models.settings import ModelInfo
+from mev_wan.models.settings import ModelInfo, Settings
 from mev_wan.options import option
 from mev_wan.timeline.events import Timeline, listed_references
 
@@ -80,18 +80,22 @@ class Given(BaseModel):
             pictures[frame] = picture
         return dict(sorted(pictures.items()))
 
-    def check(self, model: ModelInfo, pictures: list[int], frames: int, references: bool = False) -> None:
+    def check(self, model: ModelInfo, settings: Settings, pictures: list[int], references: bool = False) -> None:
         """Refuse what the model cannot take. `pictures` are the frames that have one."""
         name, transformer, video = model.name, model.transformer, self.video is not None and self.kept != ()
         if self.image is not None and video and self.redo is None and self.kept is None:
             raise InputError("give an image or a video to start from, not both")
         if self.redo is not None and self.video is None:
             raise InputError("`redo` needs the `video` whose span is to be made again")
+        later, frames = [frame for frame in pictures if frame > 0], settings.sampling.num_frames
+        sparse = settings.method.self_attention != "dense" and model.sparse_attention
+        if sparse and later and not is_image_model(transformer):
+            fault = f"{sparse.upper()}, which has no place for a picture after the first frame"
+            raise InputError(f'{name} was trained with {fault}: leave it out, or pass `self_attention="dense"`')
         if is_vace(transformer):
             return
         if references:
             raise InputError(f"{name} takes no references. {VACE} does")
-        later = [frame for frame in pictures if frame > 0]
         keyframes = "last image" if later == [frames - 1] else "keyframes in the middle of a video"
         if is_image_model(transformer):
             needs_last = transformer.get("pos_embed_seq_len") is not None

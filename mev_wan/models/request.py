@@ -53,13 +53,9 @@ def plan_request(
     sampling, method, stride = settings.sampling, settings.method, model.grid.frame_stride
     pictures = given.pictures(first, sampling.num_frames)
     references = listed_references([*(first.references if first else ()), *(given.reference or ())])
-    given.check(model, list(pictures), sampling.num_frames, bool(references))
+    given.check(model, settings, list(pictures), bool(references))
     if references and (method.self_attention == "windowed" or model.learned.window):
         raise InputError("every frame must see the references, so they cannot go with a window on self-attention")
-    sparse = model.sparse_attention if method.self_attention != "dense" else None
-    if sparse and any(frame > 0 for frame in pictures) and not is_image_model(model.transformer):
-        fault = f"{sparse.upper()}, which has no place for a picture after the first frame"
-        raise InputError(f'{model.name} was trained with {fault}: leave it out, or pass `self_attention="dense"`')
     for picture in (*pictures.values(), *references):
         read_picture(picture, sampling.size)
     kept = given.kept_frames(first, sampling, stride)
@@ -67,7 +63,7 @@ def plan_request(
     pieces = plan_pieces(kept, sampling.num_frames, stride, model.trained_frames, split, pictures)
     request = Request(tuple(prompts), settings, given, pictures, references, event_loras(timelines), kept, pieces)
     model.grid.check(request.denoised)
-    if (window := _window(model, request)) and sparse:
+    if (window := _window(model, request)) and (sparse := model.sparse_attention):
         remark = f"this is longer than {model.name} was trained on, so a window takes the place of {sparse.upper()}"
         settings = settings._replace(remarks=(*settings.remarks, remark))
     return request._replace(settings=settings, window=window)

@@ -159,6 +159,8 @@ def settle(
         sampling = sampling.replace(num_frames=frames)
     if "guidance_scale_2" in asked and not model.two_experts:
         raise InputError("a second guidance scale is for Wan2.2's second expert, and this model has one transformer")
+    if asked.get("guidance_scale_2", 0) > 1 >= sampling.guidance_scale:
+        raise InputError("a second guidance scale needs a first one above 1, since that turns guidance on")
     if "shift" in asked and sampling.timesteps:
         fixed = ", ".join(f"{timestep:.4g}" for timestep in sampling.timesteps)
         raise InputError(f"a shift does not move fixed timesteps ({fixed}): leave it out, or give other timesteps")

@@ -46,7 +46,8 @@ class Session:
     def __init__(self, folder: Folder, options: Mapping[str, Any]) -> None:
         """`options` are as `generation_options` returns them. They are checked before the model loads."""
         self.folder, self.planner, typical = folder, Planner.of(options), None
-        self.sampling = settle(self.planner.model, [], options, self.planner.model.defaults).sampling
+        self.settings = settle(self.planner.model, [], options, self.planner.model.defaults)
+        self.sampling = self.settings.sampling
         timeline = Timeline("", [Event("a", 0, self.sampling.num_frames / self.sampling.fps)])  # to plan memory by
         with suppress(InputError):  # an image-to-video model refuses it
             typical = self.planner.job(timeline, folder.new_video(), "a video", options)
@@ -61,7 +62,7 @@ class Session:
     def describe(self) -> dict[str, Any]:
         def refusal(*pictures: int, references: bool = False, **given: Any) -> str | None:
             try:
-                Given(**given).check(self.planner.model, [*pictures], self.sampling.num_frames, references)
+                Given(**given).check(self.planner.model, self.settings, [*pictures], references)
             except InputError as error:
                 return str(error)
             return None

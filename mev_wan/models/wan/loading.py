@@ -70,6 +70,12 @@ class WanLoading(TimelineEncoding):
         super().__setattr__(name, value)
 
     @property
+    def components(self) -> dict[str, Any]:
+        """Without the image parts where it has none, so that `WanPipeline(**pipe.components)` works."""
+        parts = super().components.items()
+        return {name: part for name, part in parts if part is not None or not name.startswith("image_")}
+
+    @property
     def experts(self) -> list[Any]:
         """The transformer, or Wan2.2's two."""
         return [model for part in EXPERTS if (model := getattr(self, part)) is not None]

@@ -119,7 +119,7 @@ class GeminiModel(Service):
 
 
 def original_mp4(media: Media, max_bytes: int) -> bytes | None:
-    """The file itself if it is a small, silent H.264 mp4, as generated videos are. Those are judged untouched."""
+    """The file itself if it is a small H.264 mp4 with no other track. Sound or subtitles could sway a judge."""
     with open_video(media) as (container, stream):
         is_h264_mp4 = "mp4" in container.format.name and stream.codec_context.name == "h264"
         suitable = is_h264_mp4 and len(container.streams) == 1

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from mev_wan.generation.generate import plan_jobs
 from mev_wan.generation.record import read_record
 from mev_wan.models.few_steps import recognise
 from mev_wan.models.sampling import Sampling
+from mev_wan.models.settings import settle
 from tests.fixtures import edit_json, relative_error, stock_transformer
 from tests.models.wan.test_pipeline import TIMELINE
 
@@ -171,6 +173,9 @@ def test_a_setting_that_would_do_nothing_is_refused(pipe, stock_folder, tmp_path
             generate(TIMELINE, tmp_path / "a.mp4", model=stock_folder, **options)
     pipe.sampling = Sampling(num_inference_steps=1, guidance_scale_2=3)  # as an adapter or a record may bring it
     assert len(passes(pipe, TIMELINE)) == 2
+    experts = replace(pipe.info, index={"boundary_ratio": 0.875})
+    with pytest.raises(InputError, match="a first one above 1"):
+        settle(experts, [TIMELINE], {"guidance_scale": 1, "guidance_scale_2": 3})
 
 
 def test_a_record_takes_the_steps_of_a_lora_that_is_added_or_removed(stock_folder, tmp_path):

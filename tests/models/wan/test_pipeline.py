@@ -221,6 +221,7 @@ def test_a_hub_repo_is_fetched_by_component_and_without_pickles(stock_folder, tm
 def test_stocks_ways_of_handling_a_pipeline_work(pipe, stock_folder):
     pipe.sampling = pipe.sampling.replace(guidance_scale=2)
     expected = sample(pipe, TIMELINE, output_type="latent")
+    assert WanPipeline(**pipe.components).vae is pipe.vae
     twin = MEVWanPipeline.from_pipe(pipe, vae=None)
     twin.transformer = torch.compile(twin.transformer, backend="eager", fullgraph=True)
     assert relative_error(sample(twin, TIMELINE, output_type="latent"), expected) < 1e-5

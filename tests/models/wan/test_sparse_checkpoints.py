@@ -15,12 +15,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mev_wan import InputError, Keyframe, MEVWanPipeline, MEVWanTransformer3DModel, Timeline, generate
+from mev_wan.generation.options import generation_options
 from mev_wan.generation.record import read_record
 from mev_wan.models.adapters.styles import original_name
 from mev_wan.models.folder import ModelFolder
 from mev_wan.models.offload import place_pipeline
 from mev_wan.models.wan.context_parallel import Shard
 from mev_wan.models.wan.self_attention import SparseAttention
+from mev_wan.studio.folder import Folder
+from mev_wan.studio.session import Session
 from mev_wan.training import EventFlowMatching
 from tests.fixtures import TEXT_DIM, edit_json, random_events, relative_error, stock_transformer
 from tests.kernels.sparse import naive
@@ -249,6 +252,8 @@ def test_keyframes_and_training_are_refused_before_any_weights_load(folders, sto
             generate(pinned, tmp_path / "a.mp4", **options)
         with pytest.raises(InputError, match="too slow to train"):
             EventFlowMatching.from_pretrained(folders[kind])
+    refusals = Session(Folder(tmp_path), generation_options(options)).describe()["refusals"]
+    assert (refusals["first"], kind.upper() in refusals["middle"]) == (None, True)
     assert generate(pinned, tmp_path / "a.mp4", self_attention="dense", **options).exists()
     with pytest.raises(InputError, match="too slow to train"):
         EventFlowMatching(MEVWanTransformer3DModel.from_pretrained(folders[kind] / "transformer"))
