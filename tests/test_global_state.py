@@ -78,6 +78,7 @@ def test_reading_preparing_training_and_generating_change_nothing(cli, toy_relea
         work(tmp_path / "first")  # other libraries make their own changes as they load
     for package in ("pytorch", "fabric"):
         caplog.set_level(logging.INFO, f"lightning.{package}")
+    gc.unfreeze()  # conftest freezes, and the count of frozen objects falls whenever one is freed
     before = state()
     work(tmp_path / "second")
     assert state() == before
