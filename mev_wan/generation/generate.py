@@ -76,7 +76,8 @@ def plan_jobs(sources: Sequence[Source], out: Path, options: Mapping[str, Any]) 
         timeline = _edited(timeline, options)
         earlier = Earlier.of(timeline, Path(place), own, options)
         planner = planner_for(earlier.record and earlier.record.setup)
-        job = earlier.job(planner, timeline, target, place, options)
+        named = target.with_stem(f"{target.stem}-seed*") if "seeds" in options else target  # as messages name it
+        job = earlier.job(planner, timeline, named, place, options)
         tries = [(seed, target.with_stem(f"{target.stem}-seed{seed}")) for seed in options.get("seeds", ())]
         jobs += [job._replace(seed=seed, target=path) for seed, path in tries] or [job]
     return jobs

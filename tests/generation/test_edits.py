@@ -220,8 +220,9 @@ def test_a_sources_sound_moves_with_its_frames_and_a_loss_of_size_is_said(pipe, 
         assert np.average(np.arange(len(power)), weights=power) / 48_000 == pytest.approx(expected, abs=0.01)
 
 
-def test_seeds_make_several_tries_and_a_contact_sheet(pipe):
+def test_seeds_make_several_tries_and_a_contact_sheet(pipe, caplog):
     tries = generate("a.json", "try.mp4", model=pipe, redo=2, seeds="1-2,7")
+    assert caplog.text.count("try-seed*.mp4: making") == 1
     assert tries == [Path(f"try-seed{seed}.mp4") for seed in (1, 2, 7)]
     assert all(copied(path) >= {*range(13)} for path in tries)
     assert len({read_video(path)[24].tobytes() for path in tries}) == 3
