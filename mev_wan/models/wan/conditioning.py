@@ -24,7 +24,7 @@ class Shown(NamedTuple):
     frames: np.ndarray | None  # uint8 [B,4n+1,H,W,3], up to the last known one; those in `new` only lead up to it
     size: tuple[int, int]
     pictures: Mapping[int, np.ndarray]  # uint8 [H,W,3], by frame
-    references: Sequence[np.ndarray] = ()  # uint8 pictures of any size
+    references: Sequence[np.ndarray] = ()  # from `fit_reference`
 
 
 class FrameConditioning(NamedTuple):
@@ -124,13 +124,13 @@ def _as_control(vae: AutoencoderKLWan, shown: Shown, scale: int) -> FrameConditi
     mask = mask.expand(len(video), scale**2, *to_keep.shape[2:])
     control = torch.cat([to_keep, to_change.expand_as(to_keep), mask], 1)
     for picture in shown.references:
-        latents = encode_frames(vae, _on_white(picture, shown.size)[None, None])
+        latents = encode_frames(vae, picture[None, None])
         latents = pad(latents, (0, 0, 0, 0, 0, 0, 0, control.shape[1] - latents.shape[1]))
         control = torch.cat([latents.expand(len(video), -1, -1, -1, -1), control], 2)
     return FrameConditioning(control=control, references=len(shown.references))
 
 
-def _on_white(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def fit_reference(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """All of a reference, in the middle of a white frame, scaled as VACE's authors scale it."""
     scale = min(side / own for side, own in zip(size, picture.shape, strict=False))
     height, width = (max(1, int(own * scale)) for own in picture.shape[:2])

@@ -17,7 +17,7 @@ from mev_wan.models.request import Request
 from mev_wan.models.sampling import timing_remarks
 from mev_wan.models.sharing import taking_turns
 from mev_wan.models.vae import choose_decoder, to_frames, to_pixels
-from mev_wan.models.wan.conditioning import Shown, conditioning_for
+from mev_wan.models.wan.conditioning import Shown, conditioning_for, fit_reference
 from mev_wan.models.wan.context import Prompt
 from mev_wan.models.wan.denoising import CallOptions, Denoiser
 from mev_wan.models.wan.float8 import check_float8
@@ -42,6 +42,7 @@ class Videos:
     ) -> None:
         self.pipe, self.request = pipe, request
         self.sampling, method = request.settings.sampling, request.settings.method
+        self.references = [fit_reference(read_picture(each), self.sampling.size) for each in request.references]
         if method.quantise:
             check_float8(pipe._execution_device, pipe.experts[0].dtype)
         with taking_turns(pipe):
@@ -138,8 +139,7 @@ class Videos:
         size = self.sampling.size
         pictures = {n - first: read_picture(picture, size) for n, picture in request.pictures.items() if n in piece.new}
         new = range(piece.leading, piece.new.stop - first)
-        known, references = np.stack(frames, 1) if frames else None, list(map(read_picture, request.references))
-        return Shown(len(piece.excerpt), new, known, size, pictures, references)
+        return Shown(len(piece.excerpt), new, np.stack(frames, 1) if frames else None, size, pictures, self.references)
 
     def _during(self, prompt: Prompt, seconds: list[float]) -> Prompt:
         """The prompt for frames at these times."""
