@@ -1,8 +1,9 @@
 """Open a page on which to drag a timeline and try it, with the model kept loaded."""
 
+import signal
 import webbrowser
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
@@ -34,10 +35,15 @@ def run(arguments: Namespace) -> None:
     options = generation_options(given_options(arguments, SHARED))
     loras = [StyleLora(path=name).found().path for name in arguments.event_lora]
     with listen(arguments.port) as listener:
-        folder = Folder(arguments.out.expanduser(), loras)
-        with closing(Session(folder, options)) as session:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-            print(f"The studio is at {url} and keeps its videos in {folder.root}. Ctrl-C stops it.", flush=True)
+        session = Session(Folder(arguments.out.expanduser(), loras), options)
+        serving = {"sock": listener, "print": None, "access_log": None, "handle_signals": False}
+        Thread(target=web.run_app, args=[application(session)], kwargs=serving, daemon=True).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an unfinished video's files are removed
+        with suppress(KeyboardInterrupt):
+            print(f"The studio is at {url} and keeps its videos in {session.folder.root}. Ctrl-C stops it.", flush=True)
             if arguments.open:  # a browser in the terminal would not return
                 Thread(target=webbrowser.open, args=[url], daemon=True).start()
-            web.run_app(application(session), sock=listener, print=None, access_log=None, shutdown_timeout=1)
+            # The model runs on the thread that loaded it: a second would start another OpenMP pool, which is slower.
+            while True:
+                session.run_next(timeout=0.5)  # on Windows, Ctrl-C cannot interrupt an endless wait

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from mev_wan.data.video.media import find_media
 from mev_wan.data.video.read import describe_video
-from mev_wan.data.video.stills import read_picture
+from mev_wan.data.video.stills import check_picture
 from mev_wan.errors import InputError, located
 from mev_wan.files.content import Sources, hash_file
 from mev_wan.files.layers import expanded
@@ -123,7 +123,7 @@ class Planner(NamedTuple):
                 with located(part):
                     check_vocabulary(self.tokenizer, [text])
             sampling = settle(self.model, [timeline], asked, defaults).sampling
-            sources = self.sources | _hashes(timeline, files, references, sampling)
+            sources = self.sources | _hashes(timeline, files, references)
             outline = Outline.of(timeline, sampling, self.setup.loras, sources)
             if keep and (kept := keep(outline)) is not None:
                 asked["kept"] = kept
@@ -141,13 +141,13 @@ def absolute_file(option: str, file: Any) -> str:
     return str(expanded(file).absolute())
 
 
-def _hashes(timeline: Timeline, files: Mapping[str, str], references: list[str], sampling: Sampling) -> Sources:
+def _hashes(timeline: Timeline, files: Mapping[str, str], references: list[str]) -> Sources:
     """The hashes of the files that options name, by option, and of those that the timeline names, by path."""
     pictures = {name: file for name, file in files.items() if name != "video"}
     pictures |= {file: file for file in (*(keyframe.image for keyframe in timeline.keyframes), *timeline.references)}
     pictures |= {f"reference {number}": file for number, file in enumerate(references, 1)}
     for file in pictures.values():
-        read_picture(file, sampling.size)  # a stranger's timeline must not get any other kind of file hashed
+        check_picture(file)  # a stranger's timeline must not get any other kind of file hashed
     loras = {lora.path: lora.content for lora in event_loras([timeline]).values()}
     return loras | {name: find_media(file).sha256() for name, file in (pictures | dict(files)).items()}
 

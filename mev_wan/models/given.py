@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from mev_wan.data.video.media import find_media
-from mev_wan.data.video.read import frames_at
+from mev_wan.data.video.read import count_frames, frames_at
 from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
 from mev_wan.models.pieces import Kept, in_latent_frames, without
@@ -115,7 +115,10 @@ class Given(BaseModel):
             return []
         total, fps, name = sampling.num_frames, sampling.fps, self.files.get("video", "the video")
         most = max((run.stop - run.shift for run in self.kept), default=0) if self.kept else total + SPARE_FRAMES + 1
-        length = sum(1 for _ in self.frames(range(most), sampling.replace(height=16, width=16)))
+        if self.kept and "video" in self.files:  # the studio plans an edit of one video again at every keystroke
+            length = count_frames(find_media(Path(self.video).expanduser()), fps)
+        else:
+            length = sum(1 for _ in self.frames(range(most), sampling.replace(height=16, width=16)))
         if not length:
             raise InputError(f"{name}: it has no frames")
         if self.kept is not None:

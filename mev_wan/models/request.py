@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mev_wan.data.video.stills import read_picture
+from mev_wan.data.video.stills import check_picture
 from mev_wan.errors import InputError, located
 from mev_wan.models.adapters.settings import StyleLora
 from mev_wan.models.given import Given
@@ -57,7 +57,7 @@ def plan_request(
     if references and (method.self_attention == "windowed" or model.learned.window):
         raise InputError("every frame must see the references, so they cannot go with a window on self-attention")
     for picture in (*pictures.values(), *references):
-        read_picture(picture, sampling.size)
+        check_picture(picture)
     kept = given.kept_frames(first, sampling, stride)
     split = (bool(timelines) or given.video is not None) and not asked.get("in_one_piece") and _continues(model, method)
     pieces = plan_pieces(kept, sampling.num_frames, stride, model.trained_frames, split, pictures)

@@ -92,11 +92,9 @@ def application(session: Session) -> web.Application:
         if (job := session.jobs.get(request.match_info["key"])) is None:
             raise InputError("the studio was restarted before this video was finished")
         job.cancelled |= request.method == "DELETE"
-        try:
-            error = await asyncio.to_thread(job.finished.exception, PROGRESS_INTERVAL)
-        except TimeoutError:
+        if not await asyncio.to_thread(job.finished.wait, PROGRESS_INTERVAL):
             return {"share": job.share}
-        return {"takes": list(folder.takes(job.videos)), "error": error and (str(error) or repr(error))}
+        return {"takes": list(folder.takes(job.videos)), "error": job.error}
 
     app = web.Application(middlewares=[_guard], client_max_size=MAX_UPLOAD)
     app.add_routes(routes)

@@ -1,10 +1,11 @@
 """A loaded model at work on a folder: what it can do, what a draft would make, and the queue of videos."""
 
+import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 from uuid import uuid4
 
@@ -27,7 +28,9 @@ MAX_SEEDS = 8  # that play side by side
 
 @dataclass
 class Job:
-    finished: Future[Any] = field(default_factory=Future)
+    draft: Mapping[str, Any]
+    finished: threading.Event = field(default_factory=threading.Event)
+    error: str | None = None
     share: float | None = None  # of its steps that are done; None while it waits its turn
     videos: list[Path] = field(default_factory=list)
     cancelled: bool = False
@@ -57,7 +60,7 @@ class Session:
         pipe = load_setup(self.planner.setup, Runtime(**pick(Runtime, options)), typical)
         self.keywords = {key: value for key, value in options.items() if key not in FOR_LOADING} | {"model": pipe}
         self.jobs: dict[str, Job] = {}
-        self._worker = ThreadPoolExecutor(1)
+        self._waiting: SimpleQueue[Job] = SimpleQueue()
 
     def describe(self) -> dict[str, Any]:
         def refusal(*pictures: int, references: bool = False, **given: Any) -> str | None:
@@ -105,17 +108,20 @@ class Session:
 
     def start(self, draft: Mapping[str, Any]) -> str:
         """Queue the draft. Only the tab that asked learns the key."""
-
-        def run() -> None:
-            job.note(Progress("denoising", 0, 1))
-            timeline, keywords = self._arguments(draft)
-            generate(timeline, self.folder.new_video(), progress=job.note, **keywords)
-
-        job = self.jobs[key := uuid4().hex] = Job()
-        job.finished = self._worker.submit(run)
+        job = self.jobs[key := uuid4().hex] = Job(draft)
+        self._waiting.put(job)
         return key
 
-    def close(self) -> None:
-        for job in self.jobs.values():
-            job.cancelled = True
-        self._worker.shutdown()
+    def run_next(self, timeout: float) -> None:
+        """Make the next job's videos, if one comes in time."""
+        try:
+            job = self._waiting.get(timeout=timeout)
+        except Empty:
+            return
+        try:
+            job.note(Progress("denoising", 0, 1))
+            timeline, keywords = self._arguments(job.draft)
+            generate(timeline, self.folder.new_video(), progress=job.note, **keywords)
+        except Exception as error:  # the page shows it, and the studio goes on
+            job.error = str(error) or repr(error)
+        job.finished.set()

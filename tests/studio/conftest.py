@@ -51,7 +51,13 @@ def serving(root, named=(), port=0, **options):
         await runner.setup()
         await web.SockSite(runner, listener).start()
 
-    with listen(port) as listener, closing(session), closing(loop):
+    def work():
+        while not stopped.is_set():
+            session.run_next(timeout=0.02)
+
+    stopped = threading.Event()
+    with listen(port) as listener, closing(loop):
+        (worker := threading.Thread(target=work)).start()
         (thread := threading.Thread(target=loop.run_forever)).start()  # Playwright's loop has this thread
         try:
             asyncio.run_coroutine_threadsafe(serve(), loop).result()
@@ -60,6 +66,10 @@ def serving(root, named=(), port=0, **options):
             asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
+            for job in session.jobs.values():
+                job.cancelled = True
+            stopped.set()
+            worker.join()
 
 
 @pytest.fixture

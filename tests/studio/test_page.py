@@ -21,7 +21,7 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, start):  # with `start`, so that the pages close before their server does
     """Each test also shows that the page asked for nothing elsewhere, broke no rule of its policy, and did not fail."""
     contexts, requests, faults = [], [], []
 

@@ -4,15 +4,20 @@ import io
 import json
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
-from mev_wan import generate
+from mev_wan import InputError, generate
+from mev_wan.data import write_video
+from mev_wan.data.video.picture import Picture
 from mev_wan.generation.record import read_record
 from mev_wan.studio.server import MAX_UPLOAD, listen
 from mev_wan.timeline.files import parse_timeline
@@ -221,7 +226,8 @@ def test_a_bad_draft_gets_a_message(shared, draft, message):
     assert message in shared[0].call("plan", draft)["fault"]
 
 
-def test_the_command_listens_on_loopback_alone_and_its_takes_outlive_a_kill(tmp_path, start):
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_the_command_listens_on_loopback_alone_and_its_takes_outlive_a_stop(tmp_path, start, stop):
     words = "-m", "mev_wan", "studio", "--model", "nano", "--steps", "2", "--port", "0", "--no-open", "--out", "studio"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, *words], cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as command:
@@ -235,8 +241,12 @@ def test_the_command_listens_on_loopback_alone_and_its_takes_outlive_a_kill(tmp_
             key = studio.call("start", {"timeline": {"events": [{"caption": RED, "duration": 600}]}})
             while not studio.call(f"jobs/{key}")["share"]:
                 pass
+            command.send_signal(stop)
+            assert command.wait(60) == (-stop if stop == signal.SIGKILL else 0)
         finally:
             command.kill()
+    if stop != signal.SIGKILL:  # the unfinished video leaves nothing behind
+        assert {file.stem for file in studio.root.iterdir()} == {"take-0001", "take-0002"}
     studio = start(port=studio.port)
     found = {take["name"]: take["source"] for take in studio.call("studio")["takes"]}
     assert found == {"take-0001.mp4": "", "take-0002.mp4": "take-0001.mp4"}
@@ -252,3 +262,23 @@ def test_the_command_says_what_is_wrong(cli, tmp_path, monkeypatch):
     assert "absent.safetensors: no such file" in cli(*words, "--event-lora", "absent.safetensors")[1].err
     monkeypatch.setitem(sys.modules, "aiohttp.web", None)
     assert 'pip install ".[studio]"' in cli(*words)[1].err
+
+
+def test_planning_again_decodes_only_the_files_that_have_changed(shared, monkeypatch):
+    studio, opened = shared[0], []
+    (picture := studio.root / "pinned.png").write_bytes(png())
+    shutil.copy(studio.root / "take-0001.json", studio.root / "planned.json")
+    video = shutil.copy(studio.root / "take-0001.mp4", studio.root / "planned.mp4")
+    draft = {"timeline": story(RED, image=picture.name), "from_video": video.name}
+    first = studio.session.plan(draft)
+    monkeypatch.setattr(Image, "open", lambda *given, call=Image.open, **k: opened.append(given) or call(*given, **k))
+    monkeypatch.setattr(Picture, "__call__", lambda *given, call=Picture.__call__: opened.append(given) or call(*given))
+    assert studio.session.plan(draft) == first
+    assert len(opened) == 1  # the video's first frame, for its size
+
+    write_video(video, np.zeros((9, 32, 32, 3), np.uint8), 16)
+    with pytest.raises(InputError, match="it has 9 frames"):
+        studio.session.plan(draft)
+    picture.write_bytes(png()[:50])
+    with pytest.raises(InputError, match="not a readable picture"):
+        studio.session.plan(draft)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,16 @@ def read_video(source: str | Path, fps: float = 16) -> NDArray[np.uint8]:
     frames = frames_at(find_media(source), ((index + 0.5) / fps for index in count()))
     first = next(frames)
     return np.fromiter(chain([first], frames), np.dtype((np.uint8, first.shape)))  # np.stack would hold two copies
+
+
+def count_frames(media: Media, fps: float) -> int:
+    """As many as `read_video` returns. All are decoded, to find any damage, but an unchanged file's only once."""
+    return _count_version(media, fps, media.stamp())
+
+
+@lru_cache(maxsize=256)
+def _count_version(media: Media, fps: float, stamp: object) -> int:
+    return sum(1 for _ in frames_at(media, ((index + 0.5) / fps for index in count()), (16, 16)))
 
 
 def frames_at(

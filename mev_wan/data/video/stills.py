@@ -1,5 +1,7 @@
 """Reading a still picture as a viewer shows it."""
 
+import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from mev_wan.data.video.colour import apply_profile, conversion, to_srgb
+from mev_wan.data.video.media import Media
 from mev_wan.errors import InputError
 from mev_wan.files.layers import expanded
 
@@ -35,6 +38,19 @@ def read_picture(source: Any, size: tuple[int, int] | None = None) -> NDArray[np
     else:
         image = _as_shown(source if isinstance(source, Image.Image) else Image.fromarray(_as_bytes(source)))
     return np.array(ImageOps.fit(image, size[::-1]) if size else image)
+
+
+def check_picture(source: Any) -> None:
+    """Refuse what `read_picture` would. The studio plans after every edit, so an unchanged file is decoded once."""
+    if isinstance(source, str | Path) and os.path.isfile(path := expanded(source)):  # noqa: PTH113 (it never raises)
+        _check_version(source, Media(path.absolute()).stamp())
+    else:
+        read_picture(source)
+
+
+@lru_cache(maxsize=4096)
+def _check_version(source: str | Path, stamp: object) -> None:
+    read_picture(source)
 
 
 def _as_shown(source: Image.Image, path: Path | None = None) -> Image.Image:
