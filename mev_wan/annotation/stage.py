@@ -61,7 +61,7 @@ class Outputs:
 
     def __init__(self, out: Path, kind: str = "labels") -> None:
         self.out, self._kind = out, kind
-        self.folder = out.absolute().with_name(f"{out.absolute().name}.work")
+        self.folder = out.absolute().parent / f"{out.absolute().name}.work"
 
     def is_free(self, path: Path) -> bool:
         """Whether `path` may be written: it is absent, empty, or unchanged since this stage wrote it."""
@@ -202,10 +202,6 @@ def _read(path: Path) -> SavedResult | None:
 def share(items: Mapping[str, Item]) -> dict[str, Item]:
     """The items that this rank works on."""
     return dict(Ranks.from_environment().share(list(items.items())))
-
-
-def own_device(name: str | None) -> str | None:
-    return Ranks.from_environment().device(name)
 
 
 def pack(vectors: ArrayLike) -> list[str]:

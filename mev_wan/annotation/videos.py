@@ -54,7 +54,7 @@ class Clip(NamedTuple):
     end: float
 
     def frames(self, fps: float, size: tuple[int, int]) -> Iterator[NDArray[np.uint8]]:
-        """At least two, unless the file ends first."""
+        """The clip's frames at about `fps`: at least two, unless the file ends first."""
         return frames_at(self.media, even_times(self.start, self.end, max(2, (self.end - self.start) * fps)), size)
 
 
@@ -70,13 +70,13 @@ def annotated_span(take: Take) -> tuple[float, float]:
 
 
 def even_times(start: float, end: float, count: float) -> list[float]:
-    """The middles of about `count` equal parts, and of one at least."""
+    """The middle of each of `count` equal parts. `count` is rounded, and is at least 1."""
     parts = max(1, round(count))
     return [start + (index + 0.5) * (end - start) / parts for index in range(parts)]
 
 
 def fitted_size(footage: Footage, take: Take, long_side: int) -> tuple[int, int]:
-    """The take's own shape at this size, in even numbers, so that next to nothing is cropped."""
+    """An even height and width that keep the take's aspect ratio, so that almost nothing is cropped."""
     height, width = footage.size(take)
     scale = long_side / max(height, width) / 2
     return 2 * math.ceil(round(height * scale, 6)), 2 * math.ceil(round(width * scale, 6))

@@ -4,8 +4,8 @@ from mev_wan.data.annotations.labels import Subset
 from mev_wan.data.annotations.read import read_annotations
 from mev_wan.data.annotations.takes import UNCAPTIONED, EventRecord, Skipped, Take
 from mev_wan.data.annotations.write import write_annotations
-from mev_wan.data.exclusions import read_exclusions
 from mev_wan.data.footage import Footage
+from mev_wan.data.names import read_exclusions
 from mev_wan.data.splits import Splits, update_splits
 from mev_wan.data.video.read import read_video
 from mev_wan.data.video.write import write_video

@@ -1,13 +1,32 @@
-"""The names that people give one video: in any letter case, and with or without its folders and suffix."""
+"""The names that people give one video: its hash, or its id in any letter case, with or without folders and suffix."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from mev_wan.data.annotations.takes import Skipped, Take
 from mev_wan.data.video.media import VIDEO_SUFFIXES, fold_name
+from mev_wan.errors import located
+from mev_wan.files.documents import open_text
 
 MAX_FOLDERS = 16
+MAX_LIST_BYTES = 64 << 20
+
+_COMMENT = re.compile(r"(?:^|\s)#.*")  # so that `take#2` can be an id
+_SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})(?: [ *].+)?", re.IGNORECASE)  # or a line of `sha256sum`
+
+
+def read_exclusions(path: str | Path) -> set[str]:
+    """Video ids or content hashes, one a line. `#` at a line's start or after a space begins a comment."""
+    with located(path), open_text(Path(path), MAX_LIST_BYTES) as file:
+        return {plain_hash(entry) for line in file if (entry := _COMMENT.sub("", line).strip())}
+
+
+def plain_hash(entry: str) -> str:
+    """A SHA-256 as hashlib spells it. Anything else is left alone."""
+    return match[1].lower() if (match := _SHA256.fullmatch(entry)) else entry
 
 
 def is_video_file(name: object) -> bool:
@@ -29,11 +48,6 @@ def search_keys(name: str) -> set[str]:
         suffixes = {"", *possible, *map(str.upper, possible)}
         keys.update(stem + ending for stem in (f"*/{tails[0]}", *tails) for ending in suffixes)
     return keys
-
-
-def shortenings(name: str) -> set[str]:
-    tails, suffix = _tails(name)
-    return {tail + ending for tail in tails for ending in (suffix, "")} - {name}
 
 
 class IdFinder:
@@ -74,7 +88,8 @@ def group_by_video(files: Sequence[tuple[str, Sequence[Take]]]) -> tuple[dict[st
             holders[fold_name(take.id)].add(index)
     fuller: dict[str, list[str]] = defaultdict(list)
     for name in spellings:
-        for short in shortenings(name):
+        tails, suffix = _tails(name)
+        for short in {tail + ending for tail in tails for ending in (suffix, "")} - {name}:
             if short in spellings and holders[short].isdisjoint(holders[name]):
                 fuller[short].append(name)
 

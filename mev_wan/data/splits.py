@@ -11,8 +11,7 @@ from typing import Literal, get_args
 from pydantic import BaseModel, FiniteFloat
 
 from mev_wan.data.annotations.takes import RELEASE_HASH, SOURCE_VIDEO, Take
-from mev_wan.data.exclusions import plain_hash
-from mev_wan.data.names import IdFinder, name_keys, search_keys
+from mev_wan.data.names import IdFinder, name_keys, plain_hash, search_keys
 from mev_wan.errors import InputError
 from mev_wan.files.content import hash_text, hash_value
 from mev_wan.files.stored import read_stored, write_stored

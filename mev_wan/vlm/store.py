@@ -1,4 +1,4 @@
-"""Saved answers: one file each, named by a hash of all that decides it."""
+"""Saved answers: one file each, named by a hash of its inputs."""
 
 import json
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class SavedAnswer(BaseModel):
 
 
 class AnswerStore:
-    """What `folder` holds of the answers to `questions`. Several processes may share it."""
+    """The answers to `questions` that are saved in `folder`. Several processes may share it."""
 
     def __init__(self, folder: Path, model: VisionLanguageModel, questions: Sequence[Question]) -> None:
         self._folder, self._model, self._settings = Path(folder), model, model.settings()

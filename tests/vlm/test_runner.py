@@ -140,6 +140,7 @@ def test_json_in_a_markdown_fence_is_read(video):
         ("openai:m", {"base_url": "http://me:secret@localhost/v1"}, "no password"),
         ("openai:m", {"timeout": 0}, "timeout"),
         ("local:./lost", {}, "no such folder"),
+        ("local:~no-such-user/model", {}, "no such folder"),
         ("local:a/b", {"base_url": "http://localhost"}, "takes no base URL"),
     ],
 )

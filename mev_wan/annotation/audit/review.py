@@ -32,7 +32,7 @@ class PairSheet:
         ids = {short_digest(id): id for id in splits.videos}
         for row in self._sheet.rows:
             answer = row.answer(SAME)
-            if answer is not None and ids.keys() >= set(row.key):  # else a video has been withdrawn since
+            if answer is not None and ids.keys() >= set(row.key):  # a withdrawn video's rows are ignored
                 first, second = sorted(ids[digest] for digest in row.key)
                 if self.answers.setdefault((first, second), answer) != answer:
                     raise InputError(f"{row.place}: an earlier row gives {first} and {second} the other answer")

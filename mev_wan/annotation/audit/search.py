@@ -53,7 +53,7 @@ def is_blank(frame: NDArray[np.uint8]) -> bool:
 THRESHOLD = 0.7
 NEIGHBOURS = 20  # a logo in a thousand videos would otherwise make half a million pairs
 ROWS, COLUMNS = 1024, 2048  # frames in a tile of similarities
-VIDEOS = 128  # in a tile at most, as each holds a number for every frame of the dataset
+VIDEOS = 128  # at most in one tile, since each keeps its best similarity to every frame of the dataset
 
 
 class Pair(NamedTuple):

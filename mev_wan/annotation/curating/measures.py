@@ -1,9 +1,7 @@
 """The statistical filter: a video's statistics and cuts, from one pass over its frames, and the limits on them."""
 
 import math
-from dataclasses import asdict, dataclass, field
 from threading import Event
-from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,6 +12,7 @@ from mev_wan.data.video.media import Media
 from mev_wan.data.video.picture import Picture
 from mev_wan.errors import InputError
 from mev_wan.extras import require
+from mev_wan.options import option
 
 VERSION = 1  # of the measures below: saved ones are reused only while it stays
 CUT_PIXELS = 256 * 144  # about what PySceneDetect itself scales to
@@ -32,23 +31,18 @@ class Measures(BaseModel):
     cuts: list[float]
 
 
-def _limit(default: float, meaning: str) -> Any:
-    return field(default=default, metadata={"help": meaning})
+class Limits(BaseModel, frozen=True):
+    min_seconds: float = option(2, "the shortest video")
+    max_seconds: float = option(600, "the longest video")
+    min_side: float = option(360, "the shorter side, in pixels")
+    min_motion: float = option(0.005, "speed of the fastest twentieth of the picture, in its widths a second")
+    min_sharpness: float = option(15, "variance of the Laplacian at 360p")
+    min_brightness: float = option(25, "mean grey level, 0 to 255")
+    max_brightness: float = option(230, "mean grey level, 0 to 255")
+    max_cuts: float = option(0, "cuts between shots; a single take has none")
 
-
-@dataclass(frozen=True)
-class Limits:
-    min_seconds: float = _limit(2, "the shortest video")
-    max_seconds: float = _limit(600, "the longest video")
-    min_side: float = _limit(360, "the shorter side, in pixels")
-    min_motion: float = _limit(0.005, "speed of the fastest twentieth of the picture, in its widths a second")
-    min_sharpness: float = _limit(15, "variance of the Laplacian at 360p")
-    min_brightness: float = _limit(25, "mean grey level, 0 to 255")
-    max_brightness: float = _limit(230, "mean grey level, 0 to 255")
-    max_cuts: float = _limit(0, "a long take has none")
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+    def model_post_init(self, context: object) -> None:
+        for name, value in self:
             if not value >= 0:
                 raise InputError(f"{name} must be 0 or more, not {value}")
         for name in ("seconds", "brightness"):

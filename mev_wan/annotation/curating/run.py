@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def curate(
     """Write `out`, in which each kept video is one event with no caption yet, and the reports beside it."""
     videos, misnamed = find_videos(footage)
     stage = Stage(out, "measuring", {"version": VERSION}, kind="curate")
-    stored, sheet, picture = (out.with_suffix(suffix) for suffix in (".report.json", ".report.csv", ".funnel.png"))
+    stored, sheet, picture = (out.parent / f"{out.stem}.{end}" for end in ("report.json", "report.csv", "funnel.png"))
     stage.check(out, stored, sheet, picture)
     require("scenedetect", "annotate")
 
@@ -57,7 +56,7 @@ def curate(
     decisions += [_unreadable(*skipped) for skipped in results.failed + misnamed]
     decisions.sort(key=lambda decision: decision.video)
     funnel = report.count_funnel(decisions, list(PASSED)[: 2 if not model else 4 if keep_single else 5])
-    finite = {name: value if math.isfinite(value) else None for name, value in asdict(limits).items()}
+    finite = {name: value if math.isfinite(value) else None for name, value in limits}
     name = model.name if model else None
     stage.write(out, write_annotations, [_take(one, name) for one in decisions if not one.rejected_by])
     stage.write(stored, write_stored, Report(limits=finite, model=name, funnel=funnel, videos=decisions))
@@ -69,7 +68,7 @@ def curate(
 
 
 def _filter(videos: Mapping[str, Media], limits: Limits, stage: Stage, threads: int) -> list[Decision]:
-    """Lengths come first: raw footage runs to hours, and its length costs no decoding."""
+    """Lengths are checked first, without decoding, so that an hours-long video is rejected cheaply."""
     lengths = Stage(stage.out, "timing").run_alone(videos, media_seconds, stage.file_key, threads)
     short = {name: videos[name] for name, seconds in lengths.done.items() if seconds <= limits.max_seconds}
     results = stage.run_alone(short, partial(measure, stopping=stage.stopping), stage.file_key, threads)

@@ -45,7 +45,7 @@ class SegmenterTuning(PartlyFrozenModule):
         self.log("validation_loss", self.loss(batch), batch_size=1, sync_dist=True)
 
     def save_model(self, folder: Path, base: Path) -> None:
-        """A stock transformers folder. The base's tokenizer and processor files go along, as `Chat` holds only part."""
+        """A transformers folder. The base's tokenizer and processor files are copied, as `Chat` loads only some."""
         untied = dict(self.network.named_parameters()) | dict(self.network.named_buffers())
         weights = {name: tensor for name, tensor in self.network.state_dict().items() if name in untied}
         weights = gathered(weights, self.trainer.is_global_zero)

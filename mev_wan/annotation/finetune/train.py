@@ -28,7 +28,7 @@ def train_segmenter(recipe: SegmenterRecipe, corpus: Corpus) -> Path:
     with open_run(recipe, "model", recipe.fsdp) as run:
         run.check_early_stopping("validation_loss" if corpus.validation else None)
         base, earlier = fetch(recipe.model), earlier_run(recipe.out)
-        if earlier:  # if the base is another run's result, and that run went on, it was set aside under a longer name
+        if earlier:  # the base may be another run's result, which is renamed NAME-step-N when that run continues
             versions = [base, *base.parent.glob(f"{base.name}-step-*")]
             base = next((path for path in versions if folder_version(path) == earlier.identity.get(BASE_HASH)), base)
         identity = {f"data.{key}": value for key, value in recipe.data if key != "num_workers"} | {
@@ -45,7 +45,7 @@ def _fit(run: Run, recipe: SegmenterRecipe, corpus: Corpus, base: Path) -> None:
     network, chat = load(base, recipe.data.max_side, torch.float32)  # small updates vanish in bfloat16
     shared = corpus.footage, chat, recipe.data.max_frames, network.config.get_text_config().max_position_embeddings
     batches, trainer = AnswerBatches(corpus.training, *shared, recipe.seed), run.trainer
-    batches[run.start.batches]  # a worker would wrap a fault that every example has in its traceback
+    batches[run.start.batches]  # if no example can be read, fail here with a message, not in a worker with a traceback
     if corpus.skipped and trainer.is_global_zero:
         write_text(listing := recipe.out / "skipped.txt", "".join(f"{skip}\n" for skip in corpus.skipped))
         logger.warning("Left out %d, such as %s. %s lists all", len(corpus.skipped), corpus.skipped[0], listing)

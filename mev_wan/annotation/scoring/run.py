@@ -63,9 +63,8 @@ def score(
         if joint and (captions := {length: text for length, text in take.prompts.items() if text}):
             start, end = (min(time, footage.seconds(take) or time) for time in annotated_span(take))
             frames = footage.read(take, even_times(start, end, RETRIEVAL_FRAMES), *size)
-            vectors = pack([joint.video(frames), *map(joint.text, captions.values())])
-            found["video"] = vectors[0]
-            found["texts"] = dict(zip(captions, vectors[1:], strict=True))
+            found["video"], *texts = pack([joint.video(frames), *map(joint.text, captions.values())])
+            found["texts"] = dict(zip(captions, texts, strict=True))
             found["in_pieces"] = [length for length, text in captions.items() if joint.pieces(text)[1:]]
         return found
 

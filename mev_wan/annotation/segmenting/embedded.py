@@ -11,9 +11,9 @@ from mev_wan.annotation.segmenting.boundaries import overlapping_chunks, stitch
 from mev_wan.annotation.segmenting.prompted import FPS
 from mev_wan.data.video.media import Media
 from mev_wan.data.video.read import frames_at
-from mev_wan.errors import InputError
 from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
 from mev_wan.extras import require
+from mev_wan.timeline.frames import check_positive
 
 VERSION = 1  # of the method: saved proposals are reused only while it stays
 SIDE = 112  # pixels; a quarter of the encoder's usual work
@@ -28,8 +28,7 @@ class EmbeddedSegmenter:
     """`penalty` scales the cost of adding a boundary: above 1 there are fewer events, and below it more."""
 
     def __init__(self, encoder: str = DEFAULT_ENCODER, device: str | None = None, penalty: float = 1.0) -> None:
-        if not 0 < penalty < float("inf"):
-            raise InputError(f"the penalty must be above 0, not {penalty}")
+        check_positive(penalty=penalty)
         self.name, self._penalty = f"change points in {encoder}", penalty
         self.encoder = FrameEncoder(encoder, device, SIDE)
 

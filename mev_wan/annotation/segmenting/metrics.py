@@ -110,7 +110,7 @@ def segmentation_metrics(**options: Any) -> MetricCollection:
     """The paper's set. `options` are torchmetrics' own."""
     boundary = [BoundaryScores(tolerance, **options) for tolerance in (0.5, 1.0)]
     metrics = [*boundary, SegmentF1(0.7, **options), MatchedTIoU(**options), CountError(**options)]
-    # Compute groups would tie together for good any metrics whose counts agree on the first video.
+    # With compute groups, metrics whose counts happen to agree on the first video would share one state from then on.
     return MetricCollection({str(n): metric for n, metric in enumerate(metrics, 1)}, compute_groups=False)
 
 
@@ -120,7 +120,7 @@ def _detection(matched: float, found: float, wanted: float) -> dict[str, float]:
 
 
 def _checked(spans: Spans) -> list[Span]:
-    # By its digits, so that float32's 0.6 and 1.1 are still 0.5 apart.
+    # Converted through its decimal digits, so that float32's 0.6 and 1.1 are still 0.5 apart.
     given = spans.detach().cpu().numpy().astype(str) if isinstance(spans, Tensor) else spans
     try:
         pairs = [(float(start), float(end)) for start, end in given]

@@ -95,7 +95,7 @@ def _corrected(take: Take, proposal: Take, project: Path, name: str) -> tuple[Ta
     skipped: list[Skipped] = []
     takes = read_annotations(project, skipped.append, uncaptioned=True)
     if faults := [skip for skip in skipped if not skip.reason.endswith("marks a point")] or ([] if takes else skipped):
-        raise InputError(str(faults[0]))  # the rest alone would pass for a deleted segment
+        raise InputError(str(faults[0]))  # skipping a broken segment would look as if a person had deleted it
     list_failures(skipped, len(takes))
     (saved,) = takes
     if saved.id != PureWindowsPath(name).name:

@@ -74,9 +74,8 @@ def segment_prompt(target: Target, seconds: float) -> str:
     return f"This clip lasts {seconds:.2f} seconds. {RULE} {status}{_ASKS[target]}"
 
 
-def segment_answer(take: Take, target: Target, start: float = 0.0, end: float | None = None) -> StatusAnswer:
-    """The right answer for the take, or for its stretch from `start` to `end`. Captions serve as explanations."""
-    end = take.timeline.duration if end is None else end
+def segment_answer(take: Take, target: Target, start: float, end: float) -> StatusAnswer:
+    """The right answer for the take's stretch from `start` to `end`. Captions serve as explanations."""
     spans = [(max(event.start, start), min(event.end, end), event.caption) for event in take.timeline.events]
     events = [
         {"start": round(first - start, 2), "end": round(last - start, 2), "explanation": caption}

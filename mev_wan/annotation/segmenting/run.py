@@ -35,9 +35,8 @@ def segment(
     videos, skipped = _whole_videos(given.values(), Footage(footage)) if annotations else find_videos(footage)
     list_failures([] if videos else skipped, 0)
     if isinstance(segmenter, PromptedSegmenter):
-        lengths, failed = Stage(out, "timing").run_alone(
-            videos if dry_run else share(videos), media_seconds, stage.file_key
-        )
+        to_ask = videos if dry_run else share(videos)
+        lengths, failed = Stage(out, "timing").run_alone(to_ask, media_seconds, stage.file_key)
         asked = {id: segmenter.questions(videos[id], seconds) for id, seconds in lengths.items()}
         questions = list(chain.from_iterable(asked.values()))
         if dry_run:

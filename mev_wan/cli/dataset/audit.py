@@ -5,11 +5,12 @@ from pathlib import Path
 
 from mev_wan.annotation.audit.run import audit
 from mev_wan.annotation.audit.search import THRESHOLD, audit_encoder
-from mev_wan.annotation.stage import own_device, read_input
+from mev_wan.annotation.stage import read_input
 from mev_wan.cli.inspect import add_annotation_arguments
 from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.data import Footage
+from mev_wan.runtime import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,5 +26,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    encoder = audit_encoder(arguments.encoder, own_device(arguments.device))
+    encoder = audit_encoder(arguments.encoder, Ranks.from_environment().device(arguments.device))
     print_lines(audit(takes, footage, arguments.split, arguments.out, encoder, arguments.threshold), arguments.command)

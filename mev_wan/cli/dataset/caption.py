@@ -28,6 +28,5 @@ def run(arguments: Namespace) -> None:
     if sheet.resolve() == out.resolve() or sheet.suffix.lower() != ".csv" or sheet.is_dir():
         raise InputError(f"{sheet}: the sheet must be a .csv file of its own")
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    print_lines(
-        caption(takes, footage, model_from(arguments), out, sheet, arguments.dry_run, **pace), arguments.command
-    )
+    lines = caption(takes, footage, model_from(arguments), out, sheet, arguments.dry_run, **pace)
+    print_lines(lines, arguments.command)

@@ -2,7 +2,6 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 from pathlib import Path
 
 from mev_wan.annotation.curating.measures import Limits
@@ -10,7 +9,7 @@ from mev_wan.annotation.curating.run import curate
 from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
-from mev_wan.errors import InputError
+from mev_wan.errors import InputError, checked
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--threads", type=int, default=threads, metavar="N", help=f"videos at once (default: {threads})"
     )
     group = parser.add_argument_group("statistical filter")
-    for limit in fields(Limits):
-        flag, meaning = f"--{limit.name.replace('_', '-')}", f"{limit.metadata['help']} (default: {limit.default})"
+    for name, limit in Limits.model_fields.items():
+        flag, meaning = f"--{name.replace('_', '-')}", f"{limit.description} (default: {limit.default})"
         group.add_argument(flag, type=float, default=limit.default, metavar="N", help=meaning)
     parser.add_argument("--keep-single", action="store_true", help="keep videos in which the model sees one event")
     add_vlm_options(parser, "--model", required=False, help=f"for purification and triage: {SPECS} (default: none)")
@@ -30,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    limits = Limits(**{limit.name: float(getattr(arguments, limit.name)) for limit in fields(Limits)})
+    limits = checked(Limits, vars(arguments))
     if not 1 <= arguments.threads <= 256:
         raise InputError(f"--threads must be from 1 to 256, not {arguments.threads}")
     model, pace = model_from(arguments) if arguments.vlm else None, ask_options(arguments)

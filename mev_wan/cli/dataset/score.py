@@ -5,12 +5,13 @@ from pathlib import Path
 
 from mev_wan.annotation.scoring.retrieval import DEFAULT_JOINT, JointEncoder
 from mev_wan.annotation.scoring.run import FPS, score
-from mev_wan.annotation.stage import own_device, read_input
+from mev_wan.annotation.stage import read_input
 from mev_wan.cli.inspect import add_annotation_arguments
 from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.data import Footage
 from mev_wan.evaluation.features import DEFAULT_ENCODER, FrameEncoder
+from mev_wan.runtime import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     takes, footage = read_input(arguments.annotations, arguments.time_unit), Footage(arguments.videos)
-    device = own_device(arguments.device)
+    device = Ranks.from_environment().device(arguments.device)
     encoder = FrameEncoder(arguments.encoder, device)
     joint = None if arguments.retrieval == "none" else JointEncoder(arguments.retrieval, device)
     print_lines(score(takes, footage, arguments.out, encoder, joint, arguments.fps), arguments.command)

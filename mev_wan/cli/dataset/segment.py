@@ -7,11 +7,11 @@ from pathlib import Path
 from mev_wan.annotation.segmenting.embedded import EmbeddedSegmenter
 from mev_wan.annotation.segmenting.prompted import FPS, PromptedSegmenter
 from mev_wan.annotation.segmenting.run import segment
-from mev_wan.annotation.stage import own_device
 from mev_wan.cli.messages import print_lines
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.vlm_options import SPECS, add_vlm_options, ask_options, model_from
 from mev_wan.errors import InputError
+from mev_wan.runtime import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
             rate = f"{segmenter.fps:.2g} frames a second; --max-frames {round(segmenter.window * FPS)} gives {FPS}"
             print(f"The model sees a {segmenter.window:g} s window at {rate}", file=sys.stderr)
     else:
-        segmenter = EmbeddedSegmenter(device=own_device(arguments.device), **embedded)
+        segmenter = EmbeddedSegmenter(device=Ranks.from_environment().device(arguments.device), **embedded)
     footage, annotations = (arguments.videos, arguments.source) if arguments.videos else (arguments.source, None)
     options, pace = (arguments.projects, arguments.dry_run), ask_options(arguments)
     print_lines(segment(footage, annotations, arguments.out, segmenter, *options, **pace), arguments.command)

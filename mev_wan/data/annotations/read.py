@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from mev_wan.data.annotations.formats import charades, losslesscut
+from mev_wan.data.annotations.formats import charades
 from mev_wan.data.annotations.formats.clip_folders import clip_entries, pair_clips
+from mev_wan.data.annotations.formats.columns import is_unit
 from mev_wan.data.annotations.formats.entries import Entry, Uncaptioned, build_takes
-from mev_wan.data.annotations.formats.json_files import json_entries, timed_records
+from mev_wan.data.annotations.formats.json_files import PROJECT_KEY, json_entries, project_entry, timed_records
 from mev_wan.data.annotations.formats.sheets import is_parquet
 from mev_wan.data.annotations.formats.tables import table_entries
-from mev_wan.data.annotations.formats.time_units import is_unit
 from mev_wan.data.annotations.mev_metadata import add_metadata
 from mev_wan.data.annotations.takes import Skipped, Take
 from mev_wan.data.video.media import visible_files
@@ -71,8 +71,8 @@ def _file(path: Path, time_unit: str | None, uncaptioned: bool) -> Iterable[Entr
         return table_entries(path, time_unit, uncaptioned)
     with open_text(path, newline=None) as file:
         head = file.read(1 << 16)
-    if suffix == ".llc" or (_JSON.match(head) and re.search(rf"{losslesscut.SIGNATURE}\W?\s*:", head, re.IGNORECASE)):
-        return [losslesscut.project_entry(path)]
+    if suffix == ".llc" or (_JSON.match(head) and re.search(rf"{PROJECT_KEY}\W?\s*:", head, re.IGNORECASE)):
+        return [project_entry(path)]
     if (suffix in (".json", *JSON_LINES) and head.strip()) or _JSON.match(head):
         return timed_records(json_entries(path, time_unit, uncaptioned), path)
     if suffix not in (".csv", ".tsv") and charades.SIGNATURE.search(head):
@@ -114,8 +114,9 @@ def _folder(folder: Path, time_unit: str | None, uncaptioned: bool) -> Iterator[
     elif captions:
         reason = f"it and the other {len(captions) - 1:,} texts beside clips are not read while {entries[0][0]} is here"
         yield Skipped(str(captions[0].relative_to(folder)), reason)
-    counts = Counter(str(entry.fields["uuid"]) for _, entry in entries)
+    counts = Counter(str(entry.fields.get("uuid")) for _, entry in entries)
     for name, entry in entries:
-        if counts[uuid := str(entry.fields["uuid"])] > 1 or entry.whole_clip:  # cameras reuse names
-            entry.fields["uuid"] = (name.parent / uuid).as_posix()
+        uuid = entry.fields.get("uuid")
+        if uuid not in (None, "") and (counts[str(uuid)] > 1 or entry.whole_clip):  # cameras reuse names
+            entry.fields["uuid"] = (name.parent / str(uuid)).as_posix()
         yield entry

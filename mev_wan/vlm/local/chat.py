@@ -49,9 +49,9 @@ def _image_processor(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if type(config) not in PROCESSOR_MAPPING:
         raise InputError(f"a {config.model_type} model does not take images with text")
-    stock = PROCESSOR_MAPPING[type(config)]
+    original = PROCESSOR_MAPPING[type(config)]
 
-    class ImagesOnly(stock):  # type: ignore[misc,valid-type]
+    class ImagesOnly(original):  # type: ignore[misc,valid-type]
         def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> Any:
             return argument and super().check_argument_for_proper_class(argument_name, argument)
 
@@ -59,8 +59,8 @@ def _image_processor(folder: Path) -> Any:
     if getattr(images, "do_image_splitting", False):  # SmolVLM would enlarge each frame and cut it into 17 tiles
         images.do_image_splitting = images.do_resize = False
     parts = {"image_processor": images, "tokenizer": AutoTokenizer.from_pretrained(folder, trust_remote_code=False)}
-    settings, _ = stock.get_processor_dict(folder)
-    processor = ImagesOnly.from_dict(settings, **{name: parts.get(name) for name in stock.get_attributes()})
+    settings, _ = original.get_processor_dict(folder)
+    processor = ImagesOnly.from_dict(settings, **{name: parts.get(name) for name in original.get_attributes()})
     processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
     if not processor.chat_template:
         raise InputError("it has no chat template; use the model's instruction-tuned version")

@@ -10,6 +10,7 @@ from pydantic import BaseModel, PositiveInt
 from mev_wan.errors import InputError, first_line
 from mev_wan.extras import require
 from mev_wan.files.content import read_samples
+from mev_wan.files.layers import expanded
 from mev_wan.files.stored import read_stored
 from mev_wan.runtime import pick_device
 from mev_wan.vlm.frames import Frames
@@ -29,13 +30,13 @@ class FrameBudget(BaseModel):
 
 
 def read_budget(source: str) -> FrameBudget:
-    path = Path(source).expanduser() / BUDGET_FILE
+    path = expanded(source) / BUDGET_FILE
     return read_stored(path, FrameBudget) if path.is_file() else FrameBudget()
 
 
 def check_source(source: str) -> None:
     """Refuse what can be neither a model's folder nor the name of a repository."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir():
         if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
             raise InputError(f"{source}: not a transformers model, with config.json and safetensors weights")
@@ -46,7 +47,7 @@ def check_source(source: str) -> None:
 def fetch(source: str) -> Path:
     """The folder itself, or the repository's snapshot."""
     check_source(source)
-    if (path := Path(source).expanduser()).is_dir():
+    if (path := expanded(source)).is_dir():
         return path
     from huggingface_hub import snapshot_download
 
@@ -105,7 +106,7 @@ class LocalModel(VisionLanguageModel):
 
     @cached_property
     def _folder_hash(self) -> str | None:
-        return folder_version(folder) if (folder := Path(self._source).expanduser()).is_dir() else None
+        return folder_version(folder) if (folder := expanded(self._source)).is_dir() else None
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any, Any, str]:

@@ -156,6 +156,13 @@ def test_bad_input_is_refused(tmp_path, cli, option, message):
     assert (status, message in output.err, list(tmp_path.iterdir())) == (1, True, [])
 
 
+@pytest.mark.parametrize("out", [".", "/"])
+def test_a_folder_with_no_name_is_refused_as_the_output(footage, tmp_path, cli, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    status, output = cli("dataset", "curate", footage, "--out", out)
+    assert (status, "is a folder" in output.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real clips")
 def test_the_bunny_is_kept_and_the_cuts_in_bikes_are_found(tmp_path, cli):
     assert cli("dataset", "curate", SHARED / "footage", "--out", out := tmp_path / "kept.json")[0] == 0

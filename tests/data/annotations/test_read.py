@@ -115,3 +115,18 @@ def test_a_csv_beside_projects_is_listed(tmp_path):
     skipped = []
     assert [take.id for take in read_annotations(tmp_path, skipped.append)] == ["a.mp4"]
     assert "b.csv" in str(*skipped)
+
+
+@pytest.mark.parametrize("nameless", [{}, {"uuid": None}, {"uuid": ""}])
+def test_entries_with_no_id_in_a_folder_are_listed(tmp_path, nameless):
+    entry, skipped = {"events": [event()]} | nameless, []
+    (tmp_path / "metadata.json").write_text(json.dumps([entry, video(), entry]))
+    assert [take.id for take in read_annotations(tmp_path, skipped.append)] == ["a"]
+    assert [skip.reason for skip in skipped] == ["has no uuid"] * 2
+
+
+@pytest.mark.parametrize("fields", [{}, {"uuid": "b", "source_video": ["b.mp4"]}])
+def test_a_malformed_record_with_no_times_is_listed(write, fields):
+    record, skipped = {"event_ids": [1], "events": [{"caption": "x"}]} | fields, []
+    assert [take.id for take in read_annotations(write(record, video()), skipped.append)] == ["a"]
+    assert ["holds no times" in skip.reason for skip in skipped] == [True]

@@ -46,7 +46,6 @@ _MEV = {
     f"event_{EXTRA}": Column("event", EXTRA, "json"),
     f"video_{EXTRA}": Column("video", EXTRA, "json"),
 }
-_MEV_NAMES = {column: name for name, column in _MEV.items()}
 
 # Accepted names, without separators, in order of preference. If a table has two, the second is an ordinary column.
 _SPELLINGS = {
@@ -78,6 +77,10 @@ def per_second(unit: str) -> float | None:
     if rate := _RATE.search(unit):
         return float(rate[1].replace(",", ".")) or None
     return next((count for pattern, count in _UNITS.items() if re.fullmatch(pattern, unit)), None)
+
+
+def is_unit(text: str) -> bool:
+    return per_second(text) is not None or text.strip().lower().startswith("frame")
 
 
 def read_header(names: Sequence[str]) -> list[Column | None]:
@@ -137,7 +140,7 @@ def column_named(name: str) -> Column:
 def name_of(owner: Owner, key: str) -> tuple[str, Kind] | None:
     """The column that a value is written to, if there is one that reads back as the same key."""
     prefix = {"prompt": "global_", "scores": SCORE_PREFIX}.get(owner, "")
-    name = next((name for column, name in _MEV_NAMES.items() if column[:2] == (owner, key)), prefix + key)
+    name = next((name for name, column in _MEV.items() if column[:2] == (owner, key)), prefix + key)
     header = ["uuid", "start_time", "end_time", "event_caption", name]
     column = read_header(list(dict.fromkeys(header)))[header.index(name)]
     plain = name == snake_case(name) and key != EXTRA

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -26,6 +26,8 @@ STORYBENCH_FPS = 8
 WRAPPERS = {"videos": list, "database": dict}  # MEV's, and that of YouCook2's original files
 RECORD_IDS = "event_ids"  # only a MEV-Eval record's entry has this key
 NEIGHBOURS = ("annotations.json", "mev.json")  # which may time the records beside them
+PROJECT_KEY = "cutsegments"  # marks a LosslessCut project
+MAX_PROJECT_BYTES = 1 << 18  # the JSON5 parser is pure Python
 
 Events = list[Fields | InputError]
 
@@ -123,7 +125,7 @@ def _mapping(item: object) -> Fields:
 
 
 def _layout(keys: Collection[str]) -> str | None:
-    """Beside one caption, `timestamps` or `annotation` is a column of a table's row."""
+    """The key that tells an entry's layout. None for a table's row, which may have `timestamps` and one caption."""
     layout = next(filter(keys.__contains__, _LAYOUTS), None)
     may_be_row = layout in ("timestamps", "annotation", "lead_time") and "sentences" not in keys
     return None if may_be_row and CAPTION in _respelling(tuple(keys))[0].values() else layout
@@ -150,7 +152,7 @@ def _respelled(item: object) -> Fields:
     return renamed | units_of(columns.values())
 
 
-def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
+def _each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
     events: Events = []
     for item in items:
         try:
@@ -161,11 +163,11 @@ def each_event(items: list[Any], respell: Callable[[Any], Fields]) -> Events:
 
 
 def _listed(key: str, fields: Fields) -> Events:
-    return each_event(_pop_list(fields, key), _respelled)
+    return _each_event(_pop_list(fields, key), _respelled)
 
 
 def _activitynet(fields: Fields) -> Events:
-    return each_event(_pairs(fields, "timestamps", "sentences"), lambda pair: _timed(*pair))
+    return _each_event(_pairs(fields, "timestamps", "sentences"), lambda pair: _timed(*pair))
 
 
 def _label_studio(fields: Fields) -> Events:
@@ -182,7 +184,7 @@ def _label_studio(fields: Fields) -> Events:
     name = unquote(address.partition("?d=")[2] or address.partition("?")[0])
     fields["uuid"] = re.sub(r"^.*upload/\d+/[0-9a-f]{8}-|^(/|\w+://).*/", "", name)  # an upload gets a random prefix
     timed = [value for value in values if isinstance(value, dict) and value.keys() & {"ranges", "start"}]
-    return each_event(timed, _region) + [InputError("only the task's first annotation is read")] * len(passes[1:])
+    return _each_event(timed, _region) + [InputError("only the task's first annotation is read")] * len(passes[1:])
 
 
 def _region(value: Fields) -> Fields:
@@ -269,15 +271,15 @@ def timed_records(entries: Iterable[Entry | Skipped], path: Path) -> Iterator[En
             events = [event for event in entry.events if isinstance(event, dict)]
             for event in () if any("start_time" in event for event in events) else events:
                 event_id = str(event.get("event_id")).strip().removesuffix(".0")
-                if not (known := annotated().get((entry.fields.get(SOURCE_VIDEO), event_id))):
+                if not (known := annotated().get((str(entry.fields.get(SOURCE_VIDEO)), event_id))):
                     cause = f"a record holds no times, and no {' or '.join(NEIGHBOURS)} beside it has them"
-                    entry = Skipped(f"{entry.place} ({entry.fields['uuid']})", cause)
+                    entry = Skipped(f"{entry.place} ({entry.fields.get('uuid')})", cause)
                     break
                 event["start_time"], event["end_time"] = known.start, known.end
         yield entry
 
 
-def _annotated(path: Path) -> dict[tuple[object, str | None], Event]:
+def _annotated(path: Path) -> dict[tuple[str, str | None], Event]:
     source = next((file for name in NEIGHBOURS if (file := path.with_name(name)) != path and file.is_file()), None)
     if source is None:
         return {}
@@ -288,3 +290,26 @@ def _annotated(path: Path) -> dict[tuple[object, str | None], Event]:
             if isinstance(take, Take)
             for event, record in take.events_with_records
         }
+
+
+def project_entry(path: Path) -> Entry:
+    """A LosslessCut project, which is JSON5 and describes one video."""
+    import json5
+
+    with open_text(path, MAX_PROJECT_BYTES) as file:
+        text = file.read()
+    try:
+        document = json5.loads(text, allow_duplicate_keys=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON5: {str(error).replace('<string>:', 'line ')}") from None
+    project = as_mapping(document, "mediaFileName and cutSegments")
+    name = PureWindowsPath(text_field(project, "mediafilename")).name or path.stem.removesuffix("-proj")
+    return Entry("the project", {"uuid": name}, _each_event(list_field(project, PROJECT_KEY), _cut_segment))
+
+
+def _cut_segment(item: object) -> Fields:
+    segment = as_mapping(item, "start, end and name")
+    if segment.get("end") is None:
+        raise InputError("has no end, so it marks a point")
+    span = {"start_time": segment.pop("start", 0.0), "end_time": segment.pop("end")}
+    return {"caption": segment.pop("name", None)} | segment | span

@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mev_wan.data.annotations.formats.columns import CAPTION, Column, column_named, per_second, read_header
+from mev_wan.data.annotations.formats.columns import CAPTION, Column, column_named, is_unit, read_header
 from mev_wan.data.annotations.labels import snake_case
 from mev_wan.data.annotations.takes import Skipped
 from mev_wan.data.names import is_video_file
@@ -56,7 +56,7 @@ def _with_units(names: list[str], below: list[str]) -> list[str] | None:
         for index, (column, cell) in enumerate(zip(read_header(names), below, strict=False))
         if column and column.kind == "time" and cell.strip()
     }
-    if not units or not all(per_second(unit) or unit.startswith("frame") for unit in units.values()):
+    if not units or not all(map(is_unit, units.values())):
         return None
     return [f"{name} ({units[index]})" if index in units else name for index, name in enumerate(names)]
 

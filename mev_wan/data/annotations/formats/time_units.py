@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from mev_wan.data.annotations.formats.cells import read_number
-from mev_wan.data.annotations.formats.columns import SPANS, Column, per_second
+from mev_wan.data.annotations.formats.columns import SPANS, Column, is_unit, per_second
 from mev_wan.data.annotations.formats.entries import Entry, Fields, stated_length
 from mev_wan.errors import InputError
 
@@ -24,10 +24,6 @@ _OVERRUN = 1.5  # annotations often end past their video, but not by half of its
 
 class _UnitError(InputError):
     """Leaves out only its event, unless every event in the file has it."""
-
-
-def is_unit(text: str) -> bool:
-    return per_second(text) is not None or text.strip().lower().startswith("frame")
 
 
 def units_of(columns: Iterable[Column | None]) -> Fields:
@@ -123,13 +119,13 @@ def _last_end(entry: Entry) -> float:
 
 
 def _unit(fields: Fields) -> str | None:
-    """The key that states one. Only `time_unit` is sure to be about time."""
+    """The key that holds the unit of time. `unit` and `units` count only if their value is such a unit."""
     keys = (key for key in UNIT_KEYS if isinstance(fields.get(key), str))
     return next((key for key in keys if key == "time_unit" or is_unit(fields[key])), None)
 
 
 def _pop_unit(fields: Fields) -> str | None:
-    """Once the times are seconds, another unit beside them would be written out and applied again."""
+    """The stated unit. Any but seconds is removed, or it would be saved with the converted times and applied again."""
     key = _unit(fields)
     return key and (fields[key] if per_second(fields[key]) == 1 else fields.pop(key))
 
