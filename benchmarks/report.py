@@ -8,9 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, size_label, trial_label
 from benchmarks.results import BenchResults
-from mev_wan.diagnostics.bench import table
-from mev_wan.diagnostics.bench.contest import OURS
-from mev_wan.diagnostics.bench.results import Measurement, Timing
+from mev_wan.diagnostics.bench.results import COLUMNS, LEGEND, OURS, Measurement, Timing, duration, speed, table_rows
 from mev_wan.files.atomic import atomic_path
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999")  # safe for colour blindness
@@ -22,7 +20,7 @@ def markdown(results: BenchResults) -> str:
     sections = [
         f"# Benchmarks on {machine.hardware}",
         f"The {results.suite} suite in {results.dtype}, {results.started:%Y-%m-%d}. {machine.software}.",
-        table.LEGEND,
+        LEGEND,
     ]
     if results.suite == "smoke":
         sections.append("**The smoke suite only shows that the cases run. Its times mean nothing.**")
@@ -42,7 +40,7 @@ def _case_sections(measurements: Sequence[Measurement]) -> list[str]:
     absent: dict[str, list[str]] = {}
     for measurement in measurements:
         size = size_label(measurement.trial)
-        rows += [["" if index else size, *row] for index, row in enumerate(table.rows(measurement.timings))]
+        rows += [["" if index else size, *row] for index, row in enumerate(table_rows(measurement.timings))]
         reasons = [("Every contender", measurement.reason), *((t.label, t.reason) for t in measurement.timings)]
         for who, reason in reasons:
             if reason:
@@ -50,7 +48,7 @@ def _case_sections(measurements: Sequence[Measurement]) -> list[str]:
 
     sections = list(dict.fromkeys(measurement.note for measurement in measurements if measurement.note))
     if rows:
-        sections.append(_table(("size", *table.COLUMNS), rows))
+        sections.append(_table(("size", *COLUMNS), rows))
     if absent:
         lines = (why if len(at) == len(measurements) else f"{why} ({'; '.join(at)})" for why, at in absent.items())
         sections += ["Not measured:", _bullets(lines)]
@@ -97,7 +95,7 @@ def _chart(title: str, groups: dict[str, list[Timing]], results: BenchResults) -
             low, median, high = (x / unit for x in (min(timing.seconds), timing.median, max(timing.seconds)))
             colour = COLOURS[names.index(timing.name) % len(COLOURS)]
             bars[timing.name] = axes.barh(row, median, 0.85, color=colour, xerr=[[median - low], [high - median]])
-            label = ", ".join(filter(None, [table.duration(timing.median), table.speed(timing, timings)]))
+            label = ", ".join(filter(None, [duration(timing.median), speed(timing, timings)]))
             axes.text(high, row, f"  {label}", va="center", fontsize=8)
             row += 1
         row += 1

@@ -10,17 +10,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mev_kernels.window import MIN_WINDOW, dense_attention, plan_window, run_length, window_attention
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import (
-    OURS,
-    Contender,
-    Contest,
-    Outputs,
-    UnavailableError,
-    Workload,
-    tensor_workload,
-)
-from mev_wan.diagnostics.bench.op_baselines import restricted, xformers_attention
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, UnavailableError, Workload, tensor_workload
+from mev_wan.diagnostics.bench.op import restricted, xformers_attention
+from mev_wan.diagnostics.bench.results import OURS, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.sampling import MAX_WINDOW
 from mev_wan.nn import TemporalCrossAttention

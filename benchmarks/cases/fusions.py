@@ -10,8 +10,8 @@ from torch.nn.functional import layer_norm, rms_norm
 
 from mev_kernels import block
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload, tensor_workload
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload, tensor_workload
+from mev_wan.diagnostics.bench.results import OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 
 Expression = Callable[..., Tensor | Outputs]

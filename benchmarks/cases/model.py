@@ -7,8 +7,8 @@ import torch
 from diffusers import WanPipeline
 
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Workload
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Workload
+from mev_wan.diagnostics.bench.results import OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.steps import TIMESTEP, GuidedStep, model_contenders, our_model
 from mev_wan.diagnostics.bench.video import stock_scheduler, text_encoder, word_tokenizer

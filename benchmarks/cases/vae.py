@@ -4,8 +4,8 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.results import OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.vae import choose_decoder, encode_frames, to_pixels
 from mev_wan.models.vae.wan import decoding_dtype

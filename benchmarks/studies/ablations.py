@@ -8,7 +8,6 @@ Running it again goes on where it stopped. Scores are on timelines that no train
 import json
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from statistics import mean
 
@@ -48,7 +47,7 @@ def build_one_event_base(out: Path, steps: int) -> None:
 def right_frames(model: ModelFolder, adapter: Path | None, timelines: int, folder: Path) -> float:
     if not (result := folder / f"score-{timelines}.json").exists():
         method = evaluate(folder.name, model, adapter, world.held_out_timelines(timelines), folder / "videos")
-        write_text(result, json.dumps({"format_version": 1} | asdict(method.score)))
+        write_text(result, json.dumps({"format_version": 1} | method.score._asdict()))
     return json.loads(result.read_bytes())["right_frames"]
 
 

@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks.studies.toy_faults import FAULTS, render_fault
 from mev_wan.data import write_video
 from mev_wan.evaluation import Judgement, VideoResult
-from mev_wan.evaluation.statistics.agreement import RatingPair, kappa
+from mev_wan.evaluation.ratings.agreement import RatingPair, kappa
 from mev_wan.evaluation.statistics.intervals import Bootstrap
 from mev_wan.timeline import Timeline
 from mev_wan.toy import world
-from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.pixel_judge import judge_toy_videos
 from mev_wan.vlm import open_model
 
 UNITS: dict[str, Callable[[Judgement], Iterable[float]]] = {

@@ -12,7 +12,7 @@ from mev_wan.evaluation.methods import read_methods
 from mev_wan.evaluation.report import write_report
 from mev_wan.progress import track
 from mev_wan.toy import world
-from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.pixel_judge import judge_toy_videos
 
 VIDEOS = 640
 FAULT_RATES = {"poor": 0.7, "fair": 0.3, "good": 0.2}

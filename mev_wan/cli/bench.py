@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mev_wan.cli.options import add_device_option
 from mev_wan.cli.tables import print_table
-from mev_wan.diagnostics.bench.results import Measurement, Trial
+from mev_wan.diagnostics.bench.results import COLUMNS, LEGEND, OURS, Measurement, Trial, duration, table_rows
 from mev_wan.errors import InputError
 from mev_wan.runtime import pick_device
 
@@ -84,8 +84,6 @@ def run(arguments: Namespace) -> int:
     if arguments.case == "tune":
         return _tune(trial, rig)
 
-    from mev_wan.diagnostics.bench.contest import OURS
-    from mev_wan.diagnostics.bench.table import LEGEND
     from mev_wan.diagnostics.bench.timing import run_trial
 
     _print_setting(trial, rig)
@@ -180,9 +178,7 @@ def _print_setting(trial: Trial, rig: "Rig") -> None:
 
 
 def _print_table(measurement: Measurement) -> None:
-    from mev_wan.diagnostics.bench.table import COLUMNS, duration, rows
-
-    print_table(COLUMNS, rows(measurement.timings))
+    print_table(COLUMNS, table_rows(measurement.timings))
     if staged := [timing for timing in measurement.timings if timing.seconds and timing.stages]:
         times = [[each.label, *(duration(median(rounds)) for rounds in each.stages.values())] for each in staged]
         print_table(("contender", *staged[0].stages), times)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_time_unit_option
+from mev_wan.data.video.media import videos_in
 from mev_wan.errors import InputError, located
 from mev_wan.evaluation.methods import Method, named_sources, read_methods
 from mev_wan.evaluation.protocol.prompts import Asked, Prompt, place_events, read_durations
 from mev_wan.evaluation.protocol.records import Record, read_records
-from mev_wan.evaluation.protocol.videos import match_videos, videos_with_events
+from mev_wan.evaluation.protocol.videos import match_files, videos_with_events
 from mev_wan.evaluation.results.read import check_judged_videos, read_results
 
 
@@ -70,11 +71,13 @@ def videos_from(arguments: Namespace) -> dict[Path, Asked]:
     results = read_results(arguments.results) if arguments.results else []
     check_judged_videos(results)
     known = {result.video.resolve(): result.asked for result in results if result.events}
-    if records := _records_from(arguments):
-        matches, _ = match_videos(arguments.videos, records)
+    records, source = _records_from(arguments), arguments.videos
+    files = [source] if source.is_file() else videos_in(source)
+    if records:
+        matches, _ = match_files(files, records)
         for match, prompt in zip(matches, read_prompts([match.record for match in matches], arguments), strict=True):
             known[match.video.resolve()] = prompt.asked
-    videos = videos_with_events(arguments.videos, known)
+    videos = videos_with_events(files, known)
     if eventless := [video for video, asked in videos.items() if not asked.events]:
         print(f"No events are known for {len(eventless):,} of the videos, such as {eventless[0]}: they are taken whole")
     return videos

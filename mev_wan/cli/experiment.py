@@ -23,7 +23,6 @@ from mev_wan.timeline.fields import as_mapping
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE.yaml", help="these options; a flag wins over it")
     parser.add_argument(
         "--method",
@@ -58,7 +57,6 @@ def _settings_parser() -> ArgumentParser:
 
 
 def run(arguments: Namespace) -> int:
-
     settings, shared, methods = _read_settings(arguments)
     out, limits, judge = settings.out, ask_options(settings), judge_from(settings)
     records = read_records(settings.records) if settings.records else drawn_records(settings)

@@ -18,7 +18,6 @@ OPTIONS = {key: COMMAND[key] for key in ("model", "adapter", "binding", "num_fra
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-
     add_timelines(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="PNG|DIR", help="a .png file, or a folder")
     add_options(parser, OPTIONS)
@@ -26,7 +25,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-
     options = generation_options(given_options(arguments, OPTIONS))
     timelines = read_sources(arguments.timelines, arguments.out, arguments.switch_frames, ".png")
     if "model" in options:

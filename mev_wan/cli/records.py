@@ -77,7 +77,7 @@ def _draw(arguments: Namespace) -> None:
     """Draw prompts from the test split."""
     records = drawn_records(arguments)
     unhashed = [record.model_copy(update={"source_hashes": []}) for record in records]
-    same = records_text(unhashed).encode(), records_text(records).encode()
+    same = records_text(unhashed).encode(), records_text(records).encode()  # an earlier release wrote no hashes
     if arguments.out.exists() and not arguments.overwrite and arguments.out.read_bytes() not in same:
         raise InputError(f"{arguments.out}: it exists; pass --overwrite to replace it")
     write_records(arguments.out, records)

@@ -12,6 +12,7 @@ from mev_wan.evaluation.protocol.videos import check_sidecar
 from mev_wan.evaluation.quality.measurements import saved_scores
 from mev_wan.evaluation.results.read import VideoResult, check_judged_videos, read_results
 from mev_wan.files.content import first_change
+from mev_wan.files.layers import expanded
 
 MAX_METHODS = 12
 
@@ -43,7 +44,7 @@ def named_sources(words: Sequence[str]) -> dict[str, Path]:
             raise InputError(f"{word}: write it as NAME=PATH")
         if name in sources:
             raise InputError(f"the name {name} is given twice; name each, as in NAME=PATH")
-        sources[name] = Path(path).expanduser()  # a shell leaves the ~ in name=~/runs alone
+        sources[name] = expanded(path)  # a shell leaves the ~ in name=~/runs alone
     return sources
 
 

@@ -1,7 +1,6 @@
 """The demo: the whole job on the toy world, from clips to a page."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
@@ -18,8 +17,7 @@ from mev_wan.timeline import Timeline
 from mev_wan.toy import experiment, world
 from mev_wan.toy.experiment import evaluate, make_cache, train_on
 from mev_wan.toy.filmstrip import Row, draw_filmstrip
-from mev_wan.toy.pixel_judge import JUMP
-from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.pixel_judge import JUMP, judge_toy_videos
 from mev_wan.toy.seams import REACH, Remake, largest_moves, remake_videos, score_seams
 
 RETAKES = 32
@@ -44,7 +42,7 @@ def run_demo(out: Path, takes: int = 768, steps: int | None = None, test_timelin
     remakes = remake_videos(pipe, timelines[:RETAKES], "event")
     gain = _describe_seams(remakes)
 
-    scores = {name: asdict(method.score) for name, method in methods.items()}
+    scores = {name: method.score._asdict() for name, method in methods.items()}
     write_text(out / "scores.json", json.dumps({"format_version": 1, "timelines": len(timelines), **scores}, indent=1))
     shown = next((n for n, timeline in enumerate(timelines[:RETAKES]) if len(timeline.events) == 3), 0)
     draw_filmstrip(out / "filmstrip.png", [Row(m.title, timelines[shown], m.videos[shown]) for m in methods.values()])

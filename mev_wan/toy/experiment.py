@@ -1,8 +1,8 @@
 """The steps of an experiment on the toy world, each through the library's ordinary path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mev_wan.data import Footage, read_video, write_video
 from mev_wan.generation.load import load_pipeline
@@ -18,8 +18,7 @@ from mev_wan.training.recipe import RECIPES, read_recipe
 from mev_wan.training.train import train
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """One way of making the videos, and how they came out."""
 
     title: str

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ MIN_FOCUS = 0.6  # mean resultant length of the glow: about 0.85 for one ball, 0
 MIN_SPEED = world.SPEED / 4
 
 
-@dataclass(frozen=True)
-class Track:
+class Track(NamedTuple):
     """The ball, frame by frame."""
 
     centres: np.ndarray  # [T,2] as x and y in pixels, running on past the edges
@@ -23,16 +22,14 @@ class Track:
     captions: list[str | None]  # None where no one ball moves
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What each frame of one video shows, against its timeline."""
 
     right: list[bool]  # for each frame in an event: does it show that event?
     grounded: list[bool]  # for each event: do most of its frames show it?
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
     right_frames: float
     tga: float
 

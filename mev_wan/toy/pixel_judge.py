@@ -3,12 +3,17 @@
 import json
 from collections.abc import Sequence
 from itertools import combinations, groupby, pairwise, product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mev_wan.data import read_video
+from mev_wan.data import Take, read_video
 from mev_wan.errors import InputError
+from mev_wan.evaluation.judging.judge import Job, judge_videos
+from mev_wan.evaluation.protocol.prompts import place_events
+from mev_wan.evaluation.protocol.records import record_of
+from mev_wan.evaluation.results.read import VideoResult
 from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import Track, judge, track_ball
@@ -60,6 +65,16 @@ class PixelJudge(VisionLanguageModel):
             return Failure("unreadable", f"{question.video}: one frame shows no movement")
         sampling = {"fps": world.FPS, "frames": len(frames)}
         return parse_answer(question, json.dumps(answer(frames, timeline)), VERSION, sampling)
+
+
+def judge_toy_videos(
+    videos: Sequence[Path], timelines: Sequence[Timeline], out: Path, model: VisionLanguageModel | None = None
+) -> list[VideoResult]:
+    """MEV-Eval from timelines in place of records, by default with the pixel judge. Replaces the results in `out`."""
+    takes = [Take(f"toy-{index:05d}", timeline) for index, timeline in enumerate(timelines)]  # alike for every method
+    prompts = place_events(map(record_of, takes), takes)
+    jobs = [Job(video, prompt, seed=0) for video, prompt in zip(videos, prompts, strict=True)]
+    return judge_videos(jobs, model or PixelJudge(), out, overwrite=True)
 
 
 def answer(frames: np.ndarray, timeline: Timeline) -> dict[str, Any]:

@@ -31,6 +31,21 @@ def test_draws_come_from_the_test_split_and_replace_nothing_unasked(draw, tmp_pa
     assert draw("--prompts", 2, "--overwrite")[0] == 0
 
 
+def test_a_video_whose_name_is_too_long_for_a_record_is_named(cli, tmp_path):
+    annotations = write_json(tmp_path / "a.json", {"videos": [annotated(name := "兔" * 70)]})
+    split = write_json(tmp_path / "splits.json", {"format_version": 1, "videos": {name: "test"}})
+    status, printed = cli("records", "draw", annotations, "--split", split, "--prompts", 1, "--out", tmp_path / "r")
+    assert status == 1 and f"video {name}: its uuid and variant make a file name of over" in printed.err
+
+
+def test_longlives_prompts_can_go_to_a_link_to_an_empty_folder(cli, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "empty")
+    records = write_json(tmp_path / "r.json", [record("a")])
+    assert cli("records", "export", records, "--equal-shares", "--out", tmp_path / "link")[0] == 0
+    assert (tmp_path / "empty" / "run0000.jsonl").exists()
+
+
 def test_the_whole_protocol_on_nano_with_two_ranks_and_a_rerun(draw, cli, tmp_path, annotations, monkeypatch):
     draw("--prompts", 1, "--draws", 2, "--seed", 100, "--events", 3, 3)
     records, videos = tmp_path / "r.json", tmp_path / "videos"

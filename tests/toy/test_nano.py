@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,13 @@ def test_the_recipe_builds_a_model_like_the_shipped_one(tmp_path):
         ours, shipped = (read_stored(folder / name, schema) for folder in (tmp_path / "nano", NANO))
         assert ours.model_dump(exclude={"format_version"}) == shipped.model_dump(exclude={"format_version"})
     MEVWanPipeline.from_pretrained(tmp_path / "nano").load_event_adapter(tmp_path / "nano" / "adapter")
+
+
+def test_the_recipe_refuses_zero_steps_before_it_trains(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["nano", "--out", str(tmp_path / "nano"), "--turbo-steps", "0"])
+    with pytest.raises(SystemExit):
+        runpy.run_module("mev_wan.toy.nano")
+    assert "must be 1 or more" in capsys.readouterr().err
 
 
 def test_the_demo_trains_scores_and_leaves_a_page_whose_videos_exist(tmp_path, monkeypatch):

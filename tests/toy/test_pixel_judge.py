@@ -7,8 +7,7 @@ from mev_wan.evaluation import Judgement, summarise
 from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import world
 from mev_wan.toy.judge import judge, score
-from mev_wan.toy.pixel_judge import answer
-from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.pixel_judge import answer, judge_toy_videos
 
 RED, BLUE, GREEN = "the red ball moves left", "the blue ball moves up", "the green ball moves right"
 NOTICED_BY = {"dropped": "eea", "swapped": "eoa", "late": "tga", "jump": "btc"}

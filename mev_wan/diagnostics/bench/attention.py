@@ -13,9 +13,9 @@ from mev_kernels.sparse.attention import SLA_BLOCKS, VSA_TILE
 from mev_kernels.sparse.portable import members
 from mev_kernels.sparse.reference import Shape, block_count
 from mev_kernels.window import dense_attention
-from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Outputs, Workload, precise_run, tensor_workload
-from mev_wan.diagnostics.bench.op_baselines import check_flex
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload, precise_run, tensor_workload
+from mev_wan.diagnostics.bench.op import check_flex
+from mev_wan.diagnostics.bench.results import OURS, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 
 TILES, RUNS = "20% of 4×4×4 tiles", "10% of 128×64 blocks"

@@ -9,8 +9,6 @@ from torch import Tensor
 
 Outputs = Sequence[Tensor]
 
-OURS, STOCK = "ours", "stock"
-
 
 class UnavailableError(Exception):
     """A contender cannot run here, for the reason given."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
-from mev_wan.diagnostics.bench import inputs, op_baselines
-from mev_wan.diagnostics.bench.contest import OURS, Contender, Contest, Workload, tensor_workload
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench import inputs, op
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Workload, tensor_workload
+from mev_wan.diagnostics.bench.results import OURS, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.nn import TemporalCrossAttention
 
@@ -24,8 +24,8 @@ def contest(trial: Trial, rig: Rig) -> Contest:
     workload = partial(tensor_workload, inputs=[x], grads=grads, weights=list(layer.parameters()))
 
     def plain(compiled: bool) -> Workload:
-        table = op_baselines.KeyTable.build(bound.tokens.unflatten(-1, heads), *bound[1:4], skip=True)
-        attend = partial(table.attend, op_baselines.folded_sdpa(table, x))
+        table = op.KeyTable.build(bound.tokens.unflatten(-1, heads), *bound[1:4], skip=True)
+        attend = partial(table.attend, op.folded_sdpa(table, x))
         presence = bound.presence.repeat_interleave(trial.tokens_per_frame, 1)[..., None].to(x.dtype)
 
         def call(x: Tensor) -> Tensor:

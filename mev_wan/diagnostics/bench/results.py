@@ -1,15 +1,23 @@
-"""What to measure, and what was measured. These need no torch."""
+"""What to measure, what was measured, and its rows in a table. These need no torch."""
 
 import statistics
+from collections.abc import Sequence
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
+OURS, STOCK = "ours", "stock"
 FULL_DEPTH = 30  # Wan 1.3B's layers
+MAX_ERROR = 0.1  # far above bfloat16's rounding over 30 layers: past it, a contender computes something else
+COLUMNS = ("contender", "wall time", "range", "rounds", "speed", "device time", "peak memory", "error")
+LEGEND = (
+    "Times are medians of interleaved rounds after warm-up, on random weights. Speed compares wall times, and above "
+    "1× is faster. Device time is how long the GPU's kernels ran, or on a CPU the processor time of all threads. Peak "
+    "memory is a contender's own weights, inputs and state, plus the most that one call allocates. The error is "
+    "‖result − reference‖ / ‖reference‖, the worst over outputs and gradients."
+)
 
 
-class Trial(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Trial(BaseModel, frozen=True):
     case: str
     frames: int = 81
     height: int = 480
@@ -38,13 +46,8 @@ class Trial(BaseModel):
         return self.latent_frames * self.tokens_per_frame
 
 
-MAX_ERROR = 0.1  # far above bfloat16's rounding over 30 layers: past it, a contender computes something else
-
-
-class Timing(BaseModel):
+class Timing(BaseModel, ser_json_inf_nan="strings"):
     """One contender in one trial. With no `seconds`, `reason` says why."""
-
-    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     name: str
     setting: str = ""
@@ -94,3 +97,40 @@ class Machine(BaseModel):
     @property
     def software(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+
+def table_rows(timings: Sequence[Timing]) -> list[list[str]]:
+    """One for each contender that ran."""
+    timed = [timing for timing in timings if timing.seconds]
+    return [
+        [
+            timing.label,
+            duration(timing.median),
+            f"{duration(min(timing.seconds))} – {duration(max(timing.seconds))}",
+            str(len(timing.seconds)),
+            speed(timing, timed),
+            duration(timing.device_median) if timing.device_seconds else "",
+            "" if timing.peak_bytes is None else _bytes(timing.peak_bytes),
+            "" if timing.error is None else f"{timing.error:.1e}{' **wrong**' * timing.wrong}",
+        ]
+        for timing in timed
+    ]
+
+
+def speed(timing: Timing, timings: Sequence[Timing]) -> str:
+    """Against the first contender that ran and was right. If that is ours, against the fastest that is not."""
+    right = [each for each in timings if each.seconds and not each.wrong]
+    others = [each for each in right if not each.name.startswith(OURS)]
+    if timing.wrong or not others:
+        return ""
+    baseline = others[0] if others[0] is right[0] else min(others, key=lambda each: each.median)
+    return "baseline" if timing is baseline else f"{baseline.median / timing.median:.2f}× as fast as {baseline.label}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:{'#.3g' if seconds < 999.5 else '.0f'}}".rstrip(".") + f" {unit}"
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"

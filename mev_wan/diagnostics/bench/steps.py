@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.results import OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.models.adapters.settings import AdapterDesign
 from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter

@@ -18,8 +18,8 @@ from transformers import AutoModelForTextEncoding, PreTrainedTokenizerFast, UMT5
 
 from mev_wan.data.video.write import write_video
 from mev_wan.diagnostics.bench import inputs
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, Contender, Contest, Outputs, Workload
-from mev_wan.diagnostics.bench.results import FULL_DEPTH, Trial
+from mev_wan.diagnostics.bench.contest import Contender, Contest, Outputs, Workload
+from mev_wan.diagnostics.bench.results import FULL_DEPTH, OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.steps import model_contenders, our_model, stock_model
 from mev_wan.files.stored import save_tensors

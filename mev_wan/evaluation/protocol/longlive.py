@@ -52,7 +52,7 @@ def export_prompts(
         runs[seed, switch_points(prompt, blocks)].append(prompt)
 
     manifest = LongLiveExport(runs={})
-    with atomic_path(out) as draft:
+    with atomic_path(out.resolve()) as draft:
         draft.mkdir()
         for number, ((seed, switches), group) in enumerate(sorted(runs.items())):
             name = f"run{number:04d}"

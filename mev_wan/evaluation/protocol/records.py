@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, Field, model_validator
 
 from mev_wan.data.annotations.takes import Take
-from mev_wan.errors import InputError, located
+from mev_wan.errors import InputError, checked, located
 from mev_wan.evaluation.protocol.documents import document_text, read_document, validated
 from mev_wan.evaluation.protocol.scoring import MAX_EVENTS
 from mev_wan.files.atomic import write_text
@@ -30,12 +30,12 @@ VARIANT_ID, VARIANT_NAME = 5, "structured_global_middle_plus_events"  # the one 
 
 
 class Identity(NamedTuple):
-    """What a video's official name says: its record and its seed."""
+    """What a video's official name says: its record and its seed, under the official keys."""
 
     uuid: str
     event_range: str
-    variant_id: int
-    variant_name: str
+    prompt_variant_id: int
+    prompt_variant_name: str
     seed: int
 
     @classmethod
@@ -47,7 +47,8 @@ class Identity(NamedTuple):
     @property
     def stem(self) -> str:
         """Percent-encoded, so that no id makes a path or a hidden file. MEV's own ids are unchanged."""
-        name = f"{self.uuid}_{self.event_range}_v{self.variant_id:02d}_{self.variant_name}_seed{self.seed:04d}"
+        variant = f"v{self.prompt_variant_id:02d}_{self.prompt_variant_name}"
+        name = f"{self.uuid}_{self.event_range}_{variant}_seed{self.seed:04d}"
         return _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), name)
 
 
@@ -155,18 +156,20 @@ def record_of(take: Take, first: int = 0, size: int | None = None) -> Record:
     ids = _event_ids(take)[chosen]
     length = "middle" if "middle" in take.prompts else next(iter(take.prompts))
     blocks = [f"[global]\n{take.prompts[length]}", *(f"[event{n}]\n{text}" for n, text in enumerate(captions, 1))]
-    return Record(
-        uuid=take.id,
-        event_range=f"e{ids[0]}-e{ids[-1]}",
-        prompt_variant_id=VARIANT_ID,
-        prompt_variant_name=VARIANT_NAME,
-        global_caption_type=length,
-        structured=True,
-        prompt="\n\n".join(blocks),
-        global_caption=take.prompts[length],
-        event_captions=captions,
-        event_ids=ids,
-    )
+    fields = {
+        "uuid": take.id,
+        "event_range": f"e{ids[0]}-e{ids[-1]}",
+        "prompt_variant_id": VARIANT_ID,
+        "prompt_variant_name": VARIANT_NAME,
+        "global_caption_type": length,
+        "structured": True,
+        "prompt": "\n\n".join(blocks),
+        "global_caption": take.prompts[length],
+        "event_captions": captions,
+        "event_ids": ids,
+    }
+    with located(f"video {take.id}"):
+        return checked(Record, fields)
 
 
 def _event_ids(take: Take) -> list[int]:

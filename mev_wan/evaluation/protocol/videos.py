@@ -33,11 +33,6 @@ class VideoKeys(BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True
     prompt_variant_name: str | None = None
     seed: Seed
 
-    @classmethod
-    def of(cls, identity: Identity) -> "VideoKeys":
-        fields: dict[str, Any] = dict(zip(cls.model_fields, identity, strict=True))
-        return cls.model_construct(**fields)
-
 
 class Match(NamedTuple):
     video: Path
@@ -58,7 +53,7 @@ def plan_videos(prompts: Iterable[tuple[Prompt, int]], out: Path, options: Mappi
     frames = options.get("num_frames", defaults.num_frames)
     for prompt, seed in prompts:
         identity = prompt.record.identity(seed)
-        extra = VideoKeys.of(identity).model_dump(exclude={"seed"})  # the video's record has its own seed key
+        extra = {key: value for key, value in identity._asdict().items() if key != "seed"}  # `asked` gives the seed
         if adapter and adapter.was_trained_on(*prompt.sources):
             extra[SEEN_IN_TRAINING] = True
         target, place = out / f"{identity.stem}.mp4", f"record {prompt.record.id}"
@@ -69,12 +64,19 @@ def plan_videos(prompts: Iterable[tuple[Prompt, int]], out: Path, options: Mappi
 
 def match_videos(folder: Path, records: Sequence[Record], required: bool = False) -> tuple[list[Match], Unmatched]:
     """Looks at any depth. A sidecar wins over the video's name. `required` refuses a folder in which none matches."""
+    matches, unmatched = match_files(videos_in(folder), records)
+    if required and not matches:
+        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
+    return matches, unmatched
+
+
+def match_files(videos: Iterable[Path], records: Sequence[Record]) -> tuple[list[Match], Unmatched]:
     by_prompt: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
     for record in records:
         by_prompt[record.uuid, record.prompt_variant_id][record.event_range] = record
     matches: dict[tuple[str, int], Match] = {}
     unmatched = Unmatched()
-    for video in videos_in(folder):
+    for video in videos:
         try:
             keys = _identify(video)
             record = _record(keys, by_prompt[keys.uuid, keys.prompt_variant_id])
@@ -83,8 +85,6 @@ def match_videos(folder: Path, records: Sequence[Record], required: bool = False
             continue
         if (other := matches.setdefault((record.key, keys.seed), Match(video, record, keys.seed)).video) != video:
             raise InputError(f"{other} and {video} are for the same record and seed; judge one method at a time")
-    if required and not matches:
-        raise InputError(f"no video belongs to a record. The first: {unmatched.videos_with_no_record[0]}")
     covered = {key for key, _ in matches}
     for record in records:
         absent = [f"{record.id}, seed {seed}" for seed in record.seeds if (record.key, seed) not in matches]
@@ -95,7 +95,7 @@ def match_videos(folder: Path, records: Sequence[Record], required: bool = False
 def _identify(video: Path) -> VideoKeys:
     """The sidecar's keys. The video's name fills in those that are absent, unless it has another uuid."""
     identity = Identity.from_stem(video.stem)
-    named = VideoKeys.of(identity).model_dump() if identity else {}
+    named = identity._asdict() if identity else {}
     if (sidecar := video.with_suffix(".json")).is_file():
         with located(sidecar.name):
             try:
@@ -111,7 +111,7 @@ def _identify(video: Path) -> VideoKeys:
                 return validated(VideoKeys, named | stated if uuid == named.get("uuid") else stated)
     if not identity:
         raise InputError("its name is not UUID_eI-eJ_vNN_NAME_seedNNNN, and no .json beside it gives a uuid")
-    return VideoKeys.of(identity)
+    return VideoKeys.model_construct(**named)
 
 
 def _record(keys: VideoKeys, by_range: dict[str, Record]) -> Record:
@@ -123,10 +123,10 @@ def _record(keys: VideoKeys, by_range: dict[str, Record]) -> Record:
     return by_range[keys.event_range]
 
 
-def videos_with_events(source: Path, known: Mapping[Path, Asked]) -> dict[Path, Asked]:
-    """One file, or all under a folder. `known` is by resolved path, and must agree with any sidecar."""
+def videos_with_events(files: Iterable[Path], known: Mapping[Path, Asked]) -> dict[Path, Asked]:
+    """What each video was asked to show. `known` is by resolved path, and must agree with any sidecar."""
     videos = {}
-    for video in [source] if source.is_file() else videos_in(source):
+    for video in files:
         if asked := known.get(video.resolve()):
             check_sidecar(video, asked)
         videos[video] = asked or _from_sidecar(video)[0]

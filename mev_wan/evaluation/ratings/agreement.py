@@ -1,24 +1,37 @@
-"""The judge against people, and people against each other: what `agreement.json` holds."""
+"""The judge against people, and people against each other: what `agreement.json` holds.
+
+The intervals of κ and of the rank correlation resample by prompt.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from statistics import fmean, median
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
+from scipy.stats import rankdata
 
 from mev_wan.errors import InputError
 from mev_wan.evaluation.methods import Method
 from mev_wan.evaluation.protocol.scoring import METRICS
 from mev_wan.evaluation.ratings.sheet import Item, Key, answers_of
-from mev_wan.evaluation.statistics.agreement import RatingPair, kappa, spearman
-from mev_wan.evaluation.statistics.intervals import Bootstrap, Estimate
+from mev_wan.evaluation.statistics.intervals import Array, Bootstrap, Estimate
 from mev_wan.progress import track
 
 JUDGE, PEOPLE = "judge", "people"
+_FLAT = 1e-12  # a spread below this is rounding
 
 Answers = Mapping[Item, float]
+
+
+class RatingPair(NamedTuple):
+    """What two raters gave the same thing."""
+
+    prompt: str
+    first: float
+    second: float
 
 
 class MetricAgreement(BaseModel):
@@ -92,3 +105,44 @@ def _agree(key: Key, metric: str, first: Answers, second: Answers, bootstrap: Bo
     same = fmean(pair.first == pair.second for pair in units) if units else None
     by_unit, by_rank = kappa(units, bootstrap), spearman(videos, bootstrap)
     return MetricAgreement(questions=len(units), same=same, kappa=by_unit, videos=len(videos), spearman=by_rank)
+
+
+def kappa(pairs: Iterable[RatingPair], bootstrap: Bootstrap) -> Estimate:
+    """Cohen's κ with quadratic weights, 1 − E(x − y)² / E(x − y′)², which for yes or no is the plain κ.
+
+    It is undefined when both raters always give the same one answer.
+    """
+
+    def statistic(drawn: Array) -> Array:
+        count, x, y, squares, errors = drawn.sum(1).T
+        return 1 - _ratio(errors / count, squares / count - 2 * x * y / count**2)
+
+    columns = (group.T for group in _by_prompt(pairs))
+    sums = [(len(x), x.sum(), y.sum(), x @ x + y @ y, (x - y) @ (x - y)) for x, y in columns]
+    return bootstrap.estimate(statistic, np.array(sums))
+
+
+def spearman(pairs: Iterable[RatingPair], bootstrap: Bootstrap) -> Estimate:
+    """Rank correlation, with ties sharing their mean rank. It is undefined when either rater's values are all equal."""
+
+    def statistic(drawn: Array) -> Array:
+        ranks = rankdata(np.moveaxis(drawn, -1, 0).reshape(2, len(drawn), -1), axis=-1, nan_policy="omit")
+        x, y = np.nan_to_num(ranks - np.nanmean(ranks, -1, keepdims=True))
+        return _ratio((x * y).sum(1), np.sqrt((x * x).sum(1) * (y * y).sum(1)))
+
+    groups = _by_prompt(pairs)
+    table = np.full((len(groups), max(map(len, groups), default=0), 2), np.nan)
+    for row, group in zip(table, groups, strict=True):
+        row[: len(group)] = group
+    return bootstrap.estimate(statistic, table)
+
+
+def _by_prompt(pairs: Iterable[RatingPair]) -> list[Array]:
+    groups: dict[str, list[tuple[float, float]]] = {}
+    for prompt, first, second in sorted(pairs):
+        groups.setdefault(prompt, []).append((first, second))
+    return [np.array(group, float) for group in groups.values()]
+
+
+def _ratio(above: Array, below: Array) -> Array:
+    return above / np.where(below > _FLAT, below, np.nan)

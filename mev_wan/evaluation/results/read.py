@@ -99,8 +99,8 @@ def read_result(file: Path) -> VideoResult:
 
 
 def from_saved(saved: SavedFailure, folder: Path) -> VideoResult:
-    named = Identity.from_stem(PureWindowsPath(saved.video_path).stem)  # splits at either kind of slash
-    count = saved.event_count
+    count, stem = saved.event_count, PureWindowsPath(saved.video_path).stem  # splits at either kind of slash
+    fallback = Identity.from_stem(stem) or Identity(saved.uuid, f"e1-e{count}", 0, "", saved.seed)
     spans = [(region.start_ratio, region.end_ratio) for region in saved.normalized_duration_assignment]
     spans = spans or [(index / count, (index + 1) / count) for index in range(count)]
     events = zip(saved.events or [SavedEvent()] * count, spans, strict=True)
@@ -108,9 +108,9 @@ def from_saved(saved: SavedFailure, folder: Path) -> VideoResult:
     return VideoResult(
         video=_find_video(saved, folder),
         uuid=saved.uuid,
-        event_range=saved.event_range or (named.event_range if named else f"e1-e{count}"),
-        variant_id=(named.variant_id if named else 0) if saved.prompt_variant_id is None else saved.prompt_variant_id,
-        variant_name=saved.prompt_variant_name or (named.variant_name if named else ""),
+        event_range=saved.event_range or fallback.event_range,
+        variant_id=fallback.prompt_variant_id if saved.prompt_variant_id is None else saved.prompt_variant_id,
+        variant_name=saved.prompt_variant_name or fallback.prompt_variant_name,
         seed=saved.seed,
         prompt=saved.global_caption,
         events=tuple(Target(event.caption, *span, event.duration, event.attributes) for event, span in events),

@@ -1,1 +1,1 @@
-"""Error bars, comparisons of methods, and agreement between raters."""
+"""Error bars, and comparisons of methods."""

@@ -10,4 +10,6 @@ for name, default in Budget._field_defaults.items():
 arguments = vars(parser.parse_args())
 if (out := arguments.pop("out")).exists():
     parser.exit(1, f"{out}: it exists; choose another --out\n")
+if min(arguments.values()) < 1:
+    parser.error("every number of steps or takes must be 1 or more")
 build_nano(out, Budget(**arguments))

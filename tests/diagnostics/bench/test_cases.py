@@ -7,10 +7,10 @@ import torch
 from benchmarks.cases import CASES
 from mev_kernels import event_attention
 from mev_kernels.check import worst_error
-from mev_wan.diagnostics.bench import inputs, op_baselines
-from mev_wan.diagnostics.bench.contest import OURS, STOCK, tensor_workload
-from mev_wan.diagnostics.bench.op_baselines import KeyTable
-from mev_wan.diagnostics.bench.results import Trial
+from mev_wan.diagnostics.bench import inputs, op
+from mev_wan.diagnostics.bench.contest import tensor_workload
+from mev_wan.diagnostics.bench.op import KeyTable
+from mev_wan.diagnostics.bench.results import OURS, STOCK, Trial
 from mev_wan.diagnostics.bench.rig import Rig
 from mev_wan.diagnostics.bench.timing import measure
 from mev_wan.diagnostics.bench.video import word_tokenizer
@@ -37,7 +37,7 @@ def plain_xformers(q, k, v, attn_bias):
     [("dense_mask", False), ("folded_sdpa", False), ("folded_sdpa", True), ("xformers", True), ("flex", True)],
 )
 def test_each_baseline_computes_the_op(name, skip, frames, events, rig, monkeypatch):
-    monkeypatch.setattr(op_baselines, "xformers_attention", lambda q: plain_xformers)
+    monkeypatch.setattr(op, "xformers_attention", lambda q: plain_xformers)
     trial = SMALL.but(frames=frames, events=events)
     bound = ReRoPE().bind(inputs.event_condition(trial, rig, 32), inputs.frame_times(trial, rig))
     timing = bound.lengths, bound.offset, bound.bias
@@ -45,7 +45,7 @@ def test_each_baseline_computes_the_op(name, skip, frames, events, rig, monkeypa
     grads = None if name == "flex" else [torch.randn_like(q)]  # it has no backward pass on the CPU
 
     table = KeyTable.build(k, *timing, skip)
-    actual = tensor_workload(partial(table.attend, getattr(op_baselines, name)(table, q)), (q, k, v), grads).run()
+    actual = tensor_workload(partial(table.attend, getattr(op, name)(table, q)), (q, k, v), grads).run()
     expected = tensor_workload(lambda *qkv: event_attention(*qkv, *timing, "reference"), (q, k, v), grads).run()
     assert len(actual) == (4 if grads else 1) and worst_error(actual, expected) < 1e-5
     assert (table.token.shape[1] < bound.lengths.sum()) == skip

@@ -173,14 +173,17 @@ def test_events_come_from_results_or_records_unless_a_sidecar_disagrees(cli, vid
     (videos / "ramp.mp4").rename(videos / "u_e1-e2_v05_x_seed0001.mp4")
     (tmp_path / "r.json").write_text(json.dumps([{"uuid": "u", "prompt_variant_id": 5, "event_captions": ["a", "b"]}]))
     assert captions("b", "--records", tmp_path / "r.json", "--equal-shares") == ["a", "b"]
+    one, options = videos / "u_e1-e2_v05_x_seed0001.mp4", ("--records", tmp_path / "r.json", "--equal-shares")
+    assert cli("vbench", "layout", one, *options, "--out", tmp_path / "c")[0] == 0
+    assert list(json.loads((tmp_path / "c" / "prompts.json").read_text()).values())[1:] == ["a", "b"]
 
 
 def test_a_wrong_sidecar_is_named_and_another_tools_is_passed_over(videos):
     (videos / "ramp.json").write_text('{"timeline": {"events": [{"caption": "x"}]}}')
     with pytest.raises(InputError, match=r"ramp\.json: timeline: event 1"):
-        videos_with_events(videos, {})
+        videos_with_events([videos / "ramp.mp4"], {})
     (videos / "ramp.json").write_text("[1]")
-    assert videos_with_events(videos, {}) == {videos / "ramp.mp4": Asked()}
+    assert videos_with_events([videos / "ramp.mp4"], {}) == {videos / "ramp.mp4": Asked()}
 
 
 def test_clips_are_laid_out_for_vbench_and_its_results_read_back(cli, videos, tmp_path):

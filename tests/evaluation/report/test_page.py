@@ -17,7 +17,7 @@ from mev_wan.evaluation.report import Clip, Strip, write_report
 from mev_wan.timeline import Event, Timeline
 from mev_wan.toy import demo, experiment, world
 from mev_wan.toy.judge import judge
-from mev_wan.toy.protocol import judge_toy_videos
+from mev_wan.toy.pixel_judge import judge_toy_videos
 from mev_wan.toy.seams import Remake
 from tests.evaluation.saved_results import save_failure, save_result, write_clip
 from tests.toy.test_seams import NEW, TIMELINE, drawn

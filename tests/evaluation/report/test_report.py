@@ -118,6 +118,7 @@ def test_a_rerun_replaces_a_report_and_nothing_else(cli, tmp_path):
         (["x=a", "x=a"], "the name x is given twice"),
         (["x="], "NAME=PATH"),
         (["x=nowhere"], "nowhere"),
+        (["x=~no-such-user/a"], "~no-such-user"),
         (["a", "--seed=-1"], "must not be negative"),
         (["a", "--records=r.json"], "--annotations"),
     ],

@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks.studies.interval_coverage import coverage
 from mev_wan.evaluation.methods import read_methods
-from mev_wan.evaluation.statistics.agreement import RatingPair, kappa, spearman
+from mev_wan.evaluation.ratings.agreement import RatingPair, kappa, spearman
 from mev_wan.evaluation.statistics.comparison import compare
 from mev_wan.evaluation.statistics.intervals import Bootstrap, Observation
 from tests.evaluation.saved_results import save_failure, save_result

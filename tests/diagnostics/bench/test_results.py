@@ -1,7 +1,6 @@
 import pytest
 
-from mev_wan.diagnostics.bench.results import Timing
-from mev_wan.diagnostics.bench.table import COLUMNS, duration, rows
+from mev_wan.diagnostics.bench.results import COLUMNS, Timing, duration, table_rows
 
 
 @pytest.mark.parametrize(
@@ -21,7 +20,7 @@ def test_speed_names_a_baseline_that_is_right_and_not_ours(seconds, expected):
         Timing(name=name, seconds=[time] if time else [], error=float(name == "wrong"))
         for name, time in seconds.items()
     ]
-    assert [row[COLUMNS.index("speed")] for row in rows(timings)] == expected
+    assert [row[COLUMNS.index("speed")] for row in table_rows(timings)] == expected
 
 
 def test_durations_keep_three_figures():
