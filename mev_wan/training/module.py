@@ -1,8 +1,8 @@
 """The Lightning module: flow matching on a video transformer's adapter, or on a model of one's own."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -233,15 +233,9 @@ class EventFlowMatching(PartlyFrozenModule):
             elif first:
                 save_event_adapter(self.transformer, folder)
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> AbstractContextManager[None]:
         """Within this, the model has the moving average of its weights, if there is one."""
-        swap = self.average.swap if self.average else lambda: None
-        swap()
-        try:
-            yield
-        finally:
-            swap()
+        return self.average.applied() if self.average else nullcontext()
 
     def adapter_files(self, weights: dict[str, Tensor]) -> tuple[AdapterConfig, dict[str, Tensor]]:
         """The settings and the tensors of an adapter with these trained weights."""

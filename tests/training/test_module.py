@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
@@ -205,6 +205,26 @@ def test_any_module_trains_and_resumes_exactly_with_either_moving_average(traine
     with (again := EventFlowMatching.load_from_checkpoint(last, transformer=Denoiser(), predict=predict)).averaged():
         torch.testing.assert_close(again.transformer.state_dict(), unbroken, rtol=0, atol=0)
     assert again.rate_factors() == {again.transformer.attend.gate: 20}
+
+
+def test_the_average_is_what_is_saved_inside_averaged_and_in_a_validation(trainer, split_cache, stock_folder, tmp_path):
+    module = EventFlowMatching.from_pretrained(stock_folder, ema_decay=0.9)
+    saving = LambdaCallback(on_validation_epoch_end=lambda *_: module.save_adapter(tmp_path / "validating"))
+    data, once = EventDataModule(split_cache), {"max_epochs": 1, "limit_train_batches": 3, "num_sanity_val_steps": 0}
+    trainer(callbacks=[saving], **once).fit(module, datamodule=data)
+    live = deepcopy(module.trained())
+    module.save_adapter(tmp_path / "after")
+    with module.averaged():
+        trainer().validate(module, datamodule=data, verbose=False)
+        module.save_adapter(tmp_path / "inside")
+    average = weights(tmp_path / "after")
+    assert any(not torch.equal(weight, average[name]) for name, weight in live.items())
+    for folder in ("validating", "inside"):
+        torch.testing.assert_close(weights(tmp_path / folder), average, rtol=0, atol=0)
+
+    with pytest.raises(ZeroDivisionError):
+        trainer(callbacks=[LambdaCallback(on_validation_epoch_end=lambda *_: 1 / 0)]).validate(module, datamodule=data)
+    torch.testing.assert_close(module.trained(), live, rtol=0, atol=0)
 
 
 def test_a_module_of_ones_own_is_told_what_it_lacks(tmp_path):

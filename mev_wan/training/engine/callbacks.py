@@ -1,7 +1,8 @@
 """Callbacks that count optimizer steps, where Lightning's hooks count batches."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -85,6 +86,7 @@ class MovingAverage(StepCallback):
     def __init__(self, decay: float, weights: Callable[[], Mapping[str, Tensor]]) -> None:
         self.decay, self.weights = decay, weights  # a function, since sharding replaces them
         self.average: dict[str, Tensor] = {}
+        self._swapped, self._validation = False, ExitStack()
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         self.live = self.weights()
@@ -96,15 +98,30 @@ class MovingAverage(StepCallback):
         averages = [self.average[name] for name in self.live]  # a sharded checkpoint gives them in another order
         get_ema_multi_avg_fn(decay)(averages, list(self.live.values()), None)
 
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this, the model holds the average, once there is one. Uses may be nested."""
+        with ExitStack() as stack:
+            if self.average and not self._swapped:
+                self._swap()
+                stack.callback(self._swap)
+            yield
+
+    def on_validation_start(self, *_: Any, **__: Any) -> None:
+        self._validation.enter_context(self.applied())
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        self._validation.close()
+
+    on_exception = on_validation_end
+
     @torch.no_grad()
-    def swap(self, *_: Any, **__: Any) -> None:
-        """Exchange the model's weights and their average, once there is one."""
-        for name, weight in self.weights().items() if self.average else ():
+    def _swap(self) -> None:
+        self._swapped = not self._swapped
+        for name, weight in self.weights().items():
             held = weight.clone()
             weight.copy_(self.average[name])
             self.average[name].copy_(held)
-
-    on_validation_start = on_validation_end = swap
 
     def state_dict(self) -> dict[str, Any]:
         return self.average
