@@ -28,6 +28,8 @@ _HEADER = 128  # bytes of a safetensors file with one tensor
 _BLOCK = 4096
 _RECORD_BYTES = 2048  # for each sample, in the manifest and the ledger
 
+_Batch = tuple[list[str], NDArray[np.uint8] | None]  # clips' keys, and their frames if the video could be read
+
 logger = logging.getLogger(__name__)
 
 
@@ -47,9 +49,13 @@ def encode_clips(takes: Sequence[list[Chosen]], footage: Footage, encoders: Enco
     batches, decoder = _batches(takes, footage, faults), ThreadPoolExecutor(1)
     coming = deque(decoder.submit(lambda: next(batches, None)) for _ in range(BATCHES_AHEAD))
     try:
-        while batch := coming.popleft().result():
-            coming.append(decoder.submit(lambda: next(batches, None)))
-            _encode_batch(*batch, encoders, cache)
+        with track(range(sum(map(len, takes))), "Encoding videos", unit="clip") as bar:
+            while batch := coming.popleft().result():
+                coming.append(decoder.submit(lambda: next(batches, None)))
+                keys, frames = batch
+                if frames is not None:
+                    _encode_batch(keys, frames, encoders, cache)
+                bar.update(len(keys))
     finally:
         decoder.shutdown(cancel_futures=True)
     return faults
@@ -72,26 +78,25 @@ def encode_texts(keys: Sequence[str], encoders: Encoders, cache: Path) -> None:
             write_tensor(cache, key, embedding)
 
 
-def _batches(
-    takes: Sequence[list[Chosen]], footage: Footage, faults: dict[str, str]
-) -> Iterator[tuple[list[str], NDArray[np.uint8]]]:
+def _batches(takes: Sequence[list[Chosen]], footage: Footage, faults: dict[str, str]) -> Iterator[_Batch]:
     waiting: dict[tuple[int, ...], dict[str, list[NDArray[np.uint8]]]] = defaultdict(dict)  # by shape, then by key
 
-    def batch(shape: tuple[int, ...]) -> tuple[list[str], NDArray[np.uint8]]:
+    def batch(shape: tuple[int, ...]) -> _Batch:
         clips = waiting.pop(shape)
         return list(clips), np.array(list(clips.values()))
 
-    for clips in track(takes, "Encoding videos"):
-        keys, size = [one.sample.latents for one in clips], clips[0].sample.shape[1:]
+    for clips in takes:
+        unread, size = dict(enumerate(one.sample.latents for one in clips)), clips[0].sample.shape[1:]
         times = [one.group.source_times(one.sample.shape[0]) for one in clips]
         try:
             for index, frames in read_clips(footage, clips[0].take, times, *size):
                 shape = len(frames), *size
-                waiting[shape][keys[index]] = frames
+                waiting[shape][unread.pop(index)] = frames
                 if (len(waiting[shape]) + 1) * math.prod(shape) > ENCODE_PIXELS:
                     yield batch(shape)
         except InputError as error:
-            faults |= dict.fromkeys(keys, str(error))
+            faults |= {one.sample.latents: str(error) for one in clips}
+            yield list(unread.values()), None
     yield from map(batch, list(waiting))
 
 

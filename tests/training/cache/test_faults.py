@@ -217,3 +217,31 @@ def test_decoding_runs_during_encoding_but_only_so_far_ahead(run, cache, tmp_pat
     assert len(run().samples) == len(leads) > 5
     assert max(leads) == encoding.BATCHES_AHEAD
     assert_same(tmp_path, cache)
+
+
+def test_the_bar_counts_clips_once_they_are_encoded_or_found_unreadable(run, cache, monkeypatch):
+    whole, bars, shown = read_manifest(cache).samples, [], []
+    broken = next(sample.take for sample in whole if len(sample.captions) == 4)
+    unread = sum(sample.take == broken for sample in whole) - 1
+    track, read, encode, is_broken = encoding.track, encoding.read_clips, encoders.encode_frames, []
+
+    def read_clips(footage, take, *arguments):
+        for clip in read(footage, take, *arguments):
+            is_broken.append(take.id == broken)
+            yield clip
+            if take.id == broken:
+                raise InputError("damaged after its first clip")
+
+    def encode_frames(vae, frames):
+        if frames.shape[1] > 1:  # not one of the clip's pictures
+            shown.append(bars[0].n)
+        return encode(vae, frames)
+
+    monkeypatch.setattr(encoding, "ENCODE_PIXELS", 1)
+    monkeypatch.setattr(encoding, "track", lambda *given, **more: bars.append(track(*given, **more)) or bars[-1])
+    monkeypatch.setattr(encoding, "read_clips", read_clips)
+    monkeypatch.setattr(encoders, "encode_frames", encode_frames)
+    run()
+    after = is_broken.index(True) + 1
+    assert shown == [*range(after), *range(after + unread, len(whole))]
+    assert bars[0].n == bars[0].total == len(whole)
