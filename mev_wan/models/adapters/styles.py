@@ -143,6 +143,8 @@ def fit_style(model: Any, tensors: Mapping[str, Tensor], settings: Mapping[str, 
             continue
         if not tensor.float().isfinite().all():
             raise InputError(f"{key} is not finite")
+        if match["part"].startswith(("lora", "lokr")) and not (tensor.ndim and tensor.numel()):
+            raise InputError(f"{key} cannot be part of a LoRA: its shape is {list(tensor.shape)}")
         part = match["part"].replace(".", "_")
         part = _PARTS.get(part, part) + (match["bias"] or "")
         if found.setdefault(layer, {}).setdefault(part, tensor) is not tensor:
@@ -177,13 +179,18 @@ def fit_style(model: Any, tensors: Mapping[str, Tensor], settings: Mapping[str, 
 
 def _scale(layer: str, parts: dict[str, Tensor], settings: Mapping[str, Any]) -> float:
     """alpha / rank. It takes the layer's own alpha out of `parts`."""
-    patterns = (settings.get("alpha_pattern") or {}).items()
-    stated = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), settings.get("lora_alpha"))
-    alpha = parts.pop("alpha", stated)
+    try:
+        patterns = (settings.get("alpha_pattern") or {}).items()
+        stated = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), settings.get("lora_alpha"))
+        alpha = parts.pop("alpha", stated)
+        if alpha is not None and not math.isfinite(alpha := float(alpha)):
+            raise ValueError(alpha)
+    except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError, re.error) as error:
+        raise InputError(f"{layer}: its alpha or alpha_pattern gives no finite number ({first_line(error)})") from None
     down = next((parts[name] for name in ("lora_A", "lokr_w2_b", "lokr_w1_b") if name in parts), None)
-    if alpha is None or down is None or not down.numel():
+    if alpha is None or down is None:
         return 1.0
-    return float(alpha) / len(down) ** (0.5 if settings.get("use_rslora") else 1)
+    return alpha / len(down) ** (0.5 if settings.get("use_rslora") else 1)
 
 
 def _factors(layer: str, parts: dict[str, Tensor], shape: tuple[int, ...] | None, scale: float) -> dict[str, Tensor]:

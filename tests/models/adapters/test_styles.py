@@ -137,6 +137,8 @@ def test_a_file_of_differences_alone_loads_and_unloads_exactly(pipe, stock):
         (pair("text_encoder.block.0.q"), "nothing matches text_encoder"),
         ({"diffusion_model.blocks.0.self_attn.q.lora_up.weight": UP}, r"to_q\.lora_A is missing"),
         ({"diffusion_model.blocks.1.diff_m": VECTOR}, r"blocks\.1\.diff_m fits no tensor"),
+        ({"diffusion_model.blocks.1.cross_attn.o.alpha": VECTOR}, r"to_out\.0: its alpha"),
+        (pair("blocks.0.self_attn.q") | {"blocks.0.self_attn.q.lora_A.weight": VECTOR[0]}, r"its shape is \[\]"),
     ],
 )
 def test_a_file_that_cannot_be_applied_whole_is_refused_and_changes_nothing(pipe, more, message):
@@ -144,6 +146,16 @@ def test_a_file_that_cannot_be_applied_whole_is_refused_and_changes_nothing(pipe
     with pytest.raises(InputError, match=message):
         pipe.load_lora_weights(DISTILLED | more)
     assert torch.equal(result(pipe.transformer), before)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"lora_alpha": "high"}, {"lora_alpha": float("nan")}, {"alpha_pattern": ["to_q"]}, {"alpha_pattern": {"(": 1}}],
+)
+def test_settings_that_give_no_finite_alpha_are_refused(pipe, tmp_path, settings):
+    save_file(pair("blocks.1.attn2.to_out.0"), tmp_path / "style.safetensors", {"lora_config": json.dumps(settings)})
+    with pytest.raises(InputError, match=r"style\.safetensors: .* gives no finite number"):
+        pipe.load_lora_weights(tmp_path)
 
 
 def test_tensors_for_image_layers_that_the_model_lacks_are_left_out_with_a_line(pipe, stock, caplog):
