@@ -18,6 +18,7 @@ CHECKED_DEVICES = ("cuda",)  # ROCm too
 _THREAD = "mev-kernels-first-use"
 
 logger = logging.getLogger(__name__)
+_warn_once = functools.cache(logger.warning)
 _faults: dict[Hashable, str | None] = {}
 _lock = threading.Lock()
 
@@ -81,8 +82,3 @@ def _compare(probe: Probe, device: torch.device, dtype: torch.dtype, variant: tu
     except Exception as failure:  # compilers and drivers raise all sorts
         return f"it failed on a small input ({type(failure).__name__}: {' '.join(str(failure).split())[:200]})"
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

@@ -6,6 +6,8 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 from mev_wan.cli.messages import show_list
 from mev_wan.cli.options import add_device_option, add_time_unit_option
 from mev_wan.data import Footage, Subset, read_exclusions
@@ -17,7 +19,7 @@ from mev_wan.runtime import Ranks
 from mev_wan.timeline.events import MAX_EVENTS
 from mev_wan.training.cache.ledger import has_paper_groups
 from mev_wan.training.cache.manifest import MANIFEST, Manifest
-from mev_wan.training.cache.plan import Buckets, Plan, describe_speedups
+from mev_wan.training.cache.plan import Buckets, Plan
 from mev_wan.training.cache.sources import find_annotations, find_videos, trainable
 from mev_wan.training.engine.recipes import listed
 
@@ -134,7 +136,8 @@ def _parts(text: str, pattern: str, option: str, example: str) -> tuple[str, ...
 def _report(manifest: Manifest, out: Path) -> None:
     samples = manifest.samples
     print(f"{out}: {len(samples)} groups from {len({sample.take for sample in samples})} takes")
-    print(f"Speed-up: {describe_speedups([sample.speedup for sample in samples])}")
+    lowest, median, high, highest = np.percentile([sample.speedup for sample in samples], [0, 50, 90, 100])
+    print(f"Speed-up: {lowest:.2f}× to {highest:.2f}× (median {median:.2f}×, 90th percentile {high:.2f}×)")
     shapes = Counter("×".join(map(str, sample.shape)) for sample in samples)
     for title, counts in (("Buckets", shapes), ("Splits", Counter(str(sample.split) for sample in samples))):
         if len(counts) > 1:

@@ -1,4 +1,4 @@
-"""The gated temporal cross-attention from video tokens to event captions: a whole layer, and a low-rank one."""
+"""The gated temporal cross-attention from video tokens to event captions: a full-rank layer, and a low-rank one."""
 
 import math
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ class TemporalCrossAttention(nn.Module):
         if isinstance(events, EventCondition):
             if frame_times is None:
                 raise ValueError("an EventCondition needs frame_times [B,F], in seconds")
-            # `keys` come from bound events, which are padded in this way.
+            # `keys` were projected from bound events, which `at_least_two` has padded, so pad these to match.
             events = bind_for_layer(self.rerope, events.at_least_two() if keys else events, frame_times)
 
         q = self.query_norm(self.query(self.norm(x))).unflatten(-1, (self.num_heads, -1))

@@ -26,11 +26,8 @@ def bind_for_layer(rerope: ReRoPE, events: EventCondition, frame_times: Tensor) 
     """`rerope.bind(events, frame_times)`, by the fastest way that gives the same result."""
     if not _depends_on_values_alone(rerope, events, frame_times):
         return rerope.bind(events, frame_times)
-    suits, dtypes = (
-        type(rerope) is ReRoPE and _suits_kernel(events, frame_times),
-        (events.spans.dtype, frame_times.dtype),
-    )
-    if suits and use_triton("the binding", "auto", events.tokens, _probe, *dtypes):
+    suits = type(rerope) is ReRoPE and _suits_kernel(events, frame_times)
+    if suits and use_triton("the binding", "auto", events.tokens, _probe, events.spans.dtype, frame_times.dtype):
         if not wants_grad(events.tokens):
             return _bind_in_kernel(rerope, events, frame_times)
         bound = _bind_in_kernel(rerope, events._replace(tokens=events.tokens.detach()), frame_times)

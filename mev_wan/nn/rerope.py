@@ -66,7 +66,8 @@ class ReRoPE(nn.Module):
         # Padding spans one second, so that a subclass may divide by an event's length.
         spans = events.spans[..., :2].where(valid[..., None], torch.arange(2, device=valid.device))
         times, extra = frame_times.split([frame_times.shape[1] - extra_frames, extra_frames], 1)
-        earliest = times.nan_to_num(math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)  # a repeat changes nothing
+        # A time of NaN becomes the earliest time, since repeating a time changes no other frame's binding.
+        earliest = times.nan_to_num(math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
         learns = not torch.compiler.is_compiling() and next(self.parameters(), None) is not None
         with _learning(frame_times.device) if learns else nullcontext():
             offset, bias = self(spans, times.where(times == times, earliest), valid)

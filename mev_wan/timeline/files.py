@@ -10,7 +10,6 @@ from mev_wan.errors import InputError, located
 from mev_wan.files.documents import JSON_LINES, decode_text, parse_json, parse_yaml, read_bytes
 from mev_wan.files.layers import expanded
 from mev_wan.timeline import prompt_files, subtitles
-from mev_wan.timeline.director import from_director
 from mev_wan.timeline.events import Event, Keyframe, Timeline, listed_references
 from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, span_end, text_field
 from mev_wan.timeline.prompt_files import RELAY_HEADING, RELAY_HELP, split_at_bars
@@ -78,7 +77,7 @@ def parse_timeline(document: object, switch_frames: str | None = None, folder: P
     if SIDECAR_KEY in fields:
         fields = as_mapping(fields.get("timeline"), "prompt, events")
     if fields.keys() >= {"settings", "timeline"}:
-        return from_director(fields, folder)
+        return prompt_files.from_director(fields, folder)
     if "events" not in fields and fields.keys() & {"local_prompts", "smart_prompt", "global_prompt"}:
         return prompt_files.from_prompt_relay(fields)
     if "events" not in fields and "prompts" in fields:

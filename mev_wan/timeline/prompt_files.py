@@ -1,16 +1,17 @@
-"""Prompt Relay's, LongLive's and TIE's prompts as timelines. Frames are Wan's: 16 a second, and 4 to a latent one."""
+"""Other tools' prompt files as timelines: Prompt Relay's, LongLive's, TIE's and LTX Director's."""
 
 import re
 import reprlib
 from difflib import get_close_matches
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 from mev_wan.errors import InputError, located
-from mev_wan.timeline.events import MAX_EVENTS, Event, Timeline
+from mev_wan.timeline.events import MAX_EVENTS, Event, Keyframe, Timeline
 from mev_wan.timeline.fields import as_mapping, known_fields, list_field, seconds_field, text_field
 
-FPS, STRIDE = 16, 4
+FPS, STRIDE = 16, 4  # Prompt Relay and LongLive count Wan's frames: 16 a second, and 4 to a latent one
 RELAY_FRAMES = 81  # Wan's default length
 LONGLIVE_SEGMENT = 40  # latent frames, as in LongLive's own configuration
 
@@ -117,6 +118,38 @@ def from_tie(fields: dict[str, Any]) -> Timeline:
     return _timeline("", captions, spans)
 
 
+def from_director(fields: dict[str, Any], folder: Path) -> Timeline:
+    """A timeline that LTX Director, a ComfyUI node, has saved. Its times are pixel frames at its own rate.
+
+    It is read as Director plays it: only the frames in its range, with a gap extending the segment before it.
+    """
+    settings, tracks = as_mapping(fields.get("settings"), "frame_rate"), as_mapping(fields["timeline"], "segments")
+    if fields.get("version") != 1 or tracks.get("retakemode"):
+        raise InputError("only version 1 of LTX Director's files is read, and not in its retake mode")
+    rate, first, count = (seconds_field(settings, key) or 0 for key in ("frame_rate", "start_frame", "duration_frames"))
+    if not (rate > 0 and count > 0):
+        raise InputError("settings: frame_rate and duration_frames must be above 0")
+    prompt, segments, keyframes = text_field(fields, "global_prompt"), [], []
+    for number, entry in enumerate(list_field(tracks, "segments"), 1):
+        with located(f"segment {number}"):
+            segment = as_mapping(entry, "start, length, prompt")
+            start, length = (seconds_field(segment, "start") or 0) - first, seconds_field(segment, "length") or 0
+            if start >= count or start + length <= 0:
+                continue
+            if (kind := segment.get("type", "image")) not in ("text", "image"):
+                raise InputError(f"only text and image segments are read, and this is a {str(kind)[:20]}")
+            segments.append((max(start, 0), number, text_field(segment, "prompt") or prompt))
+            if kind == "image":
+                frame = min(max(start + length - 1 if segment.get("isendframe") else start, 0), count - 1)
+                keyframes.append(Keyframe(frame / rate, _picture(text_field(segment, "imagefile"), folder)))
+    segments.sort()
+    edges, events = [0, *(start for start, _, _ in segments[1:]), count], []
+    for (_, number, caption), start, end in zip(segments, edges, edges[1:], strict=False):
+        with located(f"segment {number}"):
+            events.append(Event(caption, start / rate, end / rate))
+    return Timeline(prompt, events, keyframes)
+
+
 def split_at_bars(text: str) -> list[str]:
     """A bar in brackets or quotes, as in {red|blue}, is part of its caption. So is a run of bars."""
     masked = text
@@ -141,6 +174,13 @@ def _segments(text: str, timed: bool) -> tuple[list[str], list[float]]:
     if odd and not timed:
         raise InputError(f"{reprlib.repr(odd[0])} would be a caption, not a time; {RELAY_HELP}")
     return captions, weights
+
+
+def _picture(name: str, folder: Path) -> Path:
+    """Director names it within ComfyUI's input folder. It may also lie right beside the timeline."""
+    if not name:
+        raise InputError("it has no imageFile; add the picture in Director again, and save the timeline")
+    return beside if (beside := folder / Path(name).name).is_file() and not (folder / name).is_file() else folder / name
 
 
 def _seconds(start: object, end: object) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from mev_wan.timeline.events import Event, Timeline
 from mev_wan.timeline.fields import seconds_field
 
 SIGNATURE = re.compile(r"\A\s*(WEBVTT|(\d+\s+)?[\d:.,]+[ \t]*-->)")
+MAX_SAMPLE_BYTES = 2**16 - 1  # a sample of an mp4's text track states its length in two bytes
 
 _TIMING = re.compile(r"(-?\d+:[\d:.,]+ *(?:[-–—]+>|→)|[\d.,]+ *-->|[\d:]{5,}[.,]\d{3}\W+\d+:)")  # even if broken
 _STAMP = r"(\d+:[\d:]+[.,](?:\d{3}|00?))"
@@ -47,9 +48,6 @@ def _cues(text: str) -> Iterator[tuple[int, float, float, list[str]]]:
         body = _NOT_TEXT.sub("", "\n".join(lines[first : stop - next_is_named]))
         shown = (" ".join(html.unescape(_MARKUP.sub("", line)).split()) for line in body.split("\n")[1:])
         yield first + 1, start, end, list(filter(None, shown))
-
-
-MAX_SAMPLE_BYTES = 2**16 - 1  # a sample states its length in two bytes
 
 
 def webvtt(events: Sequence[Event]) -> str:

@@ -7,6 +7,7 @@ resume, and the number of devices changes nothing.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -15,26 +16,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from mev_wan.errors import InputError
-from mev_wan.files.stored import open_tensors
 from mev_wan.models.wan.text import pad_texts
 from mev_wan.nn import EventCondition
 from mev_wan.timeline import latent_frame_times
 from mev_wan.timeline.frames import latent_position
 from mev_wan.training.batch import EventBatch, Keyframes
 from mev_wan.training.cache.held_out import CacheSplit
-from mev_wan.training.cache.manifest import (
-    TENSOR,
-    Manifest,
-    Sample,
-    is_finished,
-    picture_frames,
-    read_manifest,
-    tensor_path,
-)
+from mev_wan.training.cache.manifest import Manifest, Sample, check_tensors, picture_frames, read_manifest, read_tensor
 from mev_wan.training.engine.signals import outlive_stop_signals
 
 PromptChoice = Literal["short", "middle", "long", "random", "flat"]
@@ -181,12 +172,10 @@ class BatchOrder:
         self.epoch_length = sum(-(-len(bucket) // batch_size) for bucket in self.buckets.values())
 
     def draws(self, numbers: range) -> Iterator[Draw]:
-        current, batches = -1, []
+        batches_of = lru_cache(maxsize=1)(self._epoch)
         for number in numbers:
             epoch, position = divmod(number, self.epoch_length)
-            if epoch != current:
-                current, batches = epoch, self._epoch(epoch)
-            yield Draw(batches[position], int(np.random.default_rng([self.seed, 1, number]).integers(2**63)))
+            yield Draw(batches_of(epoch)[position], int(np.random.default_rng([self.seed, 1, number]).integers(2**63)))
 
     def _epoch(self, epoch: int) -> list[list[Sample]]:
         rng, batches = np.random.default_rng([self.seed, 0, epoch]), []
@@ -206,18 +195,14 @@ class CachedBatches(Dataset[EventBatch]):
             raise InputError(f"{cache}: this baseline needs a cache from `mev-wan prepare --baselines`")
         if prompt not in ("random", "flat") and not any(prompt in sample.prompts for sample in manifest.samples):
             raise InputError(f"{cache}: no sample has a {prompt} caption; choose another data.prompt")
-        for key in {self.empty_prompt}.union(*(sample.keys for sample in manifest.samples)):
-            if not is_finished(cache, key):
-                raise InputError(
-                    f"{tensor_path(cache, key)}: missing or cut short; run `mev-wan prepare` again to restore it"
-                )
+        check_tensors(cache, manifest)
 
     def __getitem__(self, draw: Draw) -> EventBatch:
         random, length = Random(draw.seed), self.settings.max_sequence_length
         prompts = [self._prompt(sample, random) for sample in draw.samples]
         captions, spans = zip(*map(self._events, draw.samples), strict=True)
-        texts = {key: self._load(key) for key in {self.empty_prompt}.union(prompts, *captions)}
-        latents = torch.stack([self._load(sample.latents) for sample in draw.samples])
+        texts = {key: read_tensor(self.cache, key) for key in {self.empty_prompt}.union(prompts, *captions)}
+        latents = torch.stack([read_tensor(self.cache, sample.latents) for sample in draw.samples])
         frames = draw.samples[0].shape[0]
         stride = (frames - 1) // (latents.shape[2] - 1) if frames > 1 else 1
         times = torch.from_numpy(latent_frame_times(frames, self.settings.fps, stride)).float()
@@ -238,7 +223,7 @@ class CachedBatches(Dataset[EventBatch]):
         frames = picture_frames(samples[0].shape[0])
         chosen = random.sample(range(len(frames)), min(random.choice(KEYFRAME_COUNTS), len(frames)))
         times = torch.tensor([(frames[n] + 0.5) / self.settings.fps for n in chosen]).repeat(len(keys), 1)
-        latents = torch.stack([self._load(key)[:, chosen] for key in keys])
+        latents = torch.stack([read_tensor(self.cache, key)[:, chosen] for key in keys])
         return Keyframes(latents, [latent_position(frames[n], stride) for n in chosen], times)
 
     def _prompt(self, sample: Sample, random: Random) -> str:
@@ -253,7 +238,3 @@ class CachedBatches(Dataset[EventBatch]):
             edges = np.linspace(0, sample.shape[0] / self.settings.fps, len(sample.cut_captions) + 1)
             return sample.cut_captions, list(pairwise(edges.tolist()))
         return sample.captions, sample.spans
-
-    def _load(self, key: str) -> Tensor:
-        with open_tensors(tensor_path(self.cache, key)) as file:
-            return file.get_tensor(TENSOR)

@@ -1,15 +1,16 @@
 """Callbacks that watch over an adapter's run. They do not change its result."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from lightning import Callback, Trainer
 
+from mev_kernels.backends import default_backend
 from mev_kernels.block.check import check_fusions
 from mev_kernels.check import check_backends, check_window, working_sdpa_backends
+from mev_kernels.first_use import CHECKED_DEVICES
 from mev_wan.data import write_video
 from mev_wan.errors import InputError
 from mev_wan.models.vae import decode_latents
@@ -20,8 +21,6 @@ from mev_wan.training.engine.callbacks import StepCallback
 from mev_wan.training.engine.sharding import unsharded
 from mev_wan.training.module import EventFlowMatching
 from mev_wan.training.recipe import Recipe
-
-CHECKED_DEVICES = ("cuda",)  # ROCm too
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +34,7 @@ class Preflight(Callback):
     def on_fit_start(self, trainer: Trainer, _: object) -> None:
         if (device := trainer.strategy.root_device).type not in CHECKED_DEVICES:
             return
-        portable = os.environ.get("MEV_KERNELS_BACKEND", "auto") not in ("", "auto", "triton")
-        unused = {"xformers", "triton"} if portable else {"xformers"}
+        unused = {"xformers"} if default_backend() in ("auto", "triton") else {"xformers", "triton"}
         advice = "See `mev-wan doctor`; MEV_KERNELS_BACKEND=sdpa trains without the Triton kernels"
         for check in (*check_backends(device, [self.dtype]), *check_fusions(device, [self.dtype])):
             if check.status == "wrong" and check.backend not in unused:

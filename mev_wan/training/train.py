@@ -47,7 +47,7 @@ def train(recipe: Recipe) -> Path:
     options |= {"prompt": "flat"} if recipe.adapter.event_preset == "flat" else {}
     options |= {"validation_count": recipe.validation.count, "context_parallel": recipe.parallel.context}
     data = EventDataModule(recipe.cache, **options, validate_on_training=True, seed=recipe.seed)
-    unused_weights = learns or len(experts_of(model)) > 1  # the text attention has no use for an offset
+    unused_weights = learns or len(experts_of(model)) > 1  # the text attention ignores a learned binding's offset
     with open_run(recipe, "adapter", recipe.parallel.fsdp, recipe.parallel.context, unused_weights) as run:
         run.check_early_stopping(data.validation_metric)
         unrecorded = _flattened(adapter=DESIGN_IN_VERSION[1], flow=FlowSettings().model_dump())

@@ -42,7 +42,7 @@ class AdapterDesign(BaseModel):
     lora_alpha: PositiveFloat = 32  # left out, it is the rank
     lora_targets: tuple[str, ...] | None = None  # endings of linear layers' names; None for attention and feed-forward
     event_preset: BindingName = "default"  # the binding, or "flat" for the LoRA alone
-    text_binding: BindingName = "default"  # left out, it is the preset's, except beside the branch of a paper's preset
+    text_binding: BindingName = "default"  # if unset, `event_preset`, unless that is a paper's preset with a branch
     branch_rank: int | None = Field(default=8, ge=0, le=4096)  # None: full-rank; 0: no branch
     captions_in_text: bool = True  # the captions also join the host's text attention, as with no adapter
     given_frames: bool = True  # it is trained to go on from clean frames, and to lead into them

@@ -64,7 +64,7 @@ def adapter_of(model: nn.Module) -> AdapterConfig | None:
 
 
 def new_adapter(design: AdapterDesign) -> AdapterConfig:
-    """Its base is named when it is saved."""
+    """The settings of an untrained adapter. `config_of` fills in its base model when it is saved."""
     return AdapterConfig(base="", base_shape={}, design=design)
 
 

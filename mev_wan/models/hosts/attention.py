@@ -47,7 +47,7 @@ def attend_with_captions(attention: Any, arguments: Any, captions: Tensor, event
     if getattr(processor, "_attention_backend", None) is not None:  # the others never call torch's attention
         processor = copy.copy(processor)
         processor._attention_backend = AttentionBackendName.NATIVE
-    # One for each of its calls. Wan's image models read their image first, and it is left to torch.
+    # A replacement for each attention call. Wan's image models first attend to their image, which torch handles.
     pending: list[Callable[..., Tensor]] = [attend]
     if getattr(attention, "add_k_proj", None) is not None:
         pending.insert(0, scaled_dot_product_attention)
@@ -56,7 +56,7 @@ def attend_with_captions(attention: Any, arguments: Any, captions: Tensor, event
     if pending:
         raise InputError(
             f"events need a text attention that calls torch's own, and {type(processor).__name__} did not: "
-            'use the stock processor, and set_attention_backend("native")'
+            'use the original processor, and set_attention_backend("native")'
         )
     return output
 

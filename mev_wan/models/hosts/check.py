@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.branch import new_branch
 from mev_wan.models.adapters.weights import adapter_of
-from mev_wan.models.hosts.calls import stock_arguments
 from mev_wan.models.hosts.descriptions import BUILT_IN, Host, frames_a_patch, host_of
 from mev_wan.models.hosts.passes import TEXT, accepting_events
 from mev_wan.nn import EventCondition
@@ -114,7 +113,7 @@ def _tiny_inputs(model: Any, host: Host) -> tuple[dict[str, Any], dict[str, Any]
     if "pooled_projections" in type(model).forward.__annotations__:
         more["pooled_projections"] = draw(2, config.pooled_projection_dim)
     timestep = torch.full((2,), 500.0, device=device)
-    first, second = (more | stock_arguments(model, host, x, timestep, text, None) for x in (latents, changed))
+    first, second = (more | host.call_arguments(model, x, timestep, text, None) for x in (latents, changed))
     return first, second
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from typing import Any, Literal
 
 import diffusers
 from diffusers.utils import is_torchvision_available
 from diffusers.utils.torch_utils import unwrap_module
+from einops import rearrange
 from torch import Tensor, nn
 
 from mev_wan.errors import InputError
@@ -15,6 +17,8 @@ from mev_wan.models.adapters.weights import LORA_TARGETS, add_adapter
 from mev_wan.models.folder import EXPERTS
 from mev_wan.models.wan.pipeline import MEVWanPipeline
 from mev_wan.models.wan.transformer import MEVWanTransformer3DModel
+
+_VIDEO, _TOKENS = "b c (f t) (h y) (w x)", "b (f h w) (c t y x)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +86,34 @@ class Host:
 
     def rate(self, config: Any) -> float:
         return self.fps(config) if callable(self.fps) else self.fps
+
+    def call_arguments(
+        self, model: Any, latents: Tensor, timestep: Tensor, text: Tensor, text_mask: Tensor | None
+    ) -> dict[str, Any]:
+        """The arguments of `forward` for latents [B,C,F,H,W]. If it takes no text mask, the padding is zeroed."""
+        accepted = signature(type(model).forward).parameters
+        arguments: dict[str, Any] = {"hidden_states": latents, "timestep": timestep, "encoder_hidden_states": text}
+        if self.layout == "BFCHW":
+            arguments["hidden_states"] = latents.transpose(1, 2)
+        elif self.layout == "tokens":
+            arguments["hidden_states"] = rearrange(latents, f"{_VIDEO} -> {_TOKENS}", **_patches(model, latents))
+            arguments |= zip(("num_frames", "height", "width"), latents.shape[2:], strict=True)
+        if "encoder_attention_mask" in accepted:
+            mask = text.new_ones(text.shape[:2]).bool() if text_mask is None else text_mask
+            arguments["encoder_attention_mask"] = mask
+        elif text_mask is not None:
+            arguments["encoder_hidden_states"] = text * text_mask[..., None].bool()
+        if "sigma" in accepted:  # LTX-2's name for each video's timestep
+            arguments["sigma"] = timestep
+        if model.config.get("guidance_embeds"):  # a distilled model: a guidance scale of 1, in its units
+            arguments["guidance"] = timestep.new_full((len(latents),), 1000)
+        return arguments | (self.arguments(model.config, latents) if self.arguments else {}) | {"return_dict": False}
+
+    def as_latents(self, model: Any, output: Tensor, latents: Tensor) -> Tensor:
+        """The model's output in the layout of `latents`."""
+        if self.layout == "tokens":
+            return rearrange(output, f"{_TOKENS} -> {_VIDEO}", **_patches(model, latents))
+        return output.transpose(1, 2) if self.layout == "BFCHW" else output
 
 
 def _ltx_frames(arguments: dict[str, Any]) -> int | None:
@@ -236,3 +268,8 @@ def frames_a_patch(transformer: Any) -> int:
     """How many latent frames one token spans."""
     size = transformer.config.get("patch_size")
     return size[0] if isinstance(size, list | tuple) and len(size) == 3 else transformer.config.get("patch_size_t") or 1
+
+
+def _patches(model: Any, latents: Tensor) -> dict[str, int]:
+    size, (height, width) = model.config.get("patch_size", 1), latents.shape[3:]
+    return {"t": frames_a_patch(model), "y": size, "x": size, "h": height // size, "w": width // size}

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from mev_wan.errors import InputError
 from mev_wan.models.adapters.weights import adapter_of
-from mev_wan.models.hosts.calls import as_latents, stock_arguments
 from mev_wan.models.hosts.check import tried_host
 from mev_wan.models.hosts.passes import accept_events
 from mev_wan.nn import EventCondition
@@ -33,7 +32,7 @@ def predict_flow(
     if host.flow is None:
         raise InputError(f"{host.model.__name__} is not a flow-matching model")
     timestep = {"1000": timestep, "unit": timestep / 1000, "reversed": 1000 - timestep}[host.flow]
-    arguments = stock_arguments(inner, host, noisy, timestep, text, text_mask) | more
+    arguments = host.call_arguments(inner, noisy, timestep, text, text_mask) | more
     for name, parameter in list(signature(type(inner).forward).parameters.items())[1:]:
         is_needed = parameter.default is Parameter.empty and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
         if is_needed and name not in arguments:
@@ -42,5 +41,5 @@ def predict_flow(
         if adapter_of(inner) is None:  # the hooks stay, since gradient checkpointing runs the blocks again later
             accept_events(inner, host)
         arguments |= {"events": events, "frame_times": frame_times}
-    velocity = as_latents(inner, host, model(**arguments)[0], noisy)
+    velocity = host.as_latents(inner, model(**arguments)[0], noisy)
     return -velocity if host.flow == "reversed" else velocity

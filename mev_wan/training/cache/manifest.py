@@ -87,6 +87,18 @@ def is_finished(cache: Path, key: str) -> bool:
         return False
 
 
+def check_tensors(cache: Path, manifest: Manifest) -> None:
+    for key in {manifest.empty_prompt}.union(*(sample.keys for sample in manifest.samples)):
+        if not is_finished(cache, key):
+            path = tensor_path(cache, key)
+            raise InputError(f"{path}: missing or cut short; run `mev-wan prepare` again to restore it")
+
+
+def read_tensor(cache: Path, key: str) -> "Tensor":
+    with open_tensors(tensor_path(cache, key)) as file:
+        return file.get_tensor(TENSOR)
+
+
 def write_tensor(cache: Path, key: str, tensor: "Tensor") -> None:
     if not tensor.isfinite().all():
         raise DivergenceError("an encoder gave a value that is not finite, which was not cached")

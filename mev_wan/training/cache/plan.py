@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterable, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from mev_wan.data import Skipped, Splits, Subset, Take, read_annotations
 from mev_wan.data.annotations.takes import PROMPT_KEYS
 from mev_wan.errors import InputError
@@ -165,8 +163,3 @@ def skipped_take(take: Take, reason: str) -> Skipped:
 def skipped_group(take: Take, group: EventGroup, reason: str) -> Skipped:
     events = f"events {group.first + 1} to {group.indices[-1] + 1}"
     return Skipped(f"take {take.id}, {events} ({group.start:g} to {group.end:g} s)", reason)
-
-
-def describe_speedups(speedups: list[float]) -> str:
-    lowest, median, high, highest = np.percentile(speedups, [0, 50, 90, 100])
-    return f"{lowest:.2f}× to {highest:.2f}× (median {median:.2f}×, 90th percentile {high:.2f}×)"

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel, LlamaConfig, LlamaModel, T5Config, T5EncoderModel, T5Tokenizer
 
-from mev_wan.models.hosts.calls import as_latents, stock_arguments
 from mev_wan.models.hosts.descriptions import host_of
 from tests.fixtures import TEXT_DIM
 
@@ -68,12 +67,12 @@ def denoise(model, **more):
     length = 512 if config.get("image_dim") else TEXT_LENGTH
     latents, text = draw(2, 4, FRAMES, 4, 4), draw(2, length, TEXT_DIM)
     mask = torch.stack([torch.arange(length) < 5, torch.arange(length) >= 3])
-    arguments = stock_arguments(model, host, latents, torch.tensor([900.0, 50.0]), text, mask)
+    arguments = host.call_arguments(model, latents, torch.tensor([900.0, 50.0]), text, mask)
     if config.get("image_dim"):
         arguments["encoder_hidden_states_image"] = draw(2, 3, 8)
     if config.get("rope_axes_dim"):
         arguments["pooled_projections"] = draw(2, 8)
-    return as_latents(model, host, model(**arguments | more)[0], latents).transpose(1, 2).flatten(2)
+    return host.as_latents(model, model(**arguments | more)[0], latents).transpose(1, 2).flatten(2)
 
 
 def text_parts(decoder=False):
