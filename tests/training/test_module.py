@@ -211,15 +211,19 @@ def test_the_average_is_what_is_saved_inside_averaged_and_in_a_validation(traine
     module = EventFlowMatching.from_pretrained(stock_folder, ema_decay=0.9)
     saving = LambdaCallback(on_validation_epoch_end=lambda *_: module.save_adapter(tmp_path / "validating"))
     data, once = EventDataModule(split_cache), {"max_epochs": 1, "limit_train_batches": 3, "num_sanity_val_steps": 0}
-    trainer(callbacks=[saving], **once).fit(module, datamodule=data)
+    (fitting := trainer(callbacks=[saving], **once)).fit(module, datamodule=data)
     live = deepcopy(module.trained())
     module.save_adapter(tmp_path / "after")
     with module.averaged():
         trainer().validate(module, datamodule=data, verbose=False)
         module.save_adapter(tmp_path / "inside")
+        fitting.save_checkpoint(tmp_path / "inside.ckpt")
+    loaded = EventFlowMatching.load_from_checkpoint(tmp_path / "inside.ckpt")
+    torch.testing.assert_close(loaded.trained(), live, rtol=0, atol=0)
+    loaded.save_adapter(tmp_path / "loaded")
     average = weights(tmp_path / "after")
     assert any(not torch.equal(weight, average[name]) for name, weight in live.items())
-    for folder in ("validating", "inside"):
+    for folder in ("validating", "inside", "loaded"):
         torch.testing.assert_close(weights(tmp_path / folder), average, rtol=0, atol=0)
 
     with pytest.raises(ZeroDivisionError):

@@ -123,6 +123,11 @@ class MovingAverage(StepCallback):
             weight.copy_(self.average[name])
             self.average[name].copy_(held)
 
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._swapped:  # the model holds the average, and `average` holds the weights
+            checkpoint["callbacks"][self.state_key] = {name: w.detach().clone() for name, w in self.weights().items()}
+            checkpoint["state_dict"] |= {key: self.average[name].clone() for name, key in module.state_keys().items()}
+
     def state_dict(self) -> dict[str, Any]:
         return self.average
 
