@@ -174,7 +174,9 @@ class MEVWanTransformer3DModel(WithStyles, WanTransformer3DModel):
         design = checked(AdapterDesign, {"event_preset": preset or "default"})
         self.set_event_branch(preset, design.branch_rank, design.captions_in_text, design.text_binding)
 
-    def set_event_branch(self, preset: str | None, rank: int | None, captions_in_text: bool, text_binding: str) -> None:
+    def set_event_branch(
+        self, preset: str | None, rank: int | None, captions_in_text: bool, text_binding: str = "default"
+    ) -> None:
         preset = None if rank == 0 else preset
         set_bindings(self, preset, text_binding if captions_in_text or preset is None else None)
         for block in self.blocks:
