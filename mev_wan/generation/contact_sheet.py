@@ -3,8 +3,8 @@
 import logging
 import textwrap
 from collections.abc import Sequence
-from itertools import groupby
-from pathlib import Path
+from io import BytesIO
+from itertools import count, groupby
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -22,14 +22,16 @@ def draw_contact_sheets(jobs: Sequence[VideoJob], seeds: int, overwrite: bool) -
     """One for each timeline whose tries are all among the jobs. With several ranks, none may have them all."""
     for stem, group in groupby(jobs, lambda job: job.target.stem.rpartition("-seed")[0]):
         if len(tries := list(group)) == seeds:
-            path = tries[0].target.with_name(f"{stem}-seeds-{tries[0].seed}-{tries[-1].seed}.png")
-            if overwrite or not path.exists():
-                _draw(path, tries)
+            sheet, name = _draw(tries), f"{stem}-seeds-{tries[0].seed}-{tries[-1].seed}"
+            paths = (tries[0].target.with_name(f"{name}{f'_{n}' * (n > 1)}.png") for n in count(1))
+            path = next(path for path in paths if overwrite or not path.exists() or path.read_bytes() == sheet)
+            with atomic_path(path) as draft:
+                draft.write_bytes(sheet)
             logging.getLogger(__name__).info("The seeds are side by side in %s", path)
 
 
-def _draw(path: Path, jobs: Sequence[VideoJob]) -> None:
-    """A row for each seed. Above each column stand its time and what should be happening then."""
+def _draw(jobs: Sequence[VideoJob]) -> bytes:
+    """A PNG with a row for each seed. Above each column stand its time and what should be happening then."""
     (timeline,), sampling = jobs[0].request.timelines, jobs[0].request.settings.sampling
     shares = [(column + 0.5) / COLUMNS for column in range(COLUMNS)]
     height = max(1, CELL * sampling.height // sampling.width)
@@ -45,5 +47,5 @@ def _draw(path: Path, jobs: Sequence[VideoJob]) -> None:
         draw.text((10, top + height // 2), f"seed {job.seed}", INK, font, anchor="lm")
         for column, frame in enumerate(frames_at(find_media(job.target), [share * seconds for share in shares])):
             sheet.paste(Image.fromarray(frame).resize((CELL, height)), (LABEL + column * (CELL + GAP), top))
-    with atomic_path(path) as draft:
-        sheet.save(draft)
+    sheet.save(file := BytesIO(), "PNG")
+    return file.getvalue()

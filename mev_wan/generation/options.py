@@ -85,8 +85,8 @@ class Runtime(BaseModel):
 class Styles(BaseModel):
     """What `setup_from` turns into `Setup.loras`."""
 
-    lora: Names = option([], "a style LoRA in safetensors; may be repeated", "FILE[:SCALE]")
-    lora_2: Names = option([], "the same for Wan2.2's low-noise expert", "FILE[:SCALE]")
+    lora: Names = option([], "a style LoRA in safetensors; may be repeated", "FILE[:SCALE]|none")
+    lora_2: Names = option([], "the same for Wan2.2's low-noise expert", "FILE[:SCALE]|none")
 
 
 class OneVideo(BaseModel):
@@ -132,7 +132,8 @@ def setup_from(options: Mapping[str, Any], recorded: Setup | None = None) -> Set
     loras = []
     for low_noise, key in enumerate(("lora", "lora_2")):
         kept = [lora for lora in recorded.loras if lora.low_noise == low_noise] if recorded else []
-        loras += [StyleLora.parse(text, bool(low_noise)) for text in options[key]] if key in options else kept
+        given = [StyleLora.parse(text, bool(low_noise)) for text in options.get(key, ()) if text != "none"]
+        loras += given if key in options else kept
     changes = pick(Setup, options) | {"loras": loras}
     if any(map(options.get, ("flat", "adapter", "binding"))):  # each replaces the binding that was recorded
         changes = {"flat": False, "adapter": "none", "binding": None} | changes

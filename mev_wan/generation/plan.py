@@ -163,7 +163,8 @@ def _about_source(request: Request, target: Path, compared: bool) -> list[str]:
         inside = (e.caption for e in events if min(e.end, end) - max(e.start, start) > min(e.duration, end - start) / 3)
         captions = textwrap.shorten("; ".join(inside), 100, placeholder="…")
         spans.append(f"{start:.2f}–{end:.2f} s ({captions or 'no event'})")
-    remarks = [f"{target}: making {', '.join(spans) or 'nothing'} anew, and copying the rest from {video.name}"]
+    work = f"making {', '.join(spans)} anew, and copying the rest" if spans else "copying every frame"
+    remarks = [f"{target}: {work} from {video.name}"]
     if not compared and (unused := [n for n in request.pictures if any(a <= n < b for a, b, _ in request.kept)]):
         remarks.append(f"the picture at {unused[0] / sampling.fps:.2f} s is not used, as that frame is copied")
     source = describe_video(find_media(video))

@@ -28,7 +28,7 @@ from mev_wan.files.stored import read_stored, write_stored
 from mev_wan.generation.edits import Outline
 from mev_wan.generation.options import Setup
 from mev_wan.generation.plan import Planner, VideoJob
-from mev_wan.models.few_steps import recognise
+from mev_wan.models.few_steps import recognise, schedules_of
 from mev_wan.models.folder import EXPERTS
 from mev_wan.models.given import Given
 from mev_wan.models.pieces import Kept
@@ -91,7 +91,7 @@ class VideoRecord(Setup):
         old_auto = self.format_version == 1 and self.self_attention == "auto"
         if old_auto and self.method.get("self_attention") == "windowed":
             changes["self_attention"] = "windowed"  # long videos were not yet made in pieces
-        elif old_auto and _schedules(self, loras=False) & _SPARSE:
+        elif old_auto and _SPARSE.intersection(_schedules(self, loras=False)):
             changes["self_attention"] = "dense"  # their sparse attention was not yet run
         return Setup.model_validate(pick(Setup, dict(self)) | changes)
 
@@ -118,7 +118,11 @@ class VideoRecord(Setup):
     def defaults(self, planner: Planner) -> Sampling:
         """The recorded settings. Where the planner's weights are distilled differently, the steps are theirs."""
         settings = self.settings.replace(negative_prompt=self.negative_prompt)
-        if _schedules(self) == _schedules(planner.setup):
+        if "distilled_for" in self.method:
+            same = self.method["distilled_for"] == planner.model.distilled_for
+        else:  # in a version 1 record, only the names tell
+            same = _schedules(self) == _schedules(planner.setup)
+        if same:
             return settings
         return settings.model_copy(update={key: getattr(planner.model.defaults, key) for key in _STEP_SETTINGS})
 
@@ -160,10 +164,9 @@ class VideoRecord(Setup):
         return dict(self.settings) | self.model_dump(mode="json", exclude=ignored) | scales | (self.made_from or {})
 
 
-def _schedules(setup: Setup, loras: bool = True) -> set[str]:
+def _schedules(setup: Setup, loras: bool = True) -> list[str]:
     """The distilled schedules that the weights' names imply. No file is read: a record's model may be gone."""
-    found = (recognise(setup.transformer or setup.model), *(lora.schedule for lora in setup.loras if loras))
-    return {each.schedule for each in found if each and each.published}
+    return schedules_of([recognise(setup.transformer or setup.model), *(one.schedule for one in setup.loras if loras)])
 
 
 def read_record(path: Path, max_bytes: int = MAX_LINES_BYTES) -> VideoRecord | None:

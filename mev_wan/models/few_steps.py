@@ -1,6 +1,7 @@
 """The published distilled checkpoints of Wan, which sample in three or four passes with no guidance."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -53,6 +54,10 @@ class Distilled(NamedTuple):
     published: bool = True  # False if the name only resembles a published one, which is worth a hint and no more
 
 
+def schedules_of(weights: Iterable[Distilled | None]) -> list[str]:
+    return sorted({each.schedule for each in weights if each and each.published})
+
+
 def name_of(source: str | Path) -> str:
     """The part of a repo's name or of a path that names the weights."""
     name = next((part for part in reversed(PurePath(source).parts) if not _NAMELESS.fullmatch(PurePath(part).stem)), "")
@@ -61,6 +66,8 @@ def name_of(source: str | Path) -> str:
 
 def recognise(source: str | Path) -> Distilled | None:
     """By the name of a repo, folder or file. A renamed file is known by the title in its header."""
+    if source == "nano-turbo":
+        return Distilled("nano-turbo", "lightx2v")
     path, names = Path(source), [name_of(source)]
     if path.suffix == ".safetensors" and path.is_file():
         with open_tensors(path, "numpy") as file:

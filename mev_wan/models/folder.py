@@ -106,7 +106,7 @@ class ModelFolder:
 
     def _distilled(self, part: str) -> Distilled | None:
         if self.name == "nano-turbo":
-            return Distilled(self.name, "lightx2v")
+            return recognise(self.name)
         if part not in self.files and (self.path / FILENAME).exists():
             return None
         found = recognise(source := self.files.get(part, self.name))

@@ -25,7 +25,7 @@ from mev_wan.timeline.events import Timeline, listed_references
 
 SPARE_FRAMES = 2  # by which a video may differ from its timeline, whose length is rounded to 4n+1
 VACE = "Wan-AI/Wan2.1-VACE-1.3B-Diffusers"
-OTHERS_DO = f"{VACE} does, and so does a text-to-video model with an adapter from `mev-wan train`"
+OTHERS_DO = f"{VACE} does, and so does a text-to-video model with an `adapter` of the default design, such as nano's"
 
 
 def _read_redo(redo: Any) -> Any:
@@ -97,6 +97,7 @@ class Given(BaseModel):
         if references:
             raise InputError(f"{name} takes no references. {VACE} does")
         keyframes = "last image" if later == [frames - 1] else "keyframes in the middle of a video"
+        loaded = "with this adapter, which did not learn that" if model.adapter else "when it has no adapter"
         if is_image_model(transformer):
             needs_last = transformer.get("pos_embed_seq_len") is not None
             if 0 not in pictures or (needs_last and frames - 1 not in later) or video:
@@ -105,9 +106,9 @@ class Given(BaseModel):
             if later and (later != [frames - 1] or not (needs_last or transformer.get("image_dim") is None)):
                 raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
         elif not model.learned.given_frames and (video or (0 in pictures and not model.index.get("expand_timesteps"))):
-            raise InputError(f"{name} takes no {'video' if video else 'image'} to start from. {OTHERS_DO}")
+            raise InputError(f"{name} takes no {'video' if video else 'image'} to start from {loaded}. {OTHERS_DO}")
         elif later and not model.learned.keyframes:
-            raise InputError(f"{name} takes no {keyframes}. {OTHERS_DO}")
+            raise InputError(f"{name} takes no {keyframes} {loaded}. {OTHERS_DO}")
 
     def kept_frames(self, timeline: Timeline | None, sampling: Sampling, stride: int) -> list[Kept]:
         """The frames of the new video that are copied from `video`."""

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from mev_wan.errors import InputError
 from mev_wan.files.layers import expanded
-from mev_wan.models.few_steps import SCHEDULES, Distilled
+from mev_wan.models.few_steps import SCHEDULES, Distilled, schedules_of
 from mev_wan.models.sampling import BindingName, Sampling, SamplingFile, VideoGrid, frames_for, recommended_settings
 from mev_wan.models.vocabulary import check_vocabulary
 from mev_wan.options import option, pick
@@ -41,7 +41,9 @@ class Method(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     flat: bool = option(False, "the baseline: all events in one prompt, with no adapter")
-    binding: BindingName | None = option(None, "such as prompt-relay, with no adapter", "NAME[(KEY=VALUE)]")
+    binding: Annotated[BindingName | None, BeforeValidator(_unless_none)] = option(
+        None, "such as prompt-relay, with no adapter", "NAME[(KEY=VALUE)]|none"
+    )
     self_attention: Literal["auto", "dense", "windowed"] = option(
         "auto", "auto: the model's own, and past the trained length, pieces or else a window"
     )
@@ -98,7 +100,13 @@ class ModelInfo:
 
     @property
     def is_distilled(self) -> bool:
-        return bool(self.stored.sampling.timesteps) or any(each and each.published for each in self.checkpoints)
+        return bool(self.stored.sampling.timesteps) or bool(schedules_of(self.checkpoints))
+
+    @property
+    def distilled_for(self) -> list[str]:
+        """The schedules of the checkpoints and the LoRAs, and any timesteps that `sampling.json` fixes."""
+        stored = [f"{timestep:g}" for timestep in self.stored.sampling.timesteps or ()]
+        return schedules_of([*self.checkpoints, *(lora.schedule for lora in self.loras)]) + stored
 
     @property
     def sampling(self) -> Sampling:

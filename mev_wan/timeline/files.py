@@ -116,7 +116,8 @@ def _is_relay_list(document: object) -> bool:
 
 
 def _document(path: Path) -> Any:
-    return parse_document(read_bytes(path, MAX_BYTES, FORMATS), path.suffix.lower())
+    advice = f"to edit it, give its record, {path.stem}.json" if path.suffix.lower() == ".mp4" else FORMATS
+    return parse_document(read_bytes(path, MAX_BYTES, advice), path.suffix.lower())
 
 
 def parse_document(data: bytes, suffix: str) -> Any:

@@ -17,6 +17,7 @@ from mev_wan import Event, InputError, Keyframe, MEVWanPipeline, Timeline, gener
 from mev_wan.data import read_video
 from mev_wan.generation.edits import Outline, kept_frames
 from mev_wan.generation.record import read_record
+from mev_wan.models.folder import NANO
 from mev_wan.timeline import nearest_frame_count
 from mev_wan.toy import world
 from tests.fixtures import edit_json, write_nano_lora
@@ -230,6 +231,34 @@ def test_seeds_make_several_tries_and_a_contact_sheet(pipe, caplog):
     with Image.open("try-seeds-1-7.png") as sheet:
         cell = np.asarray(sheet)[-268:-4, 96:272]
     assert abs(np.asarray(Image.fromarray(cell).resize((32, 48))).astype(int) - read_video(tries[2])[3]).mean() < 2
+
+    for _ in range(2):  # other seeds between the same two get another sheet, and only one
+        generate("a.json", "try.mp4", model=pipe, redo=2, seeds="1,7", resume=True)
+    assert [Image.open(path).height for path in sorted(Path().glob("try-seeds-*"))] == [84 + 3 * 268, 84 + 2 * 268]
+
+
+def test_another_model_brings_its_own_steps_only_if_it_is_distilled_differently():
+    def steps(source, name, **options):
+        settings = read_record(generate(source, f"{name}.mp4", **options).with_suffix(".json")).settings
+        return settings.num_inference_steps, settings.guidance_scale
+
+    renamed = shutil.copytree(NANO, "renamed", ignore=shutil.ignore_patterns("sampling.json", "adapter"))
+    edit_json(Path(renamed, "model_index.json"), _class_name="WanDMDPipeline")
+    small = {"height": 32, "width": 32, "num_frames": 5}
+    assert steps(FIRST, "draft", model="nano-turbo", **small) == (4, 1)
+    assert steps("draft.json", "final", model="nano") == (24, 4.5)
+    assert steps("final.json", "fast", model=renamed, adapter="none") == (3, 1)
+    assert steps("fast.json", "slow", model="nano") == (24, 4.5)
+    assert steps("fast.json", "chosen", sampler="unipc", steps=2, guidance=3) == (2, 3)
+    assert steps("chosen.json", "moved", model=Path(renamed).rename("moved")) == (2, 3)
+
+
+def test_none_removes_a_records_lora_and_binding(cli):
+    write_nano_lora(Path("style.safetensors"))
+    generate(FIRST, "b.mp4", model="nano", steps=1, lora="style.safetensors", binding="prompt-relay")
+    assert not cli("generate", "b.json", "--lora", "none", "--binding", "none", "--out", "c.mp4")[0]
+    assert (record := read_record(Path("c.json"))).loras == () and record.binding is None
+    assert "give its record" in cli("generate", "c.mp4", "--redo", 2, "--out", "d.mp4")[1].err
 
 
 def test_a_picture_in_memory_is_saved_so_that_the_record_makes_its_video_again(pipe):

@@ -64,7 +64,7 @@ class Videos:
         attention = model.config.sparse_attention if method.self_attention != "dense" else None
         binding = "flat" if not self.timed else "adapter" if model.config.event_preset else "training-free"
         described = {"self_attention": "windowed" if window else attention or "dense", "window": window}
-        described |= {"preset": method.preset, "binding": binding}
+        described |= {"preset": method.preset, "binding": binding, "distilled_for": self.pipe.info.distilled_for}
         names = (None, method.binding) if method.binding else model.binding_names
         for key, name in zip(("event_preset", "text_binding"), names, strict=True):
             if self.timed and name not in (None, "default"):

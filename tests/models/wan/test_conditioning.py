@@ -126,7 +126,7 @@ def test_a_model_that_has_not_learned_them_is_refused(pipe, stock_folder, tmp_pa
     assert sample(MEVWanPipeline.from_pretrained(tmp_path), TIMELINE, image=FIRST).shape[1] == 17
     pipe.unload_event_adapter()
     for given in ({"image": FIRST}, {"video": CLIP[:5]}):
-        with pytest.raises(InputError, match=r"takes no .* an adapter from"):
+        with pytest.raises(InputError, match=r"takes no .* (no|this) adapter.* default design"):
             sample(pipe, TIMELINE, **given)
 
 
