@@ -166,7 +166,7 @@ def _about_source(request: Request, target: Path, compared: bool) -> list[str]:
     work = f"making {', '.join(spans)} anew, and copying the rest" if spans else "copying every frame"
     remarks = [f"{target}: {work} from {video.name}"]
     if not compared and (unused := [n for n in request.pictures if any(a <= n < b for a, b, _ in request.kept)]):
-        remarks.append(f"the picture at {unused[0] / sampling.fps:.2f} s is not used, as that frame is copied")
+        remarks.append(f"the frame at {unused[0] / sampling.fps:.2f} s is copied, so its picture does not change it")
     source = describe_video(find_media(video))
     if (source.height, source.width) != sampling.size or source.fps > 1.01 * sampling.fps:
         remarks.append(

@@ -172,6 +172,16 @@ def test_a_retake_of_the_first_event_keeps_the_picture(pipe):
         assert abs(read_video(name)[0].astype(int) - picture).mean() < 3
 
 
+@pytest.mark.parametrize(("time", "is_copied"), [(0.5, True), (2.5, False)])
+def test_a_retake_of_a_clip_says_when_a_picture_falls_on_a_copied_frame(pipe, caplog, time, is_copied):
+    Image.fromarray(world.render(FIRST, np.random.default_rng(0))[0]).save("ball.png")
+    Path("a.json").unlink()
+    pictured = replace(FIRST, keyframes=[Keyframe(time, "ball.png")])
+    generate(pictured, "b.mp4", model=pipe, steps=1, height=48, video="a.mp4", redo=3)
+    assert (round(time * 16) in copied("b.mp4")) == is_copied
+    assert ("is copied, so its picture does not change it" in caplog.text) == is_copied
+
+
 def test_an_edit_may_drop_the_first_picture_or_list_it_as_a_keyframe(pipe):
     Image.fromarray(world.render(FIRST, np.random.default_rng(0))[0]).save("first.png")
     generate(FIRST, "b.mp4", model=pipe, steps=1, image="first.png")
