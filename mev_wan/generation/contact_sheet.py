@@ -23,7 +23,7 @@ def draw_contact_sheets(jobs: Sequence[VideoJob], seeds: int, overwrite: bool) -
     for stem, group in groupby(jobs, lambda job: job.target.stem.rpartition("-seed")[0]):
         if len(tries := list(group)) == seeds:
             sheet, name = _draw(tries), f"{stem}-seeds-{tries[0].seed}-{tries[-1].seed}"
-            paths = (tries[0].target.with_name(f"{name}{f'_{n}' * (n > 1)}.png") for n in count(1))
+            paths = (tries[0].target.with_name(f"{name}.png" if n == 1 else f"{name}_{n}.png") for n in count(1))
             path = next(path for path in paths if overwrite or not path.exists() or path.read_bytes() == sheet)
             with atomic_path(path) as draft:
                 draft.write_bytes(sheet)

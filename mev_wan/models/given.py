@@ -14,9 +14,10 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from mev_wan.data.video.media import find_media
-from mev_wan.data.video.read import count_frames, frames_at
+from mev_wan.data.video.read import count_frames, frame_centres, frames_at
 from mev_wan.data.video.stills import read_picture
 from mev_wan.errors import InputError
+from mev_wan.files.layers import expanded
 from mev_wan.models.pieces import Kept, in_latent_frames, without
 from mev_wan.models.sampling import Sampling, is_image_model, is_vace
 from mev_wan.models.settings import ModelInfo, Settings
@@ -117,7 +118,7 @@ class Given(BaseModel):
         total, fps, name = sampling.num_frames, sampling.fps, self.files.get("video", "the video")
         most = max((run.stop - run.shift for run in self.kept), default=0) if self.kept else total + SPARE_FRAMES + 1
         if self.kept and "video" in self.files:  # the studio plans an edit of one video again at every keystroke
-            length = count_frames(find_media(Path(self.video).expanduser()), fps)
+            length = count_frames(find_media(expanded(self.video)), fps)
         else:
             length = sum(1 for _ in self.frames(range(most), sampling.replace(height=16, width=16)))
         if not length:
@@ -147,8 +148,8 @@ class Given(BaseModel):
             if not hasattr(self.video, "__getitem__"):
                 raise InputError(f"a video is a path or uint8 [T,H,W,3], not a {type(self.video).__name__}")
             return (read_picture(frame, sampling.size) for frame in self.video[indices.start : indices.stop])
-        times = ((index + 0.5) / sampling.fps for index in indices)
-        return frames_at(find_media(Path(self.video).expanduser()), times, sampling.size) if indices else iter(())
+        times = frame_centres(indices, sampling.fps)
+        return frames_at(find_media(expanded(self.video)), times, sampling.size) if indices else iter(())
 
     def _frames_to_redo(self, timeline: Timeline | None, sampling: Sampling) -> Iterator[range]:
         """The frames whose centres are in each span."""

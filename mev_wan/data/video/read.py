@@ -37,9 +37,13 @@ def describe_video(media: Media) -> VideoInfo:
 def read_video(source: str | Path, fps: float = 16) -> NDArray[np.uint8]:
     """uint8 [T,H,W,3], upright, from a file or `shard.tar::name.mp4`. Frame i is what a player shows at (i + ½)/fps."""
     check_positive(fps=fps)
-    frames = frames_at(find_media(source), ((index + 0.5) / fps for index in count()))
+    frames = frames_at(find_media(source), frame_centres(count(), fps))
     first = next(frames)
     return np.fromiter(chain([first], frames), np.dtype((np.uint8, first.shape)))  # np.stack would hold two copies
+
+
+def frame_centres(indices: Iterable[int], fps: float) -> Iterator[float]:
+    return ((index + 0.5) / fps for index in indices)
 
 
 def count_frames(media: Media, fps: float) -> int:
@@ -49,7 +53,7 @@ def count_frames(media: Media, fps: float) -> int:
 
 @lru_cache(maxsize=256)
 def _count_version(media: Media, fps: float, stamp: object) -> int:
-    return sum(1 for _ in frames_at(media, ((index + 0.5) / fps for index in count()), (16, 16)))
+    return sum(1 for _ in frames_at(media, frame_centres(count(), fps), (16, 16)))
 
 
 def frames_at(
